@@ -1,0 +1,155 @@
+"""Every cause of a refusal, by name."""
+
+from comporta.dialects.body_causes import BODY_CAUSES
+from comporta.dialects.wording import Cause, cause, invalid, rate
+
+CAUSES: dict[str, Cause] = {
+    "origin_limit": rate(
+        "This address exceeded {limit} API requests per {period}.",
+        "Este endereço excedeu {limit} requisições por {period}.",
+    ),
+    "account_limit": rate(
+        "This account exceeded {limit} API requests per {period}.",
+        "Esta conta excedeu {limit} requisições por {period}.",
+    ),
+    "route_limit": rate(
+        "The limit {name} allows {limit} requests per {period}.",
+        "O limite {name} permite {limit} requisições por {period}.",
+    ),
+    "concurrency_limit": rate(
+        "The limit {name} allows {limit} requests at a time.",
+        "O limite {name} permite {limit} requisições simultâneas.",
+    ),
+    "units_held": rate(
+        "What is left of the quota {name} is held by requests that are still running.",
+        "O saldo da cota {name} está reservado por requisições em andamento.",
+    ),
+    "daily_quota": cause(
+        429,
+        "daily_quota_exceeded | Daily quota exceeded | The quota {name} allows {limit} per day.",
+        "cota_diaria_excedida | Cota diária excedida | A cota {name} permite {limit} por dia.",
+    ),
+    "monthly_quota": cause(
+        429,
+        "monthly_quota_exceeded | Monthly quota exceeded | The quota {name} allows {limit} per month.",
+        "cota_mensal_excedida | Cota mensal excedida | A cota {name} permite {limit} por mês.",
+    ),
+    "rejection_quota": cause(
+        429,
+        "rejection_limit_exceeded | Too many rejections"
+        " | The quota {name} allows {limit} rejected requests per {period}.",
+        "limite_de_recusas_excedido | Limite de recusas excedido"
+        " | A cota {name} permite {limit} requisições recusadas por {period}.",
+    ),
+    "cost_never_fits": cause(
+        422,
+        "cost_exceeds_allowance | Cost exceeds the allowance"
+        " | This request costs {cost} and {name} allows at most {limit}. Waiting will not help.",
+        "custo_acima_do_limite | Custo acima do limite"
+        " | Esta requisição custa {cost} e {name} permite no máximo {limit}. Esperar não resolve.",
+    ),
+    "unauthenticated": cause(
+        401,
+        "unauthenticated | Unauthenticated"
+        " | Send a valid API key in Authorization: Bearer or in X-API-Key.",
+        "nao_autenticado | Não autenticado"
+        " | Envie uma chave de API válida em Authorization: Bearer ou em X-API-Key.",
+    ),
+    "insufficient_scope": cause(
+        403,
+        "insufficient_scope | Insufficient scope | This API key lacks the scope {scope}.",
+        "escopo_insuficiente | Escopo insuficiente | Esta chave de API não tem o escopo {scope}.",
+    ),
+    "account_suspended": cause(
+        403,
+        "account_suspended | Account suspended | This account is suspended.",
+        "conta_suspensa | Conta suspensa | Esta conta está suspensa.",
+    ),
+    "origin_denied": cause(
+        403,
+        "address_not_allowed | Address not allowed | This address may not call this API.",
+        "endereco_nao_permitido | Endereço não permitido | Este endereço não pode chamar esta API.",
+    ),
+    "ambiguous_path": invalid(
+        "This path can be read in more than one way. Spell it exactly as the API documents it.",
+        "Este caminho admite mais de uma leitura. Escreva-o exatamente como a API o documenta.",
+    ),
+    "invalid_header": invalid(
+        "The header {header} is malformed or repeated.",
+        "O cabeçalho {header} está malformado ou repetido.",
+    ),
+    "malformed_request": invalid("This is not valid HTTP.", "Esta requisição não é HTTP válido."),
+    "incomplete_body": invalid("The body ended before it was whole.", "O corpo chegou incompleto."),
+    "headers_too_large": cause(
+        431,
+        "headers_too_large | Headers too large | The request line and headers exceed {limit} bytes.",
+        "cabecalhos_grandes_demais | Cabeçalhos grandes demais"
+        " | A linha de requisição e os cabeçalhos excedem {limit} bytes.",
+    ),
+    "caller_too_slow": cause(
+        408,
+        "request_timeout | Request timeout | The request took too long to arrive.",
+        "requisicao_lenta_demais | Requisição lenta demais | A requisição demorou demais para chegar.",
+    ),
+    "idempotency_key_required": cause(
+        400,
+        "idempotency_key_required | Idempotency key required | Send an Idempotency-Key header.",
+        "chave_de_idempotencia_ausente | Chave de idempotência ausente | Envie o cabeçalho Idempotency-Key.",
+    ),
+    "request_in_progress": cause(
+        409,
+        "request_in_progress | Request in progress | A request with this idempotency key is still running.",
+        "requisicao_em_andamento | Requisição em andamento"
+        " | Uma requisição com esta chave de idempotência ainda está em andamento.",
+    ),
+    "idempotency_key_reused": cause(
+        422,
+        "idempotency_key_reused | Idempotency key reused"
+        " | This idempotency key was used for a different request.",
+        "chave_de_idempotencia_reutilizada | Chave de idempotência reutilizada"
+        " | Esta chave de idempotência foi usada em outra requisição.",
+    ),
+    "outcome_unknown": cause(
+        500,
+        "outcome_unknown | Outcome unknown"
+        " | The first attempt may have run and its answer was lost. Check before using a new key.",
+        "resultado_desconhecido | Resultado desconhecido"
+        " | A primeira tentativa pode ter sido executada e a resposta se perdeu. Confira antes de repetir.",
+    ),
+    "response_not_kept": cause(
+        410,
+        "response_not_kept | Response not kept"
+        " | The first attempt was answered with {status}. That response is not stored.",
+        "resposta_nao_guardada | Resposta não guardada"
+        " | A primeira tentativa foi respondida com {status}. Essa resposta não está guardada.",
+    ),
+    "too_many_idempotency_keys": cause(
+        429,
+        "too_many_idempotency_keys | Too many idempotency keys"
+        " | This account may use {limit} new idempotency keys per {period}.",
+        "chaves_de_idempotencia_demais | Chaves de idempotência demais"
+        " | Esta conta pode usar {limit} novas chaves de idempotência por {period}.",
+    ),
+    "store_unavailable": cause(
+        503,
+        "rate_limit_unavailable | Service unavailable | Limits cannot be checked now. The request did not run.",
+        "servico_indisponivel | Serviço indisponível"
+        " | Não é possível verificar os limites agora. A requisição não foi executada.",
+    ),
+    "application_error": cause(
+        500,
+        "internal_error | Internal error | The application failed while answering.",
+        "erro_interno | Erro interno | A aplicação falhou ao responder.",
+    ),
+    "upstream_unavailable": cause(
+        502,
+        "upstream_unavailable | Upstream unavailable | The API behind this gateway gave no valid answer.",
+        "origem_indisponivel | Origem indisponível | A API atrás deste gateway não deu uma resposta válida.",
+    ),
+    "upstream_timeout": cause(
+        504,
+        "upstream_timeout | Upstream timeout | The API behind this gateway took too long to answer.",
+        "tempo_esgotado | Tempo esgotado | A API atrás deste gateway demorou demais para responder.",
+    ),
+    **BODY_CAUSES,
+}
