@@ -1,16 +1,118 @@
 """The causes of refusal that concern a request's body."""
 
-from comporta.dialects.wording import Cause, cause
+from comporta.dialects.wording import Cause, cause, invalid
+
+
+def _too_large(en: str, pt: str) -> Cause:
+    return cause(
+        413,
+        f"file_too_large | File too large | {en}",
+        f"arquivo_grande_demais | Arquivo grande demais | {pt}",
+    )
+
+
+def _corrupted(en: str, pt: str) -> Cause:
+    return cause(
+        422, f"file_corrupted | File corrupted | {en}", f"arquivo_corrompido | Arquivo corrompido | {pt}"
+    )
+
+
+def _unsupported(en: str, pt: str) -> Cause:
+    return cause(
+        415,
+        f"unsupported_encoding | Unsupported encoding | {en}",
+        f"codificacao_nao_suportada | Codificação não suportada | {pt}",
+    )
+
+
+def _no_room(en: str, pt: str) -> Cause:
+    return cause(
+        503,
+        f"upload_space_unavailable | No room for the upload | {en} The request did not run.",
+        f"espaco_de_envio_indisponivel | Sem espaço para o envio | {pt} A requisição não foi executada.",
+    )
+
 
 BODY_CAUSES: dict[str, Cause] = {
-    "body_too_large": cause(
+    "body_too_large": _too_large("The body exceeds {limit} bytes.", "O corpo excede {limit} bytes."),
+    "unsupported_encoding": _unsupported(
+        "Send this body without Content-Encoding.", "Envie este corpo sem Content-Encoding."
+    ),
+    "unsupported_charset": _unsupported("Send this body in UTF-8.", "Envie este corpo em UTF-8."),
+    "part_encoded": _unsupported(
+        "Send each part without Content-Transfer-Encoding.", "Envie cada parte sem Content-Transfer-Encoding."
+    ),
+    "multipart_malformed": invalid(
+        "The multipart body is malformed, or its boundary appears inside a part.",
+        "O corpo multipart está malformado, ou seu delimitador aparece dentro de uma parte.",
+    ),
+    "too_many_fields": _too_large(
+        "The form has more than {limit} fields.", "O formulário tem mais de {limit} campos."
+    ),
+    "json_malformed": invalid("The JSON is not valid.", "O JSON não é válido."),
+    "json_too_large": _too_large("The JSON exceeds {limit} bytes.", "O JSON excede {limit} bytes."),
+    "json_too_deep": invalid(
+        "The JSON is nested more than {limit} levels deep.",
+        "O JSON tem mais de {limit} níveis de aninhamento.",
+    ),
+    "not_an_object": invalid("{field} must be a JSON object.", "{field} deve ser um objeto JSON."),
+    "field_repeated": invalid("{field} is given more than once.", "{field} foi informado mais de uma vez."),
+    "batch_not_a_list": invalid("{field} must be a JSON array.", "{field} deve ser uma lista JSON."),
+    "batch_too_large": cause(
         413,
-        "file_too_large | File too large | The body exceeds {limit} bytes.",
-        "arquivo_grande_demais | Arquivo grande demais | O corpo excede {limit} bytes.",
+        "batch_too_large | Batch too large | The batch has more than {limit} items.",
+        "lote_grande_demais | Lote grande demais | O lote tem mais de {limit} itens.",
     ),
-    "unsupported_encoding": cause(
-        415,
-        "unsupported_encoding | Unsupported encoding | Send this body without Content-Encoding.",
-        "codificacao_nao_suportada | Codificação não suportada | Envie este corpo sem Content-Encoding.",
+    "period_too_long": cause(
+        422,
+        "period_too_long | Period too long | The period covers {months} months and the most is {limit}.",
+        "periodo_grande_demais | Período grande demais | O período cobre {months} meses e o máximo é {limit}.",
     ),
+    "period_unreadable": invalid(
+        "{field} must be a month or a date: YYYY-MM, YYYY-MM-DD, MM/YYYY or DD/MM/YYYY.",
+        "{field} deve ser um mês ou uma data: AAAA-MM, AAAA-MM-DD, MM/AAAA ou DD/MM/AAAA.",
+    ),
+    "period_reversed": invalid("{end} is before {start}.", "{end} é anterior a {start}."),
+    "period_incomplete": invalid("Send {start} and {end} together.", "Envie {start} e {end} juntos."),
+    "zip_too_many_files": _too_large(
+        "The ZIP holds more than {limit} files.", "O ZIP contém mais de {limit} arquivos."
+    ),
+    "zip_too_many_extras": _too_large(
+        "The ZIP holds more than {limit} folders and metadata entries.",
+        "O ZIP contém mais de {limit} pastas e entradas de metadados.",
+    ),
+    "zip_ratio_too_high": _too_large(
+        "The ZIP expands to more than {limit} times its size.",
+        "O ZIP descompactado excede {limit} vezes o seu tamanho.",
+    ),
+    "zip_expands_too_far": _too_large(
+        "The ZIP expands to more than {limit} bytes.", "O ZIP descompactado excede {limit} bytes."
+    ),
+    "zip_too_deep": _too_large(
+        "The ZIP nests archives more than {limit} levels deep.",
+        "O ZIP tem mais de {limit} níveis de arquivos compactados.",
+    ),
+    "not_a_zip": _corrupted("The upload is not a ZIP.", "O envio não é um ZIP."),
+    "zip_damaged": _corrupted(
+        "The ZIP, or an archive inside it, is damaged or incomplete.",
+        "O ZIP, ou um arquivo compactado dentro dele, está danificado ou incompleto.",
+    ),
+    "zip_inconsistent": _corrupted(
+        "The ZIP's entries overlap or do not match its directory.",
+        "As entradas do ZIP se sobrepõem ou não correspondem ao seu índice.",
+    ),
+    "zip_encrypted": _corrupted("Send the ZIP without a password.", "Envie o ZIP sem senha."),
+    "zip_method_unknown": _corrupted(
+        "The ZIP uses compression method {method}. Use Deflate.",
+        "O ZIP usa o método de compressão {method}. Use Deflate.",
+    ),
+    "zip_nested_unreadable": _corrupted(
+        "The upload holds an archive that cannot be checked, such as 7z or RAR. Use ZIP.",
+        "O envio contém um arquivo compactado que não pode ser verificado, como 7z ou RAR. Use ZIP.",
+    ),
+    "spool_share_taken": _no_room(
+        "This account has too many uploads in progress.", "Esta conta tem envios demais em andamento."
+    ),
+    "spool_full": _no_room("Too many uploads are in progress.", "Há envios demais em andamento."),
+    "spool_unwritable": _no_room("The upload could not be stored.", "Não foi possível armazenar o envio."),
 }

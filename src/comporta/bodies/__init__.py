@@ -1,0 +1,65 @@
+"""Checks on a request's body: its size, ZIPs, batches and periods. Everything here is synchronous."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from comporta.bodies.errors import BodyRefused
+from comporta.bodies.fingerprint import Fingerprint
+from comporta.bodies.media import is_multipart
+from comporta.bodies.rules import (
+    DEFAULT_MAX_DEPTH,
+    DEFAULT_MAX_JSON,
+    MULTIPART_FRAMING,
+    BatchRule,
+    BodyRules,
+    PeriodRule,
+    ZipRule,
+)
+from comporta.bodies.spool import DEFAULT_SPOOL_PER_ACCOUNT, DEFAULT_SPOOL_TOTAL, Spool, SpooledBody
+
+if TYPE_CHECKING:
+    from comporta.bodies.checks import check_batch, check_period, check_zip
+    from comporta.bodies.error_body import MAX_ERROR_BODY, READABLE_ENCODINGS, error_code
+    from comporta.bodies.inspection import inspect
+
+__all__ = [
+    "DEFAULT_MAX_DEPTH",
+    "DEFAULT_MAX_JSON",
+    "DEFAULT_SPOOL_PER_ACCOUNT",
+    "DEFAULT_SPOOL_TOTAL",
+    "MAX_ERROR_BODY",
+    "MULTIPART_FRAMING",
+    "READABLE_ENCODINGS",
+    "BatchRule",
+    "BodyRefused",
+    "BodyRules",
+    "Fingerprint",
+    "PeriodRule",
+    "Spool",
+    "SpooledBody",
+    "ZipRule",
+    "check_batch",
+    "check_period",
+    "check_zip",
+    "error_code",
+    "inspect",
+    "is_multipart",
+]
+
+# These load parsers and decompressors, which a policy with no body rules never needs.
+_LAZY = {
+    "check_batch": "checks",
+    "check_period": "checks",
+    "check_zip": "checks",
+    "MAX_ERROR_BODY": "error_body",
+    "READABLE_ENCODINGS": "error_body",
+    "error_code": "error_body",
+    "inspect": "inspection",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return value

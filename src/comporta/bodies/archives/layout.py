@@ -1,0 +1,79 @@
+"""Where each entry's data lies.
+
+A reader that streams follows the local headers, and one that seeks follows the directory. A ZIP passes
+only if both would find the same entries.
+"""
+
+import re
+import struct
+from collections.abc import Iterable, Iterator
+
+from comporta.bodies.archives.directory import IN_ZIP64, LOCAL_SIGNATURE, Entry, read_record, widen
+from comporta.bodies.errors import BodyRefused
+from comporta.bodies.span import Span
+
+_LOCAL = struct.Struct("<4s2xHH8xIIHH")
+_PACKED_ENTRY = struct.Struct(">QQQIHHq")  # big-endian with the offset first, so bytes sort by offset
+_ENCRYPTED = 0x01
+_SIZES_FOLLOW = 0x08
+_DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
+_HEADER = re.compile(re.escape(LOCAL_SIGNATURE))
+_DESCRIPTOR_THEN_HEADER = re.compile(rb"PK\x07\x08(?:.{12}|.{20})PK\x03\x04", re.DOTALL)
+
+
+def in_file_order(entries: Iterable[Entry]) -> Iterator[Entry]:
+    packed = sorted(_PACKED_ENTRY.pack(*entry) for entry in entries)  # a third of the memory of tuples
+    return map(Entry._make, map(_PACKED_ENTRY.unpack, packed))
+
+
+def locate(area: Span, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Span]]:
+    """`area` is all that precedes the directory, and `entries` are in file order."""
+    previous_end = 0
+    for entry in entries:
+        if entry.offset != previous_end:
+            _check_gap(area, previous_end, entry.offset)
+        start = _data_start(area, entry)
+        previous_end = start + entry.packed_size
+        if previous_end > area.size:
+            raise BodyRefused("zip_damaged")
+        yield entry, area.cut(start, previous_end)
+    _check_gap(area, previous_end, area.size)
+
+
+def check_stored_end(entry: Entry, data: Span) -> None:
+    """A streaming reader ends a stored entry of unstated size at the first thing like a descriptor."""
+    if entry.flags & _SIZES_FOLLOW and data.contains(_DESCRIPTOR_THEN_HEADER, 28):
+        raise BodyRefused("zip_inconsistent")
+
+
+def _check_gap(area: Span, start: int, end: int) -> None:
+    """A gap may hold a data descriptor, padding or a signature block, but no entry."""
+    if end < start:
+        raise BodyRefused("zip_inconsistent")
+    gap = area.cut(start, end)
+    # A descriptor's checksum can spell the signature by chance. A streaming reader skips it unread.
+    if gap.read(0, 4) == _DESCRIPTOR_SIGNATURE:
+        gap = gap.cut(8, gap.size)
+    if gap.contains(_HEADER, 4):
+        raise BodyRefused("zip_inconsistent")
+
+
+def _data_start(area: Span, entry: Entry) -> int:
+    signature, flags, method, packed_size, size, name_size, extra_size = read_record(
+        _LOCAL, area, entry.offset
+    )
+    if signature != LOCAL_SIGNATURE:
+        raise BodyRefused("zip_damaged")
+    if (flags | entry.flags) & _ENCRYPTED:
+        raise BodyRefused("zip_encrypted")
+    name_and_extra = area.read(entry.offset + _LOCAL.size, name_size + extra_size)
+    if packed_size == IN_ZIP64:
+        size, packed_size = widen(name_and_extra[name_size:], size, packed_size)
+    if (
+        method != entry.method
+        or hash(name_and_extra[:name_size]) != entry.name_hash
+        or (flags ^ entry.flags) & _SIZES_FOLLOW
+        or (packed_size != entry.packed_size and (packed_size or not flags & _SIZES_FOLLOW))
+    ):
+        raise BodyRefused("zip_inconsistent")
+    return int(entry.offset + _LOCAL.size + name_size + extra_size)

@@ -1,0 +1,51 @@
+"""Counting the months of a period."""
+
+import calendar
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import date
+
+from comporta.bodies.errors import BodyRefused
+from comporta.bodies.fields import Path, path_of
+from comporta.bodies.rules import PeriodRule
+
+_ISO = re.compile(r"(?P<year>\d{4})-(?P<month>\d\d)(?:-(?P<day>\d\d))?", re.ASCII)
+_DAY_FIRST = re.compile(r"(?:(?P<day>\d\d)/)?(?P<month>\d\d)/(?P<year>\d{4})", re.ASCII)
+
+
+def limit_period(sources: Iterable[Mapping[Path, set[str]]], rule: PeriodRule) -> None:
+    """An application may take each end from any source, so all that give a period must give the same."""
+    given = [dates for dates in sources if dates]
+    if not given:
+        return
+    ends = []
+    for field in (rule.start, rule.end):
+        path = path_of(field)
+        if not all(path in dates for dates in given):
+            raise BodyRefused("period_incomplete", start=rule.start, end=rule.end)
+        text, *others = {text for dates in given for text in dates[path]}
+        if others:
+            raise BodyRefused("field_repeated", field=field)
+        ends.append(text)
+    count_months(ends[0], ends[1], rule)
+
+
+def count_months(start: str, end: str, rule: PeriodRule) -> int:
+    first, last = _days(start, rule.start)[0], _days(end, rule.end)[1]
+    if last < first:
+        raise BodyRefused("period_reversed", start=rule.start, end=rule.end)
+    months = (last.year - first.year) * 12 + last.month - first.month + 1
+    if months > rule.max_months:
+        raise BodyRefused("period_too_long", months=months, limit=rule.max_months)
+    return months
+
+
+def _days(text: str, field: str) -> tuple[date, date]:
+    """The first and the last day that `text` covers."""
+    if match := _ISO.fullmatch(text) or _DAY_FIRST.fullmatch(text):
+        year, month = int(match["year"]), int(match["month"])
+        with suppress(ValueError):
+            first = date(year, month, int(match["day"] or 1))
+            return first, first if match["day"] else first.replace(day=calendar.monthrange(year, month)[1])
+    raise BodyRefused("period_unreadable", field=field)

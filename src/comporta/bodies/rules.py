@@ -1,0 +1,69 @@
+"""What a route asks of a body."""
+
+from dataclasses import dataclass
+
+from comporta.bodies.media import is_multipart
+
+MULTIPART_FRAMING = 64 * 1024
+DEFAULT_MAX_JSON = 10_000_000
+DEFAULT_MAX_DEPTH = 64
+DEFAULT_MAX_ZIP = 1_000_000_000
+DEFAULT_MAX_FILES = 100_000
+DEFAULT_MAX_EXPANDED = 2_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class ZipRule:
+    max_files: int | None = None
+    max_ratio: float | None = None  # needs no default: `expanded_cap` always bounds the work
+    max_expanded: int | None = None
+
+    @property
+    def file_cap(self) -> int:
+        return DEFAULT_MAX_FILES if self.max_files is None else self.max_files
+
+    @property
+    def expanded_cap(self) -> int:
+        return DEFAULT_MAX_EXPANDED if self.max_expanded is None else self.max_expanded
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRule:
+    field: str  # a dotted path; empty means the body itself
+    max_items: int
+
+
+@dataclass(frozen=True, slots=True)
+class PeriodRule:
+    start: str
+    end: str
+    max_months: int
+
+
+@dataclass(frozen=True, slots=True)
+class BodyRules:
+    max_body: int | None = None
+    zip: ZipRule | None = None
+    batch: BatchRule | None = None
+    period: PeriodRule | None = None
+    max_json: int = DEFAULT_MAX_JSON
+    max_depth: int = DEFAULT_MAX_DEPTH
+
+    @property
+    def inspects(self) -> bool:
+        return bool(self.zip or self.batch or self.period)
+
+    def content_cap(self, content_type: str) -> int | None:
+        """The most bytes in a plain body, or in the files of a multipart one. A 413 states this figure."""
+        if self.zip:
+            return DEFAULT_MAX_ZIP if self.max_body is None else self.max_body
+        if not self.inspects:
+            return self.max_body
+        if self.max_body is None:
+            return self.max_json
+        return self.max_body if is_multipart(content_type) else min(self.max_body, self.max_json)
+
+    def wire_cap(self, content_type: str) -> int | None:
+        """The most bytes that may arrive."""
+        cap = self.content_cap(content_type)
+        return cap + MULTIPART_FRAMING if cap is not None and is_multipart(content_type) else cap

@@ -1,0 +1,48 @@
+"""A stretch of a file, read in place."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import BinaryIO
+
+# Small enough that no call into C on one chunk keeps other threads waiting.
+CHUNK = 64 * 1024
+
+
+class Span:
+    __slots__ = ("file", "size", "start")
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self.file = file
+        self.start = start
+        self.size = size
+
+    @classmethod
+    def of(cls, source: BinaryIO | bytes) -> "Span":
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        return cls(file, 0, file.seek(0, io.SEEK_END))
+
+    def read(self, at: int, size: int) -> bytes:
+        """Offsets come from the body, so one that is out of range reads as nothing."""
+        if not 0 <= at < self.size:
+            return b""
+        self.file.seek(self.start + at)
+        return self.file.read(min(size, self.size - at))
+
+    def cut(self, start: int, end: int) -> "Span":
+        return Span(self.file, self.start + start, max(0, min(end, self.size) - start))
+
+    def chunks(self) -> Iterator[bytes]:
+        for at in range(0, self.size, CHUNK):
+            yield self.read(at, CHUNK)
+
+    def find_all(self, needle: bytes) -> Iterator[int]:
+        for at in range(0, self.size, CHUNK):
+            window = self.read(at, CHUNK + len(needle) - 1)
+            found = window.find(needle)
+            while found >= 0:
+                yield at + found
+                found = window.find(needle, found + 1)
+
+    def contains(self, pattern: re.Pattern[bytes], longest: int) -> bool:
+        return any(pattern.search(self.read(at, CHUNK + longest)) for at in range(0, self.size, CHUNK))
