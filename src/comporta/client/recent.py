@@ -1,0 +1,28 @@
+"""A table of bounded size."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Name = TypeVar("Name")
+Value = TypeVar("Value")
+
+
+class Recent(Generic[Name, Value]):
+    """Creates a value on first use, and forgets the one that has gone longest without use."""
+
+    __slots__ = ("_capacity", "_create", "_values")
+
+    def __init__(self, create: Callable[[], Value], capacity: int) -> None:
+        self._create = create
+        self._capacity = capacity
+        self._values: OrderedDict[Name, Value] = OrderedDict()
+
+    def __getitem__(self, name: Name) -> Value:
+        if name in self._values:
+            self._values.move_to_end(name)
+        else:
+            self._values[name] = self._create()
+            if len(self._values) > self._capacity:
+                self._values.popitem(last=False)
+        return self._values[name]
