@@ -172,6 +172,15 @@ def test_each_post_has_an_idempotency_key_of_its_own_that_the_caller_can_see(ser
     assert server.idempotency_keys()[2] is None
 
 
+def test_a_caller_can_resume_with_the_idempotency_key_that_we_chose(server, caller):
+    server.plays(hang_up, OK)
+    with pytest.raises(caller.failure) as caught:
+        caller.request("POST", server.url)
+    chosen = caught.value.request.headers["Idempotency-Key"]
+    caller.request("POST", server.url, headers={"Idempotency-Key": chosen})
+    assert server.idempotency_keys() == [chosen, chosen]
+
+
 def test_a_redirect_does_not_make_our_idempotency_key_pass_for_the_callers(server, caller):
     server.plays(answer(307, {"Location": "/moved"}), answer(500), OK)
     assert caller.request("POST", server.url, json={}).status_code == 500

@@ -14,6 +14,11 @@ from comporta.client.options import Options, Settings
 from comporta.dialects.reading_times import Headers
 
 READ_AHEAD_BYTES = 64 * 1024
+# Many servers close a connection after five idle seconds. A request sent on it just then "may have run".
+CLOSE_IDLE_AFTER = 4.0
+# A redirect, or a request object that is sent again, comes back with the idempotency key that we gave it.
+# This extension keeps it from passing for the caller's own.
+_OUR_IDEMPOTENCY_KEY = "comporta.idempotency_key"
 
 
 class ReadAhead:
@@ -87,13 +92,17 @@ class _Transport:
     def __init__(self, transport: Any, default: str, options: Options) -> None:
         self._core = Core(Settings(**options))
         # The cap is ours to keep: a request that queued again in the pool would hold its slot idle.
-        limits = self._library.Limits(max_connections=None, max_keepalive_connections=20)
+        limits = self._library.Limits(
+            max_connections=None, max_keepalive_connections=20, keepalive_expiry=CLOSE_IDLE_AFTER
+        )
         self._transport = transport or getattr(self._library, default)(limits=limits)
 
     def _prepare(self, request: Any) -> tuple[Call, Any]:
         url, headers = request.url, dict(request.headers.items())
         target = Target.of(request.method, url.netloc.decode(), url.path, headers)
-        idempotency_key = idempotency.idempotency_key_for(request.method, headers.get("idempotency-key"))
+        present = headers.get("idempotency-key")
+        callers = None if present == request.extensions.get(_OUR_IDEMPOTENCY_KEY) else present
+        idempotency_key = idempotency.idempotency_key_for(request.method, callers)
         in_memory = isinstance(request.stream, self._library.ByteStream)
         call = Call(target, idempotency_key, Body() if in_memory else _StreamedBody(request.stream))
         if idempotency_key is None or idempotency_key.set_by_caller:
@@ -105,6 +114,7 @@ class _Transport:
         )
         if in_memory:
             copy.read()
+        request.extensions[_OUR_IDEMPOTENCY_KEY] = idempotency_key.value
         copy.headers[idempotency.HEADER] = request.headers[idempotency.HEADER] = idempotency_key.value
         return call, copy
 

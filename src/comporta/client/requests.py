@@ -60,10 +60,9 @@ def _prepare(request: PreparedRequest) -> tuple[Call, PreparedRequest]:
     call = Call(target, idempotency_key, Body([request.body]))
     if idempotency_key is None or idempotency_key.set_by_caller:
         return call, request
-    # The caller's request shows the idempotency key, but a copy is sent: another thread may be sending
-    # the same object as a call of its own.
+    # Only the copy carries it, so that a redirect or a second use of the request is a call of its own.
     copy = request.copy()
-    copy.headers[idempotency.HEADER] = request.headers[idempotency.HEADER] = idempotency_key.value
+    copy.headers[idempotency.HEADER] = idempotency_key.value
     return call, copy
 
 
