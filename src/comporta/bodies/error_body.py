@@ -54,8 +54,8 @@ def error_code(body: bytes, content_encoding: str) -> str | None:
     with suppress(*_FAULTS):
         for coding in reversed(codings):
             body = _DECODERS[coding](body)
-        events = json_events(Span.of(body[:MAX_ERROR_BODY]), DEFAULT_MAX_DEPTH)
-        for place, kind, value in ijson.common.parse(events):
+        events = json_events(Span.of(body[:MAX_ERROR_BODY]), DEFAULT_MAX_DEPTH, errors="replace")
+        for place, kind, value in ijson.parse(events):
             if place in _PLACES and kind == "string":
                 texts[place] = value
             elif place in _PLACES and kind == "number":

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +14,19 @@ from comporta.bodies.span import CHUNK, Span
 OPENS = frozenset(("start_map", "start_array"))
 CLOSES = frozenset(("end_map", "end_array"))
 
+# Valid JSON that ijson's C backend fails on: an integer beyond Python's limit on digits (it raises
+# SystemError) and half a surrogate pair. Neither can be in a name or a date, so both are rewritten.
+_MAX_DIGITS = 512
+_LONG_DIGITS = re.compile(rb"(?<![0-9])([0-9]{%d})[0-9]+" % _MAX_DIGITS)
+_SURROGATE = re.compile(rb"\\u[dD](?=[89a-fA-F])")
+
 Event = tuple[str, Any]
 
 
-def json_events(document: Span, max_depth: int) -> Iterator[Event]:
+def json_events(document: Span, max_depth: int, errors: str = "strict") -> Iterator[Event]:
     """Yields all that precedes a fault before refusing it."""
     depth = 0
-    for events in _parse(document):
+    for events in _parse(document, errors):
         for event in events:
             if event[0] in OPENS:
                 depth += 1
@@ -30,21 +37,25 @@ def json_events(document: Span, max_depth: int) -> Iterator[Event]:
             yield event
 
 
-def _parse(document: Span) -> Iterator[list[Event]]:
+def _parse(document: Span, errors: str) -> Iterator[list[Event]]:
     # The encodings that `json.loads` accepts, chosen as it chooses them.
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(document.read(0, 4)))()
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(document.read(0, 4)))(errors)
     events = ijson.sendable_list()
     parser = ijson.basic_parse_coro(events)
-    at, step = 0, CHUNK
+    at, step, held = 0, CHUNK, b""
     try:
         while chunk := document.read(at, step):
             at += len(chunk)
-            if text := decoder.decode(chunk, final=at == document.size):
-                parser.send(text.encode())
+            text = held + decoder.decode(chunk, final=at == document.size).encode()
+            text = _SURROGATE.sub(rb"\\u4", _LONG_DIGITS.sub(rb"\1", text))
+            held = text[-_MAX_DIGITS:]  # what is to be rewritten may continue in the next chunk
+            if len(text) > len(held):
+                parser.send(text[: -len(held)])
             # The parser scans an unfinished string again with each chunk, so a long one gets longer chunks.
             step = CHUNK if events else min(2 * step, 8 * CHUNK)
             yield events
             events.clear()
+        parser.send(held + b"\n")  # without the line break, an unclosed string after the value passes
         parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
         yield events

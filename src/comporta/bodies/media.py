@@ -3,7 +3,7 @@
 import re
 
 _TYPE_END = re.compile(r"[;,\s]")
-_PARAMETER = re.compile(r';\s*([^\s;="]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;"]*))\s*(?=;|$)')
+_PARAMETER = re.compile(r';\s*+([^\s;="]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;"]*+))\s*+(?=;|$)')
 
 
 def media_type(header: str) -> str:

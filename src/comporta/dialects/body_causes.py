@@ -66,7 +66,7 @@ BODY_CAUSES: dict[str, Cause] = {
     "period_too_long": cause(
         422,
         "period_too_long | Period too long | The period covers {months} months and the most is {limit}.",
-        "periodo_grande_demais | Período grande demais | O período cobre {months} meses e o máximo é {limit}.",
+        "periodo_grande_demais | Período grande demais | O período tem {months} meses e o máximo é {limit}.",
     ),
     "period_unreadable": invalid(
         "{field} must be a month or a date: YYYY-MM, YYYY-MM-DD, MM/YYYY or DD/MM/YYYY.",

@@ -13,6 +13,7 @@ from comporta.bodies.archives.directory import (
     Directory,
     Entry,
     find_directory,
+    last_end_record,
     listed_entries,
     looks_like_zip,
 )
@@ -107,20 +108,26 @@ class Census:
             return False
         if depth > MAX_NESTING:
             raise BodyRefused("zip_too_deep", limit=MAX_NESTING)
-        if is_tar:
-            self._walk_tar(content, depth)
+        # One file can be two kinds at once. But a ZIP near the end of a tar is just one of its members.
+        if is_tar and self._walk_tar(content, depth):
+            is_zip = head.startswith(LOCAL_SIGNATURE)
         if is_wrapped:
             pieces = unwrapped_content(content, on_further_stream=lambda: self._count_entry(None))
             self._look_inside_copy(map(self._count_bytes, pieces), depth + 1)
-        # One file can be two kinds at once. But a ZIP near the end of a tar is just one of its members.
-        if is_zip and (not is_tar or head.startswith(LOCAL_SIGNATURE)):
+        if is_zip:
             self._walk_zip(content, depth)
         return True
 
-    def _walk_tar(self, archive: Span, depth: int) -> None:
+    def _walk_tar(self, archive: Span, depth: int) -> bool:
+        """Says whether what a ZIP reader would find at the tar's end was counted as a member."""
+        zip_end = last_end_record(archive)
+        counted = False
         for name, data in tar_members(archive):
             self._count_entry(name)
             self._look_inside(data, depth + 1)
+            if zip_end is not None and 0 <= archive.start + zip_end - data.start < data.size:
+                counted = looks_like_zip(data)
+        return counted
 
     def _look_inside_copy(self, pieces: Iterable[bytes], depth: int) -> None:
         """A directory is read by seeking, which a compressed stream does not allow."""

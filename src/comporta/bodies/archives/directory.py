@@ -44,19 +44,20 @@ class Entry(NamedTuple):
     name_hash: int
 
 
+def last_end_record(content: Span) -> int | None:
+    return max(_end_records(content), default=None)
+
+
 def find_directory(archive: Span) -> Directory:
     """Readers find the directory in different ways. Every way must lead to the same one."""
-    tail_start = max(0, archive.size - END_REACH)
-    tail = archive.read(tail_start, END_REACH)
-    found = tail.rfind(END_SIGNATURE)
-    if found < 0:
+    end = last_end_record(archive)
+    if end is None:
         raise BodyRefused("zip_damaged" if archive.read(0, 4) == LOCAL_SIGNATURE else "not_a_zip")
-    end = tail_start + found
     disk, first_disk, entries, size, offset, comment = read_record(_END, archive, end)
-    finish = found + _END.size + comment
-    if disk not in (0, 0xFFFF) or first_disk != disk or finish > len(tail):
+    finish = end + _END.size + comment
+    if disk not in (0, 0xFFFF) or first_disk != disk or finish > archive.size:
         raise BodyRefused("zip_damaged")
-    if not _PADDING.fullmatch(tail, finish):
+    if not _PADDING.fullmatch(archive.read(finish, END_REACH)):
         raise BodyRefused("zip_inconsistent")
     if archive.read(end - _LOCATOR.size, 4) == _LOCATOR_SIGNATURE:
         _, stated_end = read_record(_LOCATOR, archive, end - _LOCATOR.size)
@@ -116,9 +117,7 @@ def looks_like_zip(content: Span) -> bool:
     """Whether some reader would open this as a ZIP. Four bytes that match by chance are not enough."""
     if content.read(0, 4) == LOCAL_SIGNATURE:
         return True
-    tail_start = max(0, content.size - END_REACH)
-    for count, found in enumerate(content.cut(tail_start, content.size).find_all(END_SIGNATURE)):
-        end = tail_start + found
+    for count, end in enumerate(_end_records(content)):
         if count == _MAX_FALSE_ENDS or content.read(end - _LOCATOR.size, 4) == _LOCATOR_SIGNATURE:
             return True
         if end + _END.size <= content.size:
@@ -126,6 +125,11 @@ def looks_like_zip(content: Span) -> bool:
             if RECORD_SIGNATURE in (content.read(end - size, 4), content.read(offset, 4)):
                 return True
     return False
+
+
+def _end_records(content: Span) -> Iterator[int]:
+    tail_start = max(0, content.size - END_REACH)
+    return (tail_start + at for at in content.cut(tail_start, content.size).find_all(END_SIGNATURE))
 
 
 def read_record(layout: struct.Struct, span: Span, at: int) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from comporta.bodies.archives.directory import IN_ZIP64, LOCAL_SIGNATURE, Entry, read_record, widen
+from comporta.bodies.archives.inflate import STORED
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.span import Span
 
@@ -16,7 +17,7 @@ _LOCAL = struct.Struct("<4s2xHH8xIIHH")
 _PACKED_ENTRY = struct.Struct(">QQQIHHq")  # big-endian with the offset first, so bytes sort by offset
 _ENCRYPTED = 0x01
 _SIZES_FOLLOW = 0x08
-_DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
+_SHORTEST_DESCRIPTOR = 12
 _HEADER = re.compile(re.escape(LOCAL_SIGNATURE))
 _DESCRIPTOR_THEN_HEADER = re.compile(rb"PK\x07\x08(?:.{12}|.{20})PK\x03\x04", re.DOTALL)
 
@@ -37,6 +38,8 @@ def locate(area: Span, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Span]]
         if previous_end > area.size:
             raise BodyRefused("zip_damaged")
         yield entry, area.cut(start, previous_end)
+        if entry.flags & _SIZES_FOLLOW:  # not searched, since a checksum can spell a signature by chance
+            previous_end += _SHORTEST_DESCRIPTOR
     _check_gap(area, previous_end, area.size)
 
 
@@ -48,13 +51,7 @@ def check_stored_end(entry: Entry, data: Span) -> None:
 
 def _check_gap(area: Span, start: int, end: int) -> None:
     """A gap may hold a data descriptor, padding or a signature block, but no entry."""
-    if end < start:
-        raise BodyRefused("zip_inconsistent")
-    gap = area.cut(start, end)
-    # A descriptor's checksum can spell the signature by chance. A streaming reader skips it unread.
-    if gap.read(0, 4) == _DESCRIPTOR_SIGNATURE:
-        gap = gap.cut(8, gap.size)
-    if gap.contains(_HEADER, 4):
+    if end < start or area.cut(start, end).contains(_HEADER, 4):
         raise BodyRefused("zip_inconsistent")
 
 
@@ -67,13 +64,17 @@ def _data_start(area: Span, entry: Entry) -> int:
     if (flags | entry.flags) & _ENCRYPTED:
         raise BodyRefused("zip_encrypted")
     name_and_extra = area.read(entry.offset + _LOCAL.size, name_size + extra_size)
-    if packed_size == IN_ZIP64:
+    if IN_ZIP64 in (size, packed_size):
         size, packed_size = widen(name_and_extra[name_size:], size, packed_size)
+    # A streaming reader may take a stored entry's length from either size.
+    lengths = {packed_size, size} if method == STORED else {packed_size}
+    if flags & _SIZES_FOLLOW:
+        lengths.discard(0)
     if (
         method != entry.method
         or hash(name_and_extra[:name_size]) != entry.name_hash
         or (flags ^ entry.flags) & _SIZES_FOLLOW
-        or (packed_size != entry.packed_size and (packed_size or not flags & _SIZES_FOLLOW))
+        or lengths - {entry.packed_size}
     ):
         raise BodyRefused("zip_inconsistent")
     return int(entry.offset + _LOCAL.size + name_size + extra_size)

@@ -1,0 +1,69 @@
+import errno
+import io
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from comporta.bodies import BodyRefused, Spool
+from comporta.bodies.spool import MAX_IN_MEMORY
+from tests.bodies.building import outcome
+
+
+def test_a_body_moves_to_a_file_with_no_name(tmp_path):
+    body = Spool(str(tmp_path)).open("acme", None)
+    body.write(b"a" * MAX_IN_MEMORY)
+    assert body.in_memory
+    body.file.seek(0)
+    body.write(b"b")
+    body.file.seek(0)
+    assert (body.in_memory, body.size) == (False, MAX_IN_MEMORY + 1)
+    assert body.file.read() == b"a" * MAX_IN_MEMORY + b"b"
+    assert list(tmp_path.iterdir()) == []
+    body.close()
+
+
+def test_one_account_cannot_take_all_the_space():
+    spool = Spool(None, total=150, per_account=100)
+    first = spool.open("acme", 100)
+    assert outcome(spool.open("acme", None).write, b"a") == "spool_share_taken"
+    spool.open("beta", None).write(bytes(50))
+    with pytest.raises(BodyRefused) as refused:
+        spool.open("gama", 1)
+    assert (refused.value.cause, refused.value.status) == ("spool_full", 503)
+    first.close()
+    first.close()
+    assert spool.used == 50
+
+
+def test_a_body_that_could_never_fit_is_too_large():
+    assert outcome(Spool(None, 150, 100).open, "acme", 101) == "body_too_large"
+
+
+def test_a_closed_body_takes_no_more_space():
+    spool = Spool()
+    body = spool.open("acme", None)
+    body.close()
+    with pytest.raises(ValueError, match="closed"):
+        body.write(b"late")
+    assert spool.used == 0
+
+
+def test_a_full_disk_is_a_refusal(monkeypatch):
+    class FullDisk(io.BytesIO):
+        def flush(self):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: FullDisk())
+    spool = Spool()
+    body = spool.open("acme", None)
+    assert outcome(body.write, bytes(MAX_IN_MEMORY + 1)) == "spool_unwritable"
+    body.close()
+    assert spool.used == 0
+
+
+def test_the_defaults_admit_exactly_five_400_mb_uploads_of_one_account_across_threads():
+    spool = Spool()
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(lambda _: outcome(spool.open, "acme", 400_000_000), range(100)))
+    assert results.count("spool_share_taken") == 95
