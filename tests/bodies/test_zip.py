@@ -71,6 +71,14 @@ def test_other_output_of_real_tools(command, expected, tmp_path):
     assert zip_verdict(made_by(command, tmp_path)) == expected
 
 
+@pytest.mark.parametrize(
+    ("from_end", "expected"), [(10, "zip_inconsistent"), (34, "zip_damaged"), (66, "zip_inconsistent")]
+)
+def test_the_zip64_end_records_must_agree(from_end, expected, tmp_path):
+    archive = made_by("zip -qr -fz out.zip lote", tmp_path).read_bytes()
+    assert zip_verdict(patched(archive, len(archive) - from_end, "<I", 1)) == expected
+
+
 def made_by(command, directory):
     (directory / "lote/março").mkdir(parents=True)
     (directory / "lote/março/ação.xml").write_bytes(b"<nota/>" * 50_000)

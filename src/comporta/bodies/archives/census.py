@@ -95,7 +95,9 @@ class Census:
             size += len(piece)
         if size != entry.size or crc != entry.crc:
             raise BodyRefused("zip_damaged")
-        return bool(_ARCHIVE_START.match(head)) or END_SIGNATURE in tail or looks_like_tar(head)
+        # Looking for one byte is many times faster than for four, and text never has this one.
+        ends_like_zip = END_SIGNATURE[2] in tail and END_SIGNATURE in tail
+        return ends_like_zip or bool(_ARCHIVE_START.match(head)) or looks_like_tar(head)
 
     def _look_inside(self, content: Span, depth: int) -> bool:
         """Counts what `content` holds if it is an archive, and says whether it was one."""
