@@ -1,0 +1,100 @@
+"""What every store offers."""
+
+import os
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterator
+
+from comporta.clock import Clock, SteadyClock
+from comporta.errors import StoreUnfit
+from comporta.operations import SHARED, Advance, Change, Get, Names, Put, Reply
+
+FORMAT_VERSION = 1
+
+# How long a store may take, so that the caller has its 503 within a second.
+TIMEOUT = 0.7
+
+PING = Change([Get(SHARED + "ping")])
+
+
+class Store(ABC):
+    ready = True  # False until the store's clock is known
+    shared = True  # between processes
+
+    def __init__(self, clock: Clock | None) -> None:
+        self.now = SteadyClock(clock or time.time).now
+        _open_stores.add(self)
+
+    @abstractmethod
+    def apply(self, change: Change) -> Reply:
+        """Carry out a change atomically, or raise StoreUnavailable. It is never carried out twice."""
+
+    @abstractmethod
+    def submit(self, change: Change) -> Awaitable[Reply]:
+        """Like `apply`, together with the other changes of this turn of the event loop."""
+
+    @abstractmethod
+    def dump(self) -> Iterator[Advance | Put]:
+        """The operations that rebuild every counter and record in another store."""
+
+    @abstractmethod
+    def tend(self) -> None:
+        """Do a little housekeeping. Called several times a second, off the event loop."""
+
+    def check(self) -> None:
+        """Raise StoreUnfit if the store must not be used, or StoreUnavailable if it cannot be asked."""
+        self.apply(PING)
+
+    def require_durability(self) -> None:  # noqa: B027
+        """Raise StoreUnfit if a restart of the store would lose accounts and API keys."""
+
+    def close(self) -> None:  # noqa: B027
+        """Drop the connections. They open again when needed."""
+
+    def before_fork(self) -> None:  # noqa: B027
+        pass
+
+    def after_fork(self, in_child: bool) -> None:  # noqa: B027
+        pass
+
+    def names(self, collection: str, after: str = "", page: int = 1000) -> Iterator[str]:
+        """Every name in a collection, in order."""
+        while names := self.apply(Change([Names(collection, after, page)])).seen[0]:
+            yield from names
+            after = names[-1]
+
+    def values(self, names: list[str]) -> list[str]:
+        """The values of those records that exist."""
+        seen = self.apply(Change([Get(name) for name in names])).seen if names else []
+        return [record[1] for record in seen if record]
+
+
+def require_known_format(version: int, where: str) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreUnfit(
+            f"{where} has format {version}, and this Comporta reads up to {FORMAT_VERSION}. Upgrade Comporta."
+        )
+
+
+_open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_forking: list[Store] = []
+
+
+def _before_fork() -> None:
+    for store in list(_open_stores):
+        store.before_fork()
+        _forking.append(store)
+
+
+def _after_fork(in_child: bool) -> None:
+    while _forking:
+        _forking.pop().after_fork(in_child)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )

@@ -1,0 +1,138 @@
+#!lua
+-- Carries out a group of changes (see comporta/operations.py), each decided on its own.
+-- The first line makes Redis refuse the whole script when it is full or read-only.
+local prefix, now, late_at, changes = unpack(cmsgpack.unpack(ARGV[1]))
+local call, format = redis.call, string.format
+local ADVANCE, LEASE, EXTEND, GET, PUT, NAMES = 1, 2, 3, 4, 5, 6
+local LAPSED_LEASE_KEPT = 3600
+
+local time = call('TIME')
+time = time[1] + time[2] / 1e6
+-- The sender has given up and answered 503, so a Redis that thaws must not count these.
+if time > late_at then return cmsgpack.pack({time, false}) end
+
+local counters, expiries, held_totals = {}, {}, {}
+
+local function seconds_to(expires_at)
+  return math.max(1, math.ceil(expires_at - now))
+end
+
+local function keep_at_least(key, expires_at)
+  local seconds = seconds_to(expires_at)
+  if call('TTL', key) < seconds then call('EXPIRE', key, seconds) end
+end
+
+local function counter(name)
+  local value = counters[name]
+  if not value then
+    value = tonumber(call('GET', prefix .. name)) or 0
+    counters[name] = value
+  end
+  return value
+end
+
+local function held(name)
+  if not held_totals[name] then
+    local total, fields = 0, call('HGETALL', prefix .. name)
+    for i = 1, #fields, 2 do
+      local amount, ends_at = cmsgpack.unpack(fields[i + 1])
+      if ends_at > now then
+        total = total + amount
+      elseif ends_at + LAPSED_LEASE_KEPT < now then
+        call('HDEL', prefix .. name, fields[i])
+      end
+    end
+    held_totals[name] = total
+  end
+  return held_totals[name]
+end
+
+local function set_lease(name, owner, amount, ends_at)
+  call('HSET', prefix .. name, owner, cmsgpack.pack(amount, ends_at))
+  keep_at_least(prefix .. name, ends_at + LAPSED_LEASE_KEPT)
+end
+
+-- Returns whether the operation's condition holds, and what it saw.
+local function look(op)
+  local kind, name = op[1], op[2]
+  if kind == ADVANCE then
+    local value = math.max(counter(name), op[3])
+    return value + op[4] <= op[5], value
+  elseif kind == LEASE then
+    local beside = op[7] == '' and 0 or counter(op[7])
+    return held(name) + beside + op[4] <= op[5], held(name)
+  elseif kind == EXTEND then
+    local present = call('HEXISTS', prefix .. name, op[3]) == 1
+    return present or not op[5], present
+  elseif kind == NAMES then
+    return true, call('ZRANGE', prefix .. name, '(' .. op[3], '+', 'BYLEX', 'LIMIT', 0, op[4])
+  end
+  local record = call('HMGET', prefix .. name, 'tag', 'value')
+  return op[3] == nil or op[3] == (record[1] or ''), record[1] and record
+end
+
+local function put(name, tag, value, expires_at)
+  local key, collection, member = prefix .. name, string.match(name, '^([^/]*/)(.*)$')
+  if tag == '' then
+    call('UNLINK', key)
+    if collection then call('ZREM', prefix .. collection, member) end
+    return
+  end
+  call('HSET', key, 'tag', tag, 'value', value)
+  if expires_at == 0 then call('PERSIST', key) else call('EXPIRE', key, seconds_to(expires_at)) end
+  if collection then
+    collection = prefix .. collection
+    local lasting = expires_at == 0 or call('TTL', collection) == -1
+    call('ZADD', collection, 0, member)
+    if lasting then call('PERSIST', collection) else keep_at_least(collection, expires_at) end
+  end
+end
+
+local function write(op, saw)
+  local kind, name = op[1], op[2]
+  if kind == ADVANCE then
+    local value = math.max(saw + op[4], 0)
+    if value ~= counters[name] then counters[name], expiries[name] = value, op[6] end
+  elseif kind == LEASE and op[4] > 0 then
+    set_lease(name, op[3], op[4], op[6])
+    if op[6] > now then held_totals[name] = saw + op[4] end
+  elseif kind == EXTEND and saw then
+    if op[4] == 0 then
+      call('HDEL', prefix .. name, op[3])
+    else
+      set_lease(name, op[3], (cmsgpack.unpack(call('HGET', prefix .. name, op[3]))), op[4])
+    end
+    held_totals[name] = nil
+  elseif kind == PUT then
+    put(name, op[4], op[5], op[6])
+  end
+end
+
+local function decide(ops, first, last, peek, seen)
+  local holds = true
+  for i = first, last do
+    local met, saw = look(ops[i])
+    holds, seen[i] = holds and met, saw
+  end
+  if holds and not peek then
+    for i = first, last do write(ops[i], seen[i]) end
+  end
+  return holds
+end
+
+local replies = {}
+for i, change in ipairs(changes) do
+  local ops, lead, peek, seen = change[1], change[2], change[3], {}
+  replies[i] = {decide(ops, 1, lead, peek, seen) and decide(ops, lead + 1, #ops, peek, seen), seen}
+end
+
+-- One write for each counter, however many changes moved it.
+for name, expires_at in pairs(expiries) do
+  local value = format('%d', counters[name])
+  if expires_at == 0 then
+    call('SET', prefix .. name, value)
+  else
+    call('SET', prefix .. name, value, 'EX', seconds_to(expires_at))
+  end
+end
+return cmsgpack.pack({time, replies})
