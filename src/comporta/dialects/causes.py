@@ -50,8 +50,7 @@ CAUSES: dict[str, Cause] = {
     ),
     "unauthenticated": cause(
         401,
-        "unauthenticated | Unauthenticated"
-        " | Send a valid API key in Authorization: Bearer or in X-API-Key.",
+        "unauthenticated | Unauthenticated | Send a valid API key in Authorization: Bearer or in X-API-Key.",
         "nao_autenticado | Não autenticado"
         " | Envie uma chave de API válida em Authorization: Bearer ou em X-API-Key.",
     ),
@@ -132,7 +131,8 @@ CAUSES: dict[str, Cause] = {
     ),
     "store_unavailable": cause(
         503,
-        "rate_limit_unavailable | Service unavailable | Limits cannot be checked now. The request did not run.",
+        "rate_limit_unavailable | Service unavailable"
+        " | Limits cannot be checked now. The request did not run.",
         "servico_indisponivel | Serviço indisponível"
         " | Não é possível verificar os limites agora. A requisição não foi executada.",
     ),

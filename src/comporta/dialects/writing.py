@@ -1,0 +1,105 @@
+"""Writes a dialect: limit headers and error bodies."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+from comporta.dialects.causes import CAUSES
+from comporta.dialects.wording import Wording
+
+Header = tuple[bytes, bytes]
+
+DIALECTS = ("ietf", "ietf-pt-br", "x-ratelimit")
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+_UNITS_PT = {"second": "segundo", "minute": "minuto", "hour": "hora", "day": "dia", "month": "mês"}
+
+
+class Span(NamedTuple):
+    """A period as it is spoken: 1 minute, 10 seconds."""
+
+    amount: int
+    unit: str
+
+    def spoken(self, language: str = "en") -> str:
+        unit = _UNITS_PT[self.unit] if language == "pt" else self.unit
+        return unit if self.amount == 1 else f"{self.amount} {unit}s"
+
+
+class Figures(Protocol):
+    """Where one allowance stands."""
+
+    label: bytes
+    count: int
+    window: int
+    remaining: int
+    reset_after: int
+
+
+def ietf_headers(allowances: Sequence[Figures]) -> list[Header]:
+    policies, states = [], []
+    for each in allowances:
+        policies.append(b'"%b";q=%d;w=%d' % (each.label, each.count, each.window))
+        states.append(b'"%b";r=%d;t=%d' % (each.label, each.remaining, each.reset_after))
+    return [(b"ratelimit-policy", b", ".join(policies)), (b"ratelimit", b", ".join(states))]
+
+
+def x_ratelimit_headers(allowances: Sequence[Figures]) -> list[Header]:
+    shown = allowances[0]
+    if shown.label != b"default":  # there is no account, and room for one limit: show the tightest
+        shown = min(allowances, key=lambda each: (each.remaining, -each.reset_after))
+    return [
+        (b"x-ratelimit-limit", b"%d" % shown.count),
+        (b"x-ratelimit-remaining", b"%d" % shown.remaining),
+        (b"x-ratelimit-reset", b"%d" % shown.reset_after),
+    ]
+
+
+class Dialect:
+    def __init__(self, name: str, base_url: str = "") -> None:
+        self.name = name
+        self.language = "pt" if name == "ietf-pt-br" else "en"
+        self.problems = name != "x-ratelimit"
+        self.errors_url = base_url.rstrip("/") + ("/erros/" if self.language == "pt" else "/errors/")
+        self.content_type = b"application/problem+json" if self.problems else b"application/json"
+        self.limit_headers = ietf_headers if self.problems else x_ratelimit_headers
+        self.limit_header_names = (
+            (b"ratelimit-policy", b"ratelimit")
+            if self.problems
+            else (b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset")
+        )
+        self.replaced_headers: tuple[bytes, ...] = (*self.limit_header_names, b"comporta-outcome")
+        self.error_body = lru_cache(256)(self._error_body)  # a flood is refused in the same words
+        self.wordings: dict[str, Wording] = {}
+        for cause_name, cause in CAUSES.items():
+            wording = cause.pt if self.language == "pt" else cause.en
+            self.wordings[cause_name] = (
+                wording if self.problems else wording._replace(code=wording.code.upper())
+            )
+
+    def codes_of(self, cause: str) -> set[str]:
+        """Every code by which a policy may mean this cause, in lower case."""
+        return {self.wordings[cause].code.lower(), CAUSES[cause].en.code, CAUSES[cause].pt.code}
+
+    def message(self, cause: str, figures: Mapping[str, Any]) -> str:
+        def fill(placeholder: re.Match[str]) -> str:
+            figure = figures.get(placeholder[1], placeholder[0])
+            return figure.spoken(self.language) if isinstance(figure, Span) else str(figure)
+
+        return PLACEHOLDER.sub(fill, self.wordings[cause].message)
+
+    def _error_body(self, cause: str, figures: tuple[tuple[str, Any], ...]) -> bytes:
+        code, title, _ = self.wordings[cause]
+        message = self.message(cause, dict(figures))
+        document: dict[str, Any] = {"error": {"code": code, "message": message}}
+        if self.problems:
+            document = {
+                "type": self.errors_url + code,
+                "title": title,
+                "status": CAUSES[cause].status,
+                "detail": message,
+                "codigo" if self.language == "pt" else "code": code,
+            }
+        return json.dumps(document, ensure_ascii=False).encode(errors="replace")

@@ -1,0 +1,107 @@
+"""The usage contract of an API, checked and compiled when it is loaded."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, tzinfo
+from pathlib import Path
+from typing import Any
+
+from comporta.errors import PolicyError
+from comporta.policy import sections, values
+from comporta.policy.limits import Plan, read_named_limits, read_plans, read_quotas
+from comporta.policy.matching import RouteTable
+from comporta.policy.routes import Route, Surroundings, read_route
+from comporta.policy.table import Table
+from comporta.policy.templates import parse_route
+
+_SETTINGS = (
+    "dialect timezone store public origin plans sandbox limits quotas routes usage probes cors errors"
+    " idempotency spool timeouts"
+)
+
+
+class Policy:
+    """The keywords are the settings of a policy file, with dictionaries for its tables."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        root = Table(settings, "", _SETTINGS)
+        self.dialect = sections.read_dialect(root)
+        self.timezone: tzinfo = root.get("timezone", values.zone, UTC)
+        self.store = root.get("store", values.text, None)
+        self.origin = sections.read_origin(root)
+        self.sandbox = sections.read_sandbox(root)
+        self.cors = sections.read_cors(root)
+        self.idempotency = sections.read_idempotency(root)
+        self.spool = sections.read_spool(root)
+        self.timeouts = sections.read_timeouts(root)
+        self.divide_by = self.sandbox.divide_by if self.sandbox else 1
+        self.limits = read_named_limits(root, self.divide_by, "shared.", "per")
+        self.quotas = read_quotas(root, self.divide_by)
+        self.plans = read_plans(root, self.quotas, self.divide_by)
+        self.routes = self._read_routes(root)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
+        return cls.from_toml(read_policy_file(Path(path)), str(path))
+
+    @classmethod
+    def from_toml(cls, text: str, name: str = "policy") -> "Policy":
+        try:
+            return cls(**tomllib.loads(text))
+        except tomllib.TOMLDecodeError as error:
+            hint = 'Text goes in straight quotes, as in limit = "30/minute" and [routes."GET /path"].'
+            raise PolicyError(f"{name}: not valid TOML: {error}. {hint}") from None
+        except RecursionError:
+            raise PolicyError(f"{name}: its tables or lists nest too deeply.") from None
+        except PolicyError as error:
+            raise PolicyError(f"{name}: {error}") from None
+
+    def plan(self, name: str) -> Plan:
+        return self.plans.get(name) or self.plans["default"]
+
+    def _read_routes(self, root: Table) -> RouteTable:
+        public = root.get("public", values.flag, False)
+        plan_limits = frozenset(limit.name for plan in self.plans.values() for limit in plan.limits[0])
+        around = Surroundings(public, self.divide_by, self.limits, self.quotas, plan_limits)
+        table = root.table("routes", None)
+        routes = [read_route(table, name, around) for name in table]
+        for served in self._served_routes(root):
+            shape = served.methods, served.template.shape
+            twin = next((route for route in routes if (route.methods, route.template.shape) == shape), None)
+            if twin and not served.exempt:  # it adds limits
+                routes.remove(twin)
+                served = replace(served, limits=twin.limits, scope=served.scope or twin.scope)
+            routes.append(served)
+        taken: dict[tuple[str, str], Route] = {}
+        for route in routes:
+            for method in route.methods or ["*"]:
+                if (twin := taken.setdefault((method, route.template.shape), route)) is not route:
+                    table.fail(route.name, f"matches the same requests as {twin.name!r}. Merge the two.")
+        return RouteTable(routes, Route("*", *parse_route("*"), public=public))
+
+    def _served_routes(self, root: Table) -> Iterator[Route]:
+        """The routes that Comporta answers itself."""
+
+        def served(table: Table, setting: str, serves: str, **rules: Any) -> Route:
+            name = "GET " + table.need(setting, values.path)
+            return Route(name, *table.read(setting, name, parse_route), serves=serves, **rules)
+
+        if "usage" in root:
+            usage = root.table("usage", "path scope")
+            yield served(usage, "path", "usage", scope=usage.get("scope", values.scope, None))
+        probes = root.table("probes", "live ready")
+        for probe in probes:
+            yield served(probes, probe, probe, public=True, exempt=True)
+
+
+def read_policy_file(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise PolicyError(f"{path}: no such file. `comporta init` writes one.") from None
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise PolicyError(f"{path}: its encoding is not UTF-8. Save it as UTF-8.") from None

@@ -1,0 +1,145 @@
+"""Finds a request's route, however the request is spelt.
+
+Applications differ in what they decode and tidy before routing. So an unusual path is read in
+every way that one might, and the readings must agree.
+"""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import quote, unquote
+
+from comporta.policy.routes import Route
+from comporta.policy.templates import Segment
+
+Match = tuple[Route, list[str]]  # with the values of its path parameters
+
+# A path that every application reads alike, letter case aside.
+_is_plain = re.compile(r"(?:/[\w~!$&'()*+,=:@-][\w.~!$&'()*+,=:@-]*)+", re.ASCII).fullmatch
+_has_control = re.compile(r"[\x00-\x1f\x7f]").search
+
+
+class _Node:
+    __slots__ = ("fixed", "routes", "tails", "varying")
+
+    def __init__(self) -> None:
+        self.fixed: dict[str, _Node] = {}
+        self.varying: list[tuple[Segment, _Node]] = []  # those with the most fixed text first
+        self.routes: dict[str, Route] = {}  # by method
+        self.tails: dict[str, Route] = {}
+
+    def add(self, route: Route, segments: Iterable[Segment]) -> None:
+        node = self
+        for before, parameter, after in segments:
+            if parameter is None:
+                node = node.fixed.setdefault(before, _Node())
+            else:
+                varying = dict(node.varying)
+                child = varying.setdefault(Segment(before, "", after), _Node())
+                node.varying = sorted(varying.items(), key=lambda each: -len(each[0].before + each[0].after))
+                node = child
+        by_method = node.tails if route.template.tail else node.routes
+        by_method.update(dict.fromkeys(route.methods or ["*"], route))
+        if "GET" in route.methods:
+            by_method.setdefault("HEAD", route)
+
+    def find(self, method: str, parts: list[str], depth: int = 0) -> Match | None:
+        if depth == len(parts):
+            if route := self.routes.get(method) or self.routes.get("*"):
+                return route, []
+        else:
+            part = parts[depth]
+            if (child := self.fixed.get(part)) and (match := child.find(method, parts, depth + 1)):
+                return match
+            for segment, child in self.varying:
+                if (value := segment.capture(part)) and (match := child.find(method, parts, depth + 1)):
+                    match[1].insert(0, value)
+                    return match
+        if self.tails and (route := self.tails.get(method) or self.tails.get("*")):
+            # `/files/*` guards `/files` too, but does not open it.
+            return None if route.public and 0 < depth == len(parts) else (route, ["/".join(parts[depth:])])
+        return None
+
+
+class RouteTable:
+    def __init__(self, routes: list[Route], fallback: Route) -> None:
+        self.routes, self.fallback = routes, fallback
+        self._exact, self._loose = _Node(), _Node()
+        for route in routes:
+            segments = route.template.segments
+            self._exact.add(route, segments)
+            folded = [Segment(before.casefold(), name, after.casefold()) for before, name, after in segments]
+            self._loose.add(route, [segment for segment in folded if segment != Segment("")])
+        self._all_plain = all(_is_plain_lower(route.template.segments) for route in routes)
+        self._fixed: dict[tuple[str, str], Match | None] = {}
+        for route in routes:
+            if not route.template.parameters:
+                for method in route.methods:
+                    self._fixed[method, route.template.path] = self.match(method, route.template.path)
+
+    def match(self, method: str, path: str, raw_path: bytes | None = None, also: str = "") -> Match | None:
+        """The route of a decoded path, or None if that depends on how the application reads it.
+
+        `also` is a second method that the application might take the request for.
+        """
+        encoded = raw_path.decode("latin-1") if raw_path and 37 in raw_path else None  # 37 is %
+        if not encoded and not also:
+            if match := self._fixed.get((method, path)):
+                return match
+            if self._all_plain and _is_plain(path) and path == path.lower():
+                return self._exact.find(method, path[1:].split("/")) or (self.fallback, [])
+        if not path.startswith("/") or _has_control(path):
+            return (self.fallback, []) if (method, path) == ("OPTIONS", "*") else None
+
+        as_sent = path[1:].split("/")
+        if encoded:
+            # Text that had no need of encoding stays encoded: some routers match before they decode.
+            as_sent = [_decoded_if_needed(part) for part in encoded[1:].split("/")]
+        exact = [self._exact.find(method, as_sent), self._exact.find(method, path[1:].split("/"))]
+        matches = exact + [
+            self._loose.find(each, reading)
+            for reading in _readings(path, encoded)
+            for each in ((method, also) if also else (method,))
+        ]
+        found = {match[0]: match for match in matches if match}  # the last reading is the tidiest
+        if len(found) != 1:
+            return None if found else (self.fallback, [])
+        ((route, match),) = found.items()
+        return None if route.openness > self.fallback.openness and None in matches else match
+
+
+def _is_plain_lower(segments: tuple[Segment, ...]) -> bool:
+    fixed = "".join(segment.before + segment.after for segment in segments)
+    return fixed.isascii() and fixed == fixed.lower() and Segment("") not in segments[1:]
+
+
+def _decoded_if_needed(part: str) -> str:
+    decoded = unquote(part)
+    return decoded if quote(decoded, safe="~!$&'()*+,=:@").lower() == part.lower() else part
+
+
+def _readings(path: str, encoded: str | None) -> list[list[str]]:
+    """The segments that an application could end up with, in lower case."""
+    if _is_plain(path) and not encoded:
+        return [path[1:].lower().split("/")]
+    splits = [[unquote(part) for part in encoded.split("/")]] if encoded else []
+    for text in dict.fromkeys([path, path.replace("\\", "/"), unquote(path).replace("\\", "/")]):
+        splits.append(text.split("/"))
+    readings: dict[tuple[str, ...], None] = {}
+    for split in splits:
+        parts = [part.casefold() for part in split[1:]]
+        for each in (parts, [part.partition(";")[0].strip() for part in parts]):
+            merged = list(filter(None, each))
+            for reading in (merged, _without_dots(each), _without_dots(merged)):
+                readings.pop(tuple(reading), None)
+                readings[tuple(reading)] = None
+    return [list(reading) for reading in readings]
+
+
+def _without_dots(parts: list[str]) -> list[str]:
+    kept: list[str] = []
+    for part in parts:
+        if part == "..":
+            del kept[-1:]
+        elif part != ".":
+            kept.append(part)
+    return list(filter(None, kept))

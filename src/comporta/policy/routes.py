@@ -1,0 +1,148 @@
+"""The rules of each route."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from comporta.bodies import BatchRule, BodyRules, PeriodRule, ZipRule
+from comporta.policy import values
+from comporta.policy.limits import Limit, by_environment, read_named_limits
+from comporta.policy.table import Both, Table
+from comporta.policy.templates import Template, parse_route
+
+_SETTINGS = (
+    "public exempt scope limits shared_limits quotas cost account_cost idempotency on_unknown"
+    " max_body max_json max_depth zip batch period"
+)
+_NEED_AN_ACCOUNT = ("scope", "quotas", "account_cost", "on_unknown")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Route:
+    name: str  # as the policy spells it
+    methods: tuple[str, ...]  # empty for any
+    template: Template
+    public: bool = False
+    exempt: bool = False
+    scope: str | None = None
+    limits: Both[tuple[Limit, ...]] = ((), ())
+    quotas: tuple[str, ...] = ()
+    cost: int = 1
+    costs_batch: bool = False
+    account_cost: int = 1
+    idempotency: str = "optional"
+    on_unknown: str = "refuse"
+    body: Both[BodyRules] | None = None
+    serves: str | None = None  # what Comporta answers here itself
+
+    @property
+    def openness(self) -> int:
+        return 2 if self.exempt else self.public
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a route may refer to."""
+
+    public: bool
+    divide_by: int
+    limits: Mapping[str, Both[Limit]]
+    quotas: Mapping[str, Both[Limit]]
+    plan_limits: frozenset[str]
+
+
+def read_route(routes: Table, name: str, around: Surroundings) -> Route:
+    methods, template = routes.read(name, name, parse_route)
+    table = routes.table(name, _SETTINGS)
+    if table.get("exempt", values.flag, False):
+        for setting in table:
+            if setting not in ("exempt", "public"):
+                table.fail(setting, "an exempt route skips every check. Remove this or `exempt`.")
+        return Route(name, methods, template, public=True, exempt=True)
+
+    public = table.get("public", values.flag, around.public)
+    idempotency = table.get("idempotency", values.choice("optional", "required", "off"), "optional")
+    for setting in table:
+        if public and (setting in _NEED_AN_ACCOUNT or (setting, idempotency) == ("idempotency", "required")):
+            table.fail(setting, "needs an account, and a public route has none. Set public = false.")
+    if idempotency == "required" and methods and not {"POST", "PATCH"} & set(methods):
+        table.fail("idempotency", "idempotency keys are honoured on POST and PATCH only.")
+
+    quotas = tuple(dict.fromkeys(table.get("quotas", values.each(values.choice(*around.quotas)), ())))
+    limits = _read_limits(table, methods, template, public, around)
+    for limit, _ in limits:
+        if limit.name in (*quotas, *around.plan_limits):
+            table.fail("limits", f"{limit.name!r} also names a quota or a plan's limit. Rename one.")
+    costs_batch = str(table.values.get("cost")).lower() == "batch"
+    if costs_batch and "batch" not in table:
+        table.fail("cost", "needs `batch`, which says what to count.")
+    if "cost" in table and not limits and all(around.quotas[quota][0].counts for quota in quotas):
+        table.fail(
+            "cost", "applies to the route's limits and quotas. For the account's limit, use account_cost."
+        )
+    return Route(
+        name,
+        methods,
+        template,
+        public=public,
+        scope=table.get("scope", values.scope, None),
+        limits=by_environment(limits),
+        quotas=quotas,
+        cost=1 if costs_batch else table.get("cost", values.whole(), 1),
+        costs_batch=costs_batch,
+        account_cost=table.get("account_cost", values.whole(), 1),
+        idempotency=idempotency,
+        on_unknown=table.get("on_unknown", values.choice("refuse", "rerun"), "refuse"),
+        body=_read_body_rules(table),
+    )
+
+
+def _read_limits(
+    table: Table, methods: tuple[str, ...], template: Template, public: bool, around: Surroundings
+) -> list[Both[Limit]]:
+    # By shape, so that renaming a path parameter starts no new count.
+    owner = hashlib.sha256(f"{methods}{template.shape}".encode()).hexdigest()[:10] + "."
+    limits = read_named_limits(table, around.divide_by, owner, "per")
+    for name in table.get("shared_limits", values.each(values.choice(*around.limits)), ()):
+        if limits.setdefault(name, around.limits[name]) is not around.limits[name]:
+            table.fail("shared_limits", f"{name!r} also names one of this route's limits. Rename one.")
+    for name, (limit, _) in limits.items():
+        for per in limit.per or ():
+            if public and per in ("account", "api_key"):
+                table.fail("limits", f'{name!r} is per {per}, and a public route has none. Use "origin".')
+            if isinstance(per, str) and per.startswith("path.") and per[5:] not in template.parameters:
+                table.fail("limits", f"{name!r} is per {per}, and the path has no {{{per[5:]}}}.")
+    default = ("origin",) if public else ("account",)
+    return [
+        both if both[0].per is not None else (replace(both[0], per=default), replace(both[1], per=default))
+        for both in limits.values()
+    ]
+
+
+def _read_body_rules(table: Table) -> Both[BodyRules] | None:
+    archive = table.table("zip", "max_files max_ratio max_expanded")
+    batch = table.table("batch", "field max_items")
+    period = table.table("period", "from to max_months")
+
+    def rules(sandbox: bool) -> dict[str, Any]:
+        def stated(source: Table, **readers: Any) -> dict[str, Any]:
+            return {
+                name: source.both(name, read)[sandbox] for name, read in readers.items() if name in source
+            }
+
+        found = stated(table, max_body=values.size, max_json=values.size, max_depth=values.whole(1, 500))
+        if "zip" in table:
+            caps = stated(archive, max_files=values.whole(), max_ratio=values.ratio, max_expanded=values.size)
+            found["zip"] = ZipRule(**caps)
+        if "batch" in table:
+            most = batch.both("max_items", values.whole())[sandbox]
+            found["batch"] = BatchRule(batch.get("field", values.text, ""), most)
+        if "period" in table:
+            most = period.both("max_months", values.whole())[sandbox]
+            found["period"] = PeriodRule(
+                period.need("from", values.text), period.need("to", values.text), most
+            )
+        return found
+
+    return (BodyRules(**rules(False)), BodyRules(**rules(True))) if rules(False) else None

@@ -1,0 +1,69 @@
+"""The spelling of a route: `POST /v1/items/{id}`."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from comporta.policy import values
+
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE")
+
+_PARAMETER = re.compile(r"\{(\w+)\}")
+_TAIL = re.compile(r"\*|\{(\w+):path\}")
+
+
+class Segment(NamedTuple):
+    """Fixed text, or one parameter with the fixed text around it."""
+
+    before: str
+    parameter: str | None = None
+    after: str = ""
+
+    def capture(self, text: str) -> str | None:
+        if len(text) > len(self.before) + len(self.after) and text.startswith(self.before):
+            return text[len(self.before) : len(text) - len(self.after)] if text.endswith(self.after) else None
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    path: str
+    segments: tuple[Segment, ...]  # a trailing slash is a last, empty segment
+    tail: str | None  # the name of the parameter that takes the rest of the path
+
+    @property
+    def parameters(self) -> list[str]:
+        return [name for name in (*(each.parameter for each in self.segments), self.tail) if name]
+
+    @property
+    def shape(self) -> str:
+        """Equal for two templates that an application might not tell apart."""
+        parts = [f"{before}{'{}' if name else ''}{after}" for before, name, after in self.segments]
+        return "/".join([*filter(None, parts), *(["*"] if self.tail else [])]).casefold()
+
+
+def parse_route(name: object) -> tuple[tuple[str, ...], Template]:
+    *words, path = values.text(name).split() or [""]
+    path = "/*" if path == "*" else path
+    if not path.startswith("/"):
+        raise ValueError('write a route as a method and a path, such as "POST /v1/items/{id}".')
+    named = " ".join(words).replace(",", " ").split()
+    methods = () if named == ["*"] else tuple(dict.fromkeys(map(values.choice(*METHODS), named)))
+    parts = path[1:].split("/")
+    if "" in parts[:-1] or {".", ".."} & set(parts) or re.search(r"[?#%;\\]", path):
+        raise ValueError("write the plain path, with no query, percent-encoding, dot segments, ; or //.")
+    tail = None
+    if rest := _TAIL.fullmatch(parts[-1]):
+        tail = rest[1] or "*"
+        parts.pop()
+    return methods, Template(path, tuple(map(_segment, parts)), tail)
+
+
+def _segment(part: str) -> Segment:
+    pieces = _PARAMETER.split(part)
+    if len(pieces) > 3 or re.search(r"^:|[{}*<>]", "_".join(pieces)):
+        raise ValueError(
+            f"{part!r} is not understood. Write a parameter as {{id}}, at most one to a segment,"
+            " and end the path in /* to take all below it."
+        )
+    return Segment(*pieces)
