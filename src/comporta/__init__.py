@@ -1,0 +1,53 @@
+"""Comporta enforces an API's usage contract: rate limits, quotas, size limits and idempotency keys."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from comporta.errors import AccountError, ComportaError, NotFound, PolicyError, StoreUnavailable, StoreUnfit
+
+if TYPE_CHECKING:
+    from comporta import asgi, wsgi
+    from comporta.engine.admission import RequestInfo
+    from comporta.engine.callers import Caller
+    from comporta.engine.calls import Decision
+    from comporta.engine.usage import Usage
+    from comporta.gate import Gate, caller_of
+    from comporta.policy import Policy
+
+__all__ = [
+    "AccountError",
+    "Caller",
+    "ComportaError",
+    "Decision",
+    "Gate",
+    "NotFound",
+    "Policy",
+    "PolicyError",
+    "RequestInfo",
+    "StoreUnavailable",
+    "StoreUnfit",
+    "Usage",
+    "asgi",
+    "caller_of",
+    "wsgi",
+]
+
+# Loaded on first use, so that the client needs none of the server.
+_HOMES = {
+    "Caller": "engine.callers",
+    "Decision": "engine.calls",
+    "Gate": "gate",
+    "Policy": "policy",
+    "RequestInfo": "engine.admission",
+    "Usage": "engine.usage",
+    "caller_of": "gate",
+}
+
+if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"comporta.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"comporta.{name}")
+        raise AttributeError(f"module 'comporta' has no attribute {name!r}")

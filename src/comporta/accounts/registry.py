@@ -1,0 +1,57 @@
+"""What managing accounts and managing API keys have in common."""
+
+import copy
+import secrets
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from msgspec import json
+
+from comporta.accounts.records import AUDIT_LOG, AuditEntry, revision_name
+from comporta.errors import AccountError
+from comporta.operations import FOREVER, UNBOUNDED, Advance, Change, Operation, Put
+from comporta.policy import Policy
+from comporta.stores import Store
+
+T = TypeVar("T")
+
+_AUDIT_KEPT = 400 * 86400
+
+
+class Registry:
+    def __init__(self, store: Store, policy: Callable[[], Policy]) -> None:
+        self._store, self._policy = store, policy
+        self._actor = "python"
+
+    def acting_as(self, actor: str) -> Self:
+        """The same registry, with another name in the audit log."""
+        registry = copy.copy(self)
+        registry._actor = actor
+        return registry
+
+    def _write(self, account: str, action: str, details: dict[str, Any], operations: list[Operation]) -> bool:
+        """Write durably, tell the workers and log it. False if a record was not as expected."""
+        self._store.require_durability()
+        now = self._store.now()
+        microseconds = int(now * 1e6)
+        # The floor keeps revisions apart even if the store loses data and the account is made again.
+        revision = Advance(revision_name(account), microseconds, 1, UNBOUNDED, FOREVER)
+        newest_first = f"{UNBOUNDED - microseconds:016d}{secrets.token_hex(4)}"
+        entry = encode(AuditEntry(now, self._actor, action, account, details))
+        audit = Put(AUDIT_LOG + newest_first, None, "entry", entry, int(now) + _AUDIT_KEPT)
+        return self._store.apply(Change([*operations, revision, audit], durable=True)).applied
+
+
+def encode(record: object) -> str:
+    return json.encode(record).decode()
+
+
+def new_tag() -> str:
+    return secrets.token_hex(8)
+
+
+def checked(what: str, read: Callable[[Any], T], value: object) -> T:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise AccountError(f"{what}: {error}") from None

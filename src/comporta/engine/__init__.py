@@ -1,0 +1,1 @@
+"""Admits and settles requests. It does no I/O: see `comporta.flow`."""

@@ -1,0 +1,43 @@
+"""Lets the browsers of the listed sites read our refusals and headers."""
+
+import re
+
+from comporta.dialects.writing import Header
+from comporta.engine.request import Request
+from comporta.policy import Policy
+
+_EXPOSED = (b"retry-after", b"idempotency-key", b"idempotent-replayed", b"www-authenticate")
+_is_safe_to_echo = re.compile(rb"[ -~]*").fullmatch
+
+
+def _allowed_site(policy: Policy, request: Request) -> bytes | None:
+    site = request.headers.get(b"origin")
+    if policy.cors is None or site is None:
+        return None
+    return b"*" if b"*" in policy.cors.origins else site if site in policy.cors.origins else None
+
+
+def response_headers(policy: Policy, request: Request, present: list[Header]) -> list[Header]:
+    headers = [(b"vary", b"Origin")]
+    if site := _allowed_site(policy, request):
+        exposed = b", ".join((*policy.dialect.limit_header_names, *_EXPOSED))
+        headers.append((b"access-control-expose-headers", exposed))
+        # A second line would spoil the one that the application wrote.
+        if not any(name.lower() == b"access-control-allow-origin" for name, _ in present):
+            headers.append((b"access-control-allow-origin", site))
+            if policy.cors and policy.cors.credentials:
+                headers.append((b"access-control-allow-credentials", b"true"))
+    return headers
+
+
+def preflight_headers(policy: Policy, request: Request) -> list[Header] | None:
+    """What answers a preflight, or None if that is the application's to do."""
+    method = request.headers[b"access-control-request-method"]
+    names = request.headers.get(b"access-control-request-headers", b"")
+    if not _allowed_site(policy, request) or not _is_safe_to_echo(method + names):
+        return None
+    return [
+        (b"access-control-allow-methods", method),
+        (b"access-control-allow-headers", names),
+        (b"access-control-max-age", b"7200"),
+    ]

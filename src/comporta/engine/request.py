@@ -1,0 +1,117 @@
+"""A request as the engine sees it, whatever server it came through."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from comporta.dialects.writing import Header
+
+# Closing on a caller that is still sending resets the connection, which can erase our early answer.
+# So the rest of its body is read and dropped: this many seconds in all, and this many with no data.
+LINGER_FOR = 30
+LINGER_IDLE = 1
+
+
+class Refusal(Exception):
+    """Comporta answers in place of the application."""
+
+    def __init__(self, cause: str, retry_after: int | None = None, **figures: Any) -> None:
+        self.cause, self.retry_after, self.figures = cause, retry_after, figures
+
+
+class OutcomeLost(Refusal):
+    """The request reached the application, and no whole answer came back."""
+
+
+class CallerGone(OutcomeLost):
+    """The work was stopped because the caller hung up. Nobody was refused."""
+
+
+class Request:
+    __slots__ = (
+        "from_proxy",
+        "headers",
+        "method",
+        "mounted_at",
+        "path",
+        "peer",
+        "query",
+        "raw_path",
+        "repeated",
+    )
+
+    def __init__(
+        self,
+        method: str,
+        path: str,  # decoded, and relative to where the application is mounted
+        raw_path: bytes | None,
+        query: bytes,
+        headers: Collection[Header],  # names in lower case
+        peer: str,
+        mounted_at: str = "",
+    ) -> None:
+        self.method, self.path, self.raw_path, self.query = method, path, raw_path, query
+        self.peer, self.mounted_at = peer, mounted_at
+        self.from_proxy = False  # a trusted one; the engine sets it
+        self.headers = dict(headers)
+        self.repeated: Collection[bytes] = ()
+        if len(self.headers) != len(headers):
+            lines: dict[bytes, list[bytes]] = {}
+            for name, value in headers:
+                lines.setdefault(name, []).append(value)
+            self.headers = {name: b", ".join(values) for name, values in lines.items()}
+            self.repeated = {name for name, values in lines.items() if len(values) > 1}
+
+    def single(self, name: bytes) -> bytes | None:
+        """A header that must not be repeated, since the application could pick either line."""
+        if name in self.repeated:
+            raise Refusal("invalid_header", header=name.decode().title())
+        return self.headers.get(name)
+
+    @property
+    def secret(self) -> bytes | None:
+        if secret := self.headers.get(b"x-api-key"):
+            return secret.strip()
+        return bearer_token(self.headers.get(b"authorization", b""))
+
+    @property
+    def content_type(self) -> str:
+        return self.headers.get(b"content-type", b"").decode("latin-1")
+
+    @property
+    def declared_length(self) -> int | None:
+        length, coding = self.headers.get(b"content-length"), self.headers.get(b"transfer-encoding")
+        if coding is not None and (length is not None or coding.strip().lower() != b"chunked"):
+            raise Refusal("invalid_header", header="Transfer-Encoding")
+        if length is not None and not (length.strip().isdigit() and len(length) < 64):
+            raise Refusal("invalid_header", header="Content-Length")
+        return None if length is None else int(length)
+
+    @property
+    def has_body(self) -> bool:
+        return self.headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in self.headers
+
+    @property
+    def is_preflight(self) -> bool:
+        asks = b"origin" in self.headers and b"access-control-request-method" in self.headers
+        return asks and self.method == "OPTIONS" and not self.has_body
+
+
+def bearer_token(authorization: bytes) -> bytes | None:
+    words = authorization.split()
+    return words[1] if len(words) == 2 and words[0].lower() == b"bearer" else None
+
+
+class Headers(Mapping[str, str]):
+    """Request headers, by name in any letter case. Repeated lines are joined with commas."""
+
+    def __init__(self, headers: dict[bytes, bytes]) -> None:
+        self._headers = headers
+
+    def __getitem__(self, name: str) -> str:
+        return self._headers[name.lower().encode()].decode("latin-1")
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.decode("latin-1") for name in self._headers)
+
+    def __len__(self) -> int:
+        return len(self._headers)

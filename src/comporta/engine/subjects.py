@@ -1,0 +1,45 @@
+"""Whose count a route's limit is: the account's, an origin's, or that of a value in the request."""
+
+from hashlib import blake2b
+
+from comporta.engine.admission import Admission
+from comporta.operations import partition_of
+from comporta.policy.limits import Limit, Per
+
+
+def subject_of(limit: Limit, admission: Admission) -> str | None:
+    """The start of the counter's name. None if a function says that the limit does not apply."""
+    standing, per = admission.standing, limit.per or ()
+    if standing is None:
+        if per == ("origin",):
+            return admission.origin.subject
+    elif per == ("account",):
+        return standing.subject
+    found = [_value(each, admission) for each in per]
+    if None in found:
+        return None
+    digest = digest_of(ascii(found))
+    if standing is not None and ("account" in per or "api_key" in per):
+        return f"{standing.subject}{digest}:"
+    return f"{partition_of(digest)}{standing.caller.environment if standing else 'live'}:{digest}:"
+
+
+def digest_of(text: str) -> str:
+    """Callers choose these values, so a name holds none of their text and has a fixed length."""
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+
+
+def _value(per: Per, admission: Admission) -> str | None:
+    if not isinstance(per, str):
+        found = per(admission.info())
+        return None if found is None else str(found)
+    if per == "origin":
+        return admission.origin.subject
+    if per.startswith("header."):
+        return (admission.request.single(per[7:].encode()) or b"").strip().decode("latin-1")
+    if per.startswith("path."):
+        # Applications read 007 as 7, and an identifier in any letter case.
+        value = admission.path_parameters.get(per[5:], "").casefold()
+        return value.lstrip("+0") if value.lstrip("+").isdigit() else value
+    assert admission.standing
+    return (admission.standing.caller.api_key_id or "") if per == "api_key" else ""

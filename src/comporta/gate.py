@@ -1,0 +1,209 @@
+"""A policy and a store, put to work."""
+
+import logging
+import os
+from collections.abc import Awaitable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from msgspec import json
+
+from comporta.accounts.accounts import Accounts, tidy_name
+from comporta.accounts.keys import Keys
+from comporta.accounts.records import Account, record_name
+from comporta.bodies import Spool
+from comporta.clock import Clock
+from comporta.engine import usage
+from comporta.engine.admission import ADMISSION
+from comporta.engine.admit import Engine
+from comporta.engine.callers import Caller, Identify, Standing, standing_of
+from comporta.engine.calls import Calls, Decision, Limits
+from comporta.engine.hooks import Hooks
+from comporta.engine.served import RESPONDERS
+from comporta.engine.usage import Usage
+from comporta.errors import NotFound, PolicyError, StoreUnavailable, StoreUnfit
+from comporta.flow import Flow, run, run_async
+from comporta.keeper import Keeper
+from comporta.monitoring import Monitor
+from comporta.operations import Change, Get
+from comporta.policy import Policy, read_policy_file
+from comporta.reload import PolicyWatcher
+from comporta.stores import Store, open_store
+
+T = TypeVar("T")
+
+_log = logging.getLogger("comporta")
+
+DEFAULT_STORE = "sqlite:///comporta.db"
+
+
+class Gate:
+    def __init__(
+        self,
+        policy: Policy | Mapping[str, Any] | None = None,
+        *,
+        store: str | Store | None = None,
+        identify: Identify | None = None,
+        clock: Clock | None = None,
+        beside: Path = Path(),
+    ) -> None:
+        """The store is the first of `store`, COMPORTA_STORE, the policy's, and comporta.db.
+
+        A relative path in the last two starts from `beside`.
+        """
+        policy = policy if isinstance(policy, Policy) else Policy(**policy or {})
+        if not isinstance(store, Store):
+            given = store or os.environ.get("COMPORTA_STORE")
+            store = (
+                open_store(given, clock)
+                if given
+                else open_store(policy.store or DEFAULT_STORE, clock, beside)
+            )
+        try:
+            store.check()
+        except StoreUnfit:
+            raise
+        except StoreUnavailable as error:
+            _log.warning("The store cannot answer yet: %s", error)
+        self.store, self.identify = store, identify
+        self.keeper, self.hooks, self.responders = Keeper(store), Hooks(), dict(RESPONDERS)
+        self.monitor = Monitor(store, self.keeper, self.hooks, lambda: self.policy)
+        self._spool = Spool()
+        self._adopt(policy)
+        self.accounts = Accounts(store, lambda: self.policy)
+        self.keys = Keys(store, lambda: self.policy)
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str] | None = None, *, reload: bool = True, **options: Any
+    ) -> Self:
+        """Load a policy file and follow its changes. The options are those of the constructor."""
+        file = Path(path or os.environ.get("COMPORTA_POLICY") or "comporta.toml")
+        text = read_policy_file(file)
+        gate = cls(Policy.from_toml(text, str(file)), beside=file.parent, **options)
+        if reload:
+            gate.follow(file, text)
+        return gate
+
+    def follow(self, file: Path, text: str) -> None:
+        """Adopt the file's policy whenever it differs from `text`."""
+        self.keeper.jobs.append(PolicyWatcher(file.absolute(), text, self.reload))
+
+    def reload(self, policy: Policy) -> None:
+        """Enforce another policy from the next request on. What was used stays used."""
+        if policy.store != self.policy.store:
+            raise PolicyError("store: changing the store takes a restart.")
+        self._adopt(policy)
+
+    def _adopt(self, policy: Policy) -> None:
+        spool, rules = self._spool, policy.spool  # one spool throughout, since uploads may be in it
+        spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
+        self.policy = policy
+        self._calls = Calls(policy, self.store)
+        self.engine = Engine(policy, self.store, self.keeper, spool, self.hooks, self.responders)
+
+    def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
+        """Spend `cost` from every limit, or from none."""
+        return self._run(self._calls.take(limits, subject, cost))
+
+    def peek(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
+        """What `take` would decide, with nothing spent."""
+        return self._run(self._calls.take(limits, subject, cost, peek=True))
+
+    def wait(
+        self, limits: Limits, subject: str = "", *, cost: int = 1, timeout: float | None = None
+    ) -> Decision:
+        """Sleep until `take` succeeds. Gives up at once if that is further off than `timeout`."""
+        return self._run(self._calls.wait(limits, subject, cost, timeout))
+
+    def reset(self, limits: Limits, subject: str = "") -> None:
+        self._run(self._calls.reset(limits, subject))
+
+    def usage(self, account: str | Caller, *, sandbox: bool = False) -> Usage:
+        return self._run(self._usage(account, sandbox))
+
+    def record_rejection(self, account: str | Caller, code: str, *, sandbox: bool = False) -> list[str]:
+        """Count a rejection that was found after the response. Returns the quotas that count its code."""
+        return self._run(self._record_rejection(account, code, sandbox))
+
+    @cached_property
+    def aio(self) -> "AsyncGate":
+        """The same calls, for async code."""
+        return AsyncGate(self)
+
+    def close(self) -> None:
+        self.keeper.stop()
+        self.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, flow: Flow[T]) -> T:
+        if not self.keeper.running:
+            self.keeper.start()
+        return run(flow, self.store)
+
+    def standing(self, account: str | Caller, sandbox: bool = False) -> Flow[Standing]:
+        if isinstance(account, Caller):
+            return Standing(self.policy, account)
+        (record,) = (yield Change([Get(record_name(tidy_name(account)))])).seen
+        if record:
+            return standing_of(self.policy, json.decode(record[1], type=Account), self.store.now(), sandbox)
+        if self.identify is None:
+            raise NotFound(f"There is no account {account!r}. For one that your app keeps, pass a Caller.")
+        return Standing(self.policy, Caller(account, sandbox=sandbox))
+
+    def _usage(self, account: str | Caller, sandbox: bool) -> Flow[Usage]:
+        standing = yield from self.standing(account, sandbox)
+        return (yield from usage.read_usage(standing, self.store.now()))
+
+    def _record_rejection(self, account: str | Caller, code: str, sandbox: bool) -> Flow[list[str]]:
+        standing = yield from self.standing(account, sandbox)
+        return (yield from usage.record_rejection(standing, code, self.store.now(), self.hooks))
+
+
+class AsyncGate:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    async def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
+        return await self._run(self._gate._calls.take(limits, subject, cost))
+
+    async def peek(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
+        return await self._run(self._gate._calls.take(limits, subject, cost, peek=True))
+
+    async def wait(
+        self, limits: Limits, subject: str = "", *, cost: int = 1, timeout: float | None = None
+    ) -> Decision:
+        return await self._run(self._gate._calls.wait(limits, subject, cost, timeout))
+
+    async def reset(self, limits: Limits, subject: str = "") -> None:
+        await self._run(self._gate._calls.reset(limits, subject))
+
+    async def usage(self, account: str | Caller, *, sandbox: bool = False) -> Usage:
+        return await self._run(self._gate._usage(account, sandbox))
+
+    async def record_rejection(self, account: str | Caller, code: str, *, sandbox: bool = False) -> list[str]:
+        return await self._run(self._gate._record_rejection(account, code, sandbox))
+
+    def _run(self, flow: Flow[T]) -> Awaitable[T]:
+        gate = self._gate
+        if not gate.keeper.running:
+            gate.keeper.start()
+        return run_async(flow, gate.store)
+
+
+def caller_of(request: Any) -> Caller:
+    """Who made a request. Takes a framework's request, an ASGI scope or a WSGI environ."""
+    carriers = (getattr(request, name, None) for name in ("scope", "environ"))
+    admission = next((each for each in carriers if each is not None), request).get(ADMISSION)
+    if admission is None:
+        raise LookupError("This request did not pass through GateMiddleware.")
+    if admission.standing is None:
+        raise LookupError(f"The route {admission.route.name!r} is public, so it has no caller.")
+    caller: Caller = admission.standing.caller
+    return caller
