@@ -1,0 +1,5 @@
+"""The ASGI middleware."""
+
+from comporta.asgi.middleware import GateMiddleware
+
+__all__ = ["GateMiddleware"]

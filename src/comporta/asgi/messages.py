@@ -1,0 +1,35 @@
+"""ASGI's types, and the sending of an answer of our own."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
+from typing import Any
+
+from comporta.engine.admission import Answer
+from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Request
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Any, Any, Any], Awaitable[None]]
+
+
+async def send_answer(answer: Answer, request: Request, receive: Receive | None, send: Send) -> None:
+    """`receive` is given while some of the request's body may be unread."""
+    linger = receive is not None and request.has_body
+    headers = answer.headers
+    # The body may never come, or the server is about to close on the application's exception.
+    if (linger and b"expect" in request.headers) or answer.status == 500:
+        headers = [*headers, (b"connection", b"close")]
+    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+    await send({"type": "http.response.body", "body": answer.body, "more_body": linger})
+    if receive and linger:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER_FOR):
+                more = True
+                while more:
+                    async with asyncio.timeout(LINGER_IDLE):
+                        more = (await receive()).get("more_body", False)
+        with suppress(OSError):
+            await send({"type": "http.response.body"})

@@ -1,0 +1,77 @@
+"""Puts a gate in front of an ASGI application."""
+
+import asyncio
+from typing import Any
+
+from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
+from comporta.asgi.relay import Relay
+from comporta.asgi.websocket import guard_websocket
+from comporta.engine.admission import ADMISSION
+from comporta.engine.callers import Identify
+from comporta.engine.request import Refusal, Request
+from comporta.flow import run_async
+from comporta.gate import Gate
+
+
+class GateMiddleware:
+    def __init__(self, app: App, *, gate: Gate, identify: Identify | None = None) -> None:
+        self.app, self.gate = app, gate
+        self._identify = identify or gate.identify
+        gate.keeper.start()
+
+    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
+        gate, kind = self.gate, scope["type"]
+        if kind == "lifespan":
+            return await self._lifespan(scope, receive, send)
+        if not gate.keeper.running:
+            gate.keeper.start()
+
+        path, raw_path, root = scope["path"], scope.get("raw_path"), scope.get("root_path", "")
+        if root and (root := root.rstrip("/")) and path.startswith(root) and path[len(root) :][:1] in "/":
+            path, raw_path = path[len(root) :] or "/", None
+        client, method = scope.get("client"), scope.get("method", "GET").upper()
+        request = Request(
+            method,
+            path,
+            raw_path,
+            scope.get("query_string", b""),
+            scope["headers"],
+            client[0] if client else "",
+            root,
+        )
+        admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
+
+        if kind == "websocket":
+            return await guard_websocket(self.app, admission, gate.store, scope, receive, send)
+        if admission.answer:
+            return await send_answer(admission.answer, request, receive, send)
+        if admission.exchange:
+            return await Relay(admission, admission.exchange, gate.store, receive, send).run(self.app, scope)
+
+        started = False
+
+        def send_with_headers(message: Message) -> Any:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                message = {**message, "headers": admission.response_headers(message.get("headers", ()))}
+            return send(message)
+
+        try:
+            await self.app(scope, receive, send_with_headers)
+        except Refusal as refusal:  # from the gateway's proxy
+            answer = admission.refuse(refusal)
+            if not started:
+                await send_answer(answer, request, receive, send)
+        except Exception:
+            if not started:  # the server's own 500 would lack our headers
+                await send_answer(admission.refuse(Refusal("application_error")), request, None, send)
+            raise
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_after_closing(message: Message) -> None:
+            if message["type"].startswith("lifespan.shutdown."):
+                await asyncio.to_thread(self.gate.close)
+            await send(message)
+
+        await self.app(scope, receive, send_after_closing)

@@ -1,0 +1,135 @@
+"""Carries an exchange between an ASGI server and the application."""
+
+import asyncio
+
+from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
+from comporta.engine.admission import Admission, Answer
+from comporta.engine.exchange import Exchange
+from comporta.engine.request import Refusal
+from comporta.flow import run_async
+from comporta.stores import Store
+
+_DISCONNECT = {"type": "http.disconnect"}
+_UNSEEN_BODIES = ("http.response.pathsend", "http.response.zerocopysend")
+
+
+class Relay:
+    _held_start: Message | None = None
+    _started = False  # towards the caller
+    _read_all = False  # from the caller
+    _gave_all = False  # to the application
+    _released: asyncio.Event | None = None  # set once the work may stop
+    _fetching: "asyncio.Task[tuple[bytes, bool]] | None" = None
+
+    def __init__(
+        self, admission: Admission, exchange: Exchange, store: Store, receive: Receive, send: Send
+    ) -> None:
+        self._admission, self._exchange, self._store = admission, exchange, store
+        self._receive, self._send = receive, send
+        self._reading = asyncio.Lock()
+
+    async def run(self, app: App, scope: Scope) -> None:
+        exchange = self._exchange
+        try:
+            if answer := await run_async(exchange.prepare(self._read), self._store):
+                return await self._answer(answer)
+            if (encoding := exchange.accept_encoding) is not None:
+                scope["headers"] = [
+                    (name, encoding if name == b"accept-encoding" else value)
+                    for name, value in scope["headers"]
+                ]
+            if extensions := scope.get("extensions"):
+                scope["extensions"] = {
+                    name: each for name, each in extensions.items() if name not in _UNSEEN_BODIES
+                }
+            try:
+                await app(scope, self._receive_for_app, self._send_for_app)
+            except Exception as error:
+                refusal = exchange.refusal or (error if isinstance(error, Refusal) else None)
+                await self._interrupt(refusal)
+                if refusal is None:
+                    raise
+            else:
+                await self._interrupt(None)
+        finally:
+            if self._fetching:
+                self._fetching.cancel()
+            exchange.close()
+
+    async def _interrupt(self, refusal: Refusal | None) -> None:
+        if not self._exchange.ended:
+            await self._answer(await run_async(self._exchange.interrupt(refusal), self._store))
+
+    async def _answer(self, answer: Answer) -> None:
+        if not self._started:
+            self._started = True
+            await send_answer(
+                answer, self._admission.request, None if self._read_all else self._receive, self._send
+            )
+
+    async def _read(self) -> tuple[bytes, bool]:
+        async with self._reading:
+            if self._read_all:
+                return b"", False
+            try:
+                async with asyncio.timeout(self._admission.policy.timeouts.body):
+                    message = await self._receive()
+            except TimeoutError:
+                raise Refusal("caller_too_slow") from None
+            self._read_all = not message.get("more_body", False)
+            if message["type"] != "http.request":
+                raise Refusal("incomplete_body")
+            return message.get("body", b""), not self._read_all
+
+    async def _receive_for_app(self) -> Message:
+        exchange = self._exchange
+        if not self._gave_all:
+            try:
+                chunk, more = await self._next_chunk()
+            except Refusal:
+                return _DISCONNECT
+            self._gave_all = not more
+            return {"type": "http.request", "body": chunk, "more_body": more}
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if exchange.must_finish:  # frameworks cancel a streaming handler when they hear of it
+            self._released = self._released or asyncio.Event()
+            await self._released.wait()
+        return _DISCONNECT
+
+    async def _next_chunk(self) -> tuple[bytes, bool]:
+        flow = self._exchange.next_chunk
+        if self._fetching is None and self._exchange.has_chunk_at_hand:
+            return await run_async(flow(), self._store)
+        # An application may cancel its `receive`, to poll for a disconnect. No chunk is lost to that.
+        self._fetching = self._fetching or asyncio.create_task(run_async(flow(), self._store))
+        chunk = await asyncio.shield(self._fetching)
+        self._fetching = None
+        return chunk
+
+    async def _send_for_app(self, message: Message) -> None:
+        exchange, kind = self._exchange, message["type"]
+        if exchange.refusal and not exchange.status:
+            return
+        if kind == "http.response.start":
+            self._held_start = message = {**message, "headers": list(message.get("headers", ()))}
+            exchange.begin(message["status"], message["headers"])
+            # The start waits for the first chunk, so that its figures are settled. Not so a stream's.
+            if exchange.length is not None or exchange.status >= 400:
+                return
+            await run_async(exchange.record(b"", False), self._store)
+        elif kind == "http.response.body":
+            last = not message.get("more_body", False)
+            await run_async(exchange.record(message.get("body", b""), last), self._store)
+        try:
+            if start := self._held_start:
+                self._held_start, self._started = None, True
+                start["headers"] = self._admission.response_headers(start["headers"])
+                await self._send(start)
+            if kind != "http.response.start":
+                await self._send(message)
+        except OSError:  # the caller has hung up
+            if not exchange.must_finish:
+                raise
+        if self._released and not exchange.must_finish:
+            self._released.set()

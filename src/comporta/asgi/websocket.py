@@ -1,0 +1,54 @@
+"""A WebSocket is admitted by its handshake, and settled by how that is answered."""
+
+from comporta.asgi.messages import App, Message, Receive, Scope, Send
+from comporta.engine.admission import Admission, Answer
+from comporta.engine.request import Refusal
+from comporta.flow import run_async
+from comporta.stores import Store
+
+_STATUS_OF = {"websocket.accept": 101, "websocket.close": 403}
+_POLICY_VIOLATION = 1008
+
+
+async def guard_websocket(
+    app: App, admission: Admission, store: Store, scope: Scope, receive: Receive, send: Send
+) -> None:
+    exchange, answered = admission.exchange, False
+
+    async def refuse(answer: Answer) -> None:
+        if "websocket.http.response" in (scope.get("extensions") or ()):
+            await send(
+                {"type": "websocket.http.response.start", "status": answer.status, "headers": answer.headers}
+            )
+            await send({"type": "websocket.http.response.body", "body": answer.body})
+        else:
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+
+    async def send_with_headers(message: Message) -> None:
+        nonlocal answered
+        if not answered:
+            answered, headers = True, list(message.get("headers", ()))
+            if exchange:
+                exchange.begin(_STATUS_OF.get(message["type"]) or message["status"], headers)
+                await run_async(exchange.record(b"", last=True), store)
+            if message["type"] != "websocket.close":
+                message = {**message, "headers": admission.response_headers(headers)}
+        await send(message)
+
+    try:
+        answer = admission.answer or (
+            exchange and await run_async(exchange.prepare(lambda: (b"", False)), store)
+        )
+        if answer:
+            return await refuse(answer)
+        await app(scope, receive, send_with_headers)
+    except Refusal as refusal:  # from the gateway's proxy
+        await refuse(
+            await run_async(exchange.interrupt(refusal), store) if exchange else admission.refuse(refusal)
+        )
+    finally:
+        if exchange:
+            try:
+                await run_async(exchange.settlement.not_run(), store)
+            finally:
+                exchange.close()

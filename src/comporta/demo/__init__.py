@@ -1,0 +1,1 @@
+"""Two real contracts, each with a small sample API."""

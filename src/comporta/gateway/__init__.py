@@ -1,0 +1,1 @@
+"""The gateway: the ASGI middleware around a streaming proxy."""

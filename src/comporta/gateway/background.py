@@ -1,0 +1,35 @@
+"""A uvicorn server in a thread, beside the main one."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+
+from comporta.errors import ComportaError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise ComportaError(f"Cannot listen on {host}:{port}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def serving(app: Any, listener: socket.socket, **options: Any) -> Iterator[str]:
+    """Yields the server's URL. Connections wait in the listener's queue until it has started."""
+    host, port = listener.getsockname()[:2]
+    server = uvicorn.Server(uvicorn.Config(app, **{"log_config": None, "access_log": False, **options}))
+    thread = threading.Thread(target=server.run, args=([listener],), name="comporta-server", daemon=True)
+    thread.start()
+    try:
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()
+        listener.close()

@@ -1,0 +1,94 @@
+"""Which headers cross the gateway, and which it adds."""
+
+import string
+from collections.abc import Collection
+from functools import lru_cache
+from urllib.parse import quote
+
+from comporta.accounts.records import SECRET_PREFIX
+from comporta.dialects.writing import Header
+from comporta.engine.admission import Admission
+from comporta.engine.request import bearer_token
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
+    b" transfer-encoding upgrade http2-settings".split()
+)
+_FROM_PROXIES = frozenset(
+    (b"x-forwarded-proto", b"x-forwarded-host", b"x-forwarded-port", b"x-forwarded-prefix")
+)
+# The gateway writes these itself, or they would let a caller choose its own address.
+_REPLACED = _HOP_BY_HOP | {
+    b"host",
+    b"content-length",
+    b"expect",
+    b"x-forwarded-for",
+    b"x-real-ip",
+    b"forwarded",
+}
+_CREDENTIALS = frozenset((b"authorization", b"x-api-key"))
+# Some servers read `_` as `-`. These must not arrive under a spelling that the gate did not check.
+_CHECKED = _CREDENTIALS | _FROM_PROXIES | {b"content-type", b"content-encoding", b"accept-encoding"}
+_CHECKED |= {b"x-http-method-override", b"x-http-method", b"x-method-override"}
+_NOT_RETURNED = _HOP_BY_HOP | {b"date"}  # the server adds a date
+
+
+@lru_cache(maxsize=1024)
+def _may_cross(name: bytes) -> bool:
+    dashed = name.replace(b"_", b"-")
+    return not (
+        dashed in _REPLACED or dashed.startswith(b"comporta-") or (dashed != name and dashed in _CHECKED)
+    )
+
+
+@lru_cache(maxsize=4096)
+def _as_header(text: str) -> bytes:
+    return quote(text, safe=" " + string.punctuation.replace("%", "")).encode()
+
+
+def _nominated(connection: bytes) -> Collection[bytes]:
+    return [token.strip() for token in connection.lower().split(b",")]
+
+
+def to_upstream(admission: Admission, given: list[Header], secure: bool) -> list[Header]:
+    """All but Host and the body's framing."""
+    request, standing = admission.request, admission.standing
+    nominated = _nominated(request.headers[b"connection"]) if b"connection" in request.headers else ()
+    headers = []
+    for header in given:
+        name = header[0]
+        if name in _CREDENTIALS:
+            if _is_api_key(admission, *header):
+                continue
+        elif name in _FROM_PROXIES and not request.from_proxy:
+            continue
+        if _may_cross(name) and name not in nominated:
+            headers.append(header)
+    headers.append((b"x-forwarded-for", admission.origin.address.encode()))
+    if not (request.from_proxy and b"x-forwarded-proto" in request.headers):
+        headers.append((b"x-forwarded-proto", b"https" if secure else b"http"))
+    if standing:
+        headers += (
+            (b"comporta-account", _as_header(standing.caller.account)),
+            (b"comporta-plan", _as_header(standing.plan.name)),
+            (b"comporta-environment", b"sandbox" if standing.caller.sandbox else b"live"),
+        )
+    return headers
+
+
+def _is_api_key(admission: Admission, name: bytes, value: bytes) -> bool:
+    """Other credentials are the upstream's own, such as a session on a public route."""
+    token = value.strip() if name == b"x-api-key" else bearer_token(value)
+    if token is None:
+        return False
+    return token.startswith(SECRET_PREFIX) or (
+        admission.standing is not None and token == admission.request.secret
+    )
+
+
+def to_caller(given: list[Header]) -> list[Header]:
+    dropped: Collection[bytes] = _NOT_RETURNED
+    for name, value in given:
+        if name == b"connection" and value != b"keep-alive":
+            dropped = {*dropped, *_nominated(value)} - {b"content-length"}
+    return [header for header in given if header[0] not in dropped]

@@ -1,0 +1,88 @@
+"""Runs the gateway under uvicorn, in one worker or several."""
+
+import json
+import logging.config
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from comporta.asgi import GateMiddleware
+from comporta.errors import ComportaError, PolicyError
+from comporta.gate import Gate
+from comporta.gateway.protocol import BoundedProtocol
+from comporta.gateway.proxy import Proxy
+from comporta.gateway.websocket import MAX_MESSAGE
+from comporta.policy import Policy, read_policy_file
+
+_log = logging.getLogger("comporta")
+
+_WORKER_SETTINGS = "COMPORTA_WORKER"
+_LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "loggers": {
+        "comporta": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
+        "uvicorn": {"handlers": ["stderr"], "level": "WARNING", "propagate": False},
+    },
+}
+
+
+def gateway(gate: Gate, upstream: str) -> GateMiddleware:
+    return GateMiddleware(Proxy(gate, upstream), gate=gate)
+
+
+def server_options(policy: Policy) -> dict[str, Any]:
+    return {
+        "http": BoundedProtocol,
+        "interface": "asgi3",
+        "proxy_headers": False,  # the policy's trusted_proxies decides whom to believe
+        "server_header": False,
+        "access_log": False,
+        "lifespan": "on",
+        "ws_max_size": MAX_MESSAGE,
+        "timeout_keep_alive": policy.timeouts.idle,
+        "timeout_graceful_shutdown": policy.timeouts.shutdown,
+    }
+
+
+def serve(policy_file: Path, store: str | None, upstream: str, host: str, port: int, workers: int) -> None:
+    text = read_policy_file(policy_file)
+    policy = Policy.from_toml(text, str(policy_file))
+    logging.config.dictConfig(_LOGGING)
+    with Gate(policy, store=store, beside=policy_file.parent) as gate:  # a bad store stops us here, once
+        if workers > 1 and not gate.store.shared:
+            raise ComportaError(
+                "Each worker would count alone in memory://. Use SQLite or Redis, or one worker."
+            )
+    with tempfile.NamedTemporaryFile("w", prefix="comporta-") as settings:
+        json.dump({"file": str(policy_file), "text": text, "store": store, "upstream": upstream}, settings)
+        settings.flush()
+        os.environ[_WORKER_SETTINGS] = settings.name
+        _log.info("Serving on http://%s:%d with %d worker%s.", host, port, workers, "s" * (workers > 1))
+        uvicorn.run(
+            f"{__name__}:start_worker",
+            factory=True,
+            host=host,
+            port=port,
+            workers=workers,
+            log_config=_LOGGING,
+            timeout_worker_healthcheck=30,
+            **server_options(policy),
+        )
+
+
+def start_worker() -> GateMiddleware:
+    settings = json.loads(Path(os.environ[_WORKER_SETTINGS]).read_text())
+    file = Path(settings["file"])
+    try:
+        gate = Gate.from_file(file, store=settings["store"])
+    except PolicyError as error:  # a worker that replaces a dead one must start, whatever the file holds now
+        _log.error("This worker uses the policy that the gateway started with. %s", error)
+        gate = Gate(Policy.from_toml(settings["text"]), store=settings["store"], beside=file.parent)
+        gate.follow(file, settings["text"])
+    return gateway(gate, settings["upstream"])

@@ -1,0 +1,140 @@
+"""Carries an exchange between a WSGI server and the application."""
+
+import io
+import logging
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from comporta.engine.admission import Admission
+from comporta.engine.exchange import Exchange
+from comporta.engine.request import Refusal
+from comporta.flow import run
+from comporta.stores import Store
+from comporta.wsgi.environ import CallerInput, answer_body, decoded, encoded, start_answer
+
+_log = logging.getLogger("comporta")
+
+
+class _CheckedInput(io.RawIOBase):
+    """The body as the application reads it."""
+
+    def __init__(self, exchange: Exchange, store: Store) -> None:
+        self._exchange, self._store = exchange, store
+        self._chunk, self._more = memoryview(b""), True
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._chunk and self._more:
+            try:
+                chunk, self._more = run(self._exchange.next_chunk(), self._store)
+            except Refusal as refusal:
+                raise OSError(f"Comporta refused the body: {refusal.cause}") from None
+            self._chunk = memoryview(chunk)
+        size = min(len(buffer), len(self._chunk))
+        buffer[:size], self._chunk = self._chunk[:size], self._chunk[size:]
+        return size
+
+
+class Relay:
+    """The response's iterable. The application is called at once, as frameworks expect."""
+
+    _start: tuple[str, list[tuple[str, str]]] | None = None  # as the application gave it
+    _write: Callable[[bytes], object] | None = None  # once it has gone to the server
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        admission: Admission,
+        exchange: Exchange,
+        store: Store,
+        environ: WSGIEnvironment,
+        start_response: StartResponse,
+    ) -> None:
+        self._admission, self._exchange, self._store = admission, exchange, store
+        self._start_response = start_response
+        self._chunks = self._run(app, environ)
+        self._first = next(self._chunks, b"")
+
+    def __iter__(self) -> Iterator[bytes]:
+        first, self._first = self._first, b""
+        yield first
+        for chunk in self._chunks:  # noqa: UP028 (`yield from` would close it when the caller hangs up)
+            yield chunk
+
+    def close(self) -> None:
+        try:
+            while self._exchange.must_finish and next(self._chunks, None) is not None:
+                pass
+        finally:
+            self._chunks.close()
+
+    def _run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Generator[bytes, None, None]:
+        exchange, caller_input = self._exchange, CallerInput(environ)
+        try:
+            answer = run(exchange.prepare(caller_input.read), self._store)
+            if answer is None:
+                environ["wsgi.input"] = io.BufferedReader(_CheckedInput(exchange, self._store))
+                environ["wsgi.input_terminated"] = True
+                if (encoding := exchange.accept_encoding) is not None:
+                    environ["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")
+                try:
+                    yield from self._call(app, environ)
+                except GeneratorExit:
+                    run(exchange.break_off(), self._store)
+                    raise
+                except Exception:
+                    if self._write:
+                        run(exchange.break_off(), self._store)
+                        raise
+                    if not exchange.refusal:
+                        _log.exception("The application failed.")
+                if self._write:
+                    return
+                answer = run(exchange.interrupt(None), self._store)
+            start_answer(answer, self._start_response)
+            yield from answer_body(answer, self._admission.request, caller_input)
+        finally:
+            exchange.close()
+
+    def _call(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterator[bytes]:
+        chunks = app(environ, self._start_for_app)
+        try:
+            for chunk in chunks:
+                if not self._record(chunk, last=False):
+                    return
+                yield chunk
+            self._record(b"", last=True)
+        finally:
+            if close := getattr(chunks, "close", None):
+                close()
+
+    def _start_for_app(
+        self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
+    ) -> Callable[[bytes], None]:
+        if exc_info and self._write:
+            raise exc_info[1]
+        self._start = status, headers
+        return self._write_for_app
+
+    def _write_for_app(self, chunk: bytes) -> None:
+        if self._record(chunk, last=False) and self._write:
+            with suppress(*[OSError] * self._exchange.must_finish):
+                self._write(chunk)
+
+    def _record(self, chunk: bytes, last: bool) -> bool:
+        """False if the application's answer is to give way to a refusal."""
+        exchange = self._exchange
+        if self._write:
+            run(exchange.record(chunk, last), self._store)
+        elif exchange.refusal:
+            return False
+        elif self._start:
+            status, headers = self._start[0], encoded(self._start[1])
+            exchange.begin(int(status[:3]), headers)
+            run(exchange.record(chunk, last), self._store)
+            self._write = self._start_response(status, decoded(self._admission.response_headers(headers)))
+        return True

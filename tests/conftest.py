@@ -1,0 +1,80 @@
+import os
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from comporta import Gate
+from comporta.testing import FakeClock
+from tests.support.edges import EDGES, Api, Servers, as_policy
+from tests.support.processes import redis_server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for _name in [name for name in os.environ if name.startswith("COMPORTA_")]:
+    del os.environ[_name]  # a developer's own store is never touched
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("redis")) as server:
+        yield server.url
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def store_url(request, tmp_path):
+    """An empty store of each kind."""
+    if request.param == "redis":
+        return f"{request.getfixturevalue('redis_url')}?prefix={uuid.uuid4().hex[:8]}:"
+    return "memory://" if request.param == "memory" else f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture(params=EDGES)
+def edge(request):
+    return request.param
+
+
+@pytest.fixture
+def clock():
+    return FakeClock("2030-01-15T12:00:00Z")
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def servers():
+    with Servers() as running:
+        yield running
+
+
+@pytest.fixture
+def make_api(servers, clock, cleanup):
+    """Starts a gate on one edge and store."""
+
+    def make(policy="", edge="gateway", store="memory://", *, identify=None, **options):
+        gate = cleanup.enter_context(Gate(as_policy(policy), store=store, clock=clock, identify=identify))
+        api = cleanup.enter_context(Api(servers, edge, gate, clock, **options))
+        cleanup.callback(api.app.release)
+        return api
+
+    return make
+
+
+@pytest.fixture
+def start(make_api, edge, store_url):
+    """Like `make_api`. A test that takes this runs through every edge, on every store."""
+    return lambda policy="", **options: make_api(policy, edge, store_url, **options)
+
+
+@pytest.fixture
+def start_on_edge(make_api, edge):
+    """For what no store has a part in."""
+    return lambda policy="", **options: make_api(policy, edge, **options)

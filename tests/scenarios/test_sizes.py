@@ -1,0 +1,104 @@
+"""Size limits through every edge. The checks themselves are tested under tests/bodies."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import random
+import zipfile
+
+import pytest
+
+from tests.support.edges import code, read_until
+from tests.support.processes import FISCAL, eventually
+
+CAP = 300_000
+CAPPED = f'routes."POST /a".max_body = {CAP}\nroutes."POST /zip".zip.max_files = 2'
+
+
+def pieces(data):
+    return (data[start : start + 40_000] for start in range(0, len(data), 40_000))
+
+
+def zipped(*sizes):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for number, size in enumerate(sizes):
+            archive.writestr(f"{number}.xml", random.Random(number).randbytes(size))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("framing", [bytes, pieces])
+def test_exactly_the_cap_passes_and_one_more_does_not(start, framing):
+    api, data = start(CAPPED), random.Random(1).randbytes(CAP)
+    assert api.call("POST /a", content=framing(data)).json()["sha256"] == hashlib.sha256(data).hexdigest()
+    refused = api.call("POST /a", content=framing(data + b"!"))
+    assert (refused.status_code, code(refused)) == (413, "file_too_large")
+    assert refused.headers["ratelimit"] == '"default";r=58;t=60'
+    assert len(api.app.calls) == 1
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])  # a WSGI server says 100 before the application runs
+def test_a_declared_length_is_refused_with_no_body_sent(start_on_edge):
+    api = start_on_edge(FISCAL)
+    with api.connect("POST /v1/sped", "content-length: 400000001", "expect: 100-continue") as connection:
+        assert read_until(connection, b"arquivo_grande_demais").startswith(b"HTTP/1.1 413")
+    with api.connect("POST /v1/sped", "content-length: 400000000", "expect: 100-continue") as connection:
+        assert read_until(connection, b"\r\n\r\n").startswith(b"HTTP/1.1 100")
+
+
+def test_multipart_files_together_may_reach_the_cap(start_on_edge):
+    api = start_on_edge(CAPPED)
+
+    def upload(*sizes):
+        files = [("file", (f"{size}.bin", b"x" * size)) for size in sizes]
+        return api.call("POST /a", files=files, data={"note": "n" * 1000}).status_code
+
+    assert [upload(CAP), upload(CAP + 1), upload(CAP - 5, 5), upload(CAP - 5, 6)] == [200, 413, 200, 413]
+    assert len(api.app.calls) == 2
+
+
+@pytest.mark.parametrize("framing", [bytes, pieces])
+def test_an_inspected_body_reaches_the_application_as_it_was_sent(start_on_edge, framing, tmp_path):
+    api = start_on_edge(f'{CAPPED}\nspool.directory = "{tmp_path}"')
+    data = zipped(2_000_000, 10)
+    assert api.call("POST /zip", content=framing(data)).json()["sha256"] == hashlib.sha256(data).hexdigest()
+    assert api.call("POST /zip", files={"file": ("a.zip", data)}).status_code == 200
+    assert api.call("POST /zip", content=framing(zipped(1, 1, 1))).status_code == 413
+    assert eventually(lambda: api.gate._spool.used == 0)
+    assert (os.listdir(tmp_path), len(api.app.calls)) == ([], 2)
+
+
+def test_one_account_cannot_take_all_of_the_spool(start_on_edge):
+    api = start_on_edge(f'{CAPPED}\nspool = {{ total = "3MB", per_account = "1MB" }}')
+    with api.connect("POST /zip", "content-length: 1000000", body=b"PK"):
+        eventually(lambda: api.gate._spool.used)
+        refused = api.call("POST /zip", content=zipped(1))
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert api.call("POST /zip", content=zipped(1), secret=api.account("other")).status_code == 200
+    assert eventually(lambda: api.gate._spool.used == 0)
+
+
+def test_no_encoding_or_framing_carries_a_batch_past_its_check(start_on_edge):
+    api, line = start_on_edge(FISCAL), "POST /v1/icms/consultas"
+    large = json.dumps({"itens": [0] * 501}).encode()
+    assert (
+        api.call(line, content=b"\xef\xbb\xbf" + json.dumps({"itens": [0] * 500}).encode()).status_code == 200
+    )
+    assert code(api.call(line, content=pieces(large))) == "lote_grande_demais"
+    assert code(api.call(line, {"content-type": "text/plain"}, content=large)) == "lote_grande_demais"
+    assert (
+        code(api.call(line, {"content-encoding": "GZIP"}, content=gzip.compress(large)))
+        == "codificacao_nao_suportada"
+    )
+    assert api.call(line, content=b'{"itens": [], ' + large[1:]).status_code in (400, 413)
+    assert api.call(line, content=b"[" * 100_000).status_code in (400, 413)
+    assert len(api.app.calls) == 1
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])
+def test_a_stalled_upload_gets_408(start_on_edge):
+    api = start_on_edge(f'{CAPPED}\ntimeouts.body = "50ms"')
+    with api.connect("POST /a", "content-length: 10", body=b"half") as connection:
+        assert read_until(connection, b"request_timeout").startswith(b"HTTP/1.1 408")
+    assert not api.app.calls
