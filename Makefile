@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint faults bench
+
+demo: .venv/.demo
+	$(BIN)/comporta demo $(ARGS)
+
+test: lint
+	@scripts/system-packages test
+	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+faults: .venv/.test
+	@scripts/system-packages test
+	$(BIN)/pytest tests/faults -m "" -v $(ARGS)
+
+bench: .venv/.bench
+	@scripts/system-packages bench
+	$(BIN)/python -m bench $(ARGS)
+
+.venv/.created:
+	@scripts/system-packages venv $(PYTHON)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q "pip>=25.1"
+	@touch $@
+
+.venv/.demo: pyproject.toml | .venv/.created
+	$(BIN)/python -m pip install -q -e ".[all]"
+	@touch $@
+
+.venv/.test .venv/.bench: .venv/.%: .venv/.demo
+	$(BIN)/python -m pip install -q --group $*
+	@touch $@

@@ -1,0 +1,144 @@
+"""The commands and their options."""
+
+import os
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="comporta", description="Enforces an API's usage contract.", allow_abbrev=False
+    )
+    _add_settings(parser, Path(os.environ.get("COMPORTA_POLICY") or "comporta.toml"), None, False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_policy_commands(commands)
+    _add_serving_commands(commands)
+    _add_account_commands(_group(commands, "accounts", "Create, change and list accounts."))
+    _add_key_commands(_group(commands, "keys", "Create, import, list and end API keys."))
+    _add_data_commands(commands)
+    return parser
+
+
+def _add_settings(parser: ArgumentParser, policy: object, store: object, json: object) -> None:
+    parser.add_argument(
+        "--policy",
+        type=Path,
+        default=policy,
+        metavar="FILE",
+        help="or COMPORTA_POLICY; default comporta.toml",
+    )
+    parser.add_argument(
+        "--store", default=store, metavar="URL", help="or COMPORTA_STORE; beats the policy's store"
+    )
+    parser.add_argument("--json", action="store_true", default=json, help="print JSON, for scripts")
+
+
+def _group(commands: Any, name: str, summary: str) -> Any:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    _add_settings(parser, SUPPRESS, SUPPRESS, SUPPRESS)
+    return parser.add_subparsers(required=True, metavar="COMMAND")
+
+
+def _command(commands: Any, name: str, run: str, summary: str) -> Callable[..., object]:
+    """Returns the function that adds its options. `run` is a module of this package and a function in it."""
+    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    _add_settings(parser, SUPPRESS, SUPPRESS, SUPPRESS)  # so that they work before or after the command
+    return parser.add_argument
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return number
+
+
+def _add_policy_commands(commands: Any) -> None:
+    _command(commands, "init", "init:init", "Write a policy to start from.")
+    option = _command(commands, "check", "check:check", "Show what the policy enforces and what looks wrong.")
+    option("--app", metavar="MODULE:APP", help="also list the rules that match no route of this app")
+    option = _command(commands, "explain", "explain:explain", "Show each rule that a request would meet.")
+    option("account")
+    option("request", metavar='"POST /path"')
+    option("--sandbox", action="store_true")
+    option = _command(commands, "docs", "docs:docs", "Print the limits page for the API's callers.")
+    option("--format", choices=["markdown", "html"], help="default: by --output's ending, else markdown")
+    option("--output", "-o", type=Path, metavar="FILE")
+
+
+def _add_serving_commands(commands: Any) -> None:
+    option = _command(commands, "serve", "serve:serve", "Run the gateway in front of an API.")
+    option("--upstream", required=True, metavar="URL")
+    option("--host", default="127.0.0.1")
+    option("--port", type=_between(1, 65535), default=8080)
+    option("--workers", type=_between(1, 1024), default=1)
+    option("--admin-port", type=_between(1, 65535), help="serve the console, admin API and metrics here")
+    option("--admin-host", default="127.0.0.1")
+
+    option = _command(commands, "demo", "demo:demo", "Run a sample API behind the gateway.")
+    option("contract", nargs="?", choices=["signatures", "fiscal"], default="signatures")
+    option("--port", type=_between(1, 65535), help="default 8080, or a free one")
+    option("--admin-port", type=_between(1, 65535), help="default 8081, or a free one")
+    option("--traffic", action="store_true", help="send sample traffic, to see in the console")
+
+
+def _add_account_commands(commands: Any) -> None:
+    for name, summary in (("create", "Create an account."), ("set", "Change an account.")):
+        option = _command(commands, name, f"accounts:{name}_account", summary)
+        option("name")
+        option("--plan")
+        option("--limit", metavar="120/minute", help="overrides the plan's; `none` removes the override")
+        option("--quota", action="append", default=[], metavar="NAME=200/day", help="likewise, for a quota")
+        option("--until", metavar="WHEN", help="when the overrides end: a date, a time, `7d` or `none`")
+        option("--timezone", metavar="ZONE", help="for its days and months; `none` for the policy's")
+        option("--suspended", action=BooleanOptionalAction)
+    option = _command(commands, "list", "accounts:list_accounts", "List the accounts.")
+    option("--search", default="", metavar="TEXT")
+    option = _command(
+        commands, "reset", "accounts:reset_account", "Give back what an account used of its limits."
+    )
+    option("name")
+    option("--quotas", action="store_true", help="and of its quotas in the current period")
+    option("--sandbox", action="store_true")
+
+
+def _add_key_commands(commands: Any) -> None:
+    create = _command(commands, "create", "keys:create_key", "Create an API key and print its secret, once.")
+    create("account")
+    adopt = _command(commands, "import", "keys:import_keys", "Accept secrets that callers already hold.")
+    adopt("account", nargs="?", help="each line is then a secret; without it, ACCOUNT,SECRET[,SCOPES]")
+    adopt("--file", type=Path, help="default: standard input")
+    for option in (create, adopt):
+        option("--scope", action="append", default=[])
+        option("--sandbox", action="store_true")
+        option("--expires", metavar="WHEN", help="a date, a time, or a duration such as `90d`")
+    _command(commands, "list", "keys:list_keys", "List API keys.")("account", nargs="?")
+    _command(commands, "revoke", "keys:revoke_key", "End an API key now.")("id_or_secret")
+    option = _command(commands, "rotate", "keys:rotate_key", "Replace an API key, and print the new secret.")
+    option("id_or_secret")
+    option("--overlap", default="24h", help="how long the old one still works; default 24h")
+
+
+def _add_data_commands(commands: Any) -> None:
+    option = _command(commands, "usage", "usage:usage", "Show what an account has used of its quotas.")
+    option("account", nargs="?", help="with --csv, all accounts if left out")
+    option("--sandbox", action="store_true")
+    option("--csv", action="store_true", help="a row for each account, quota and day, for billing")
+    option("--month", metavar="2030-01", help="with --csv; default: this month")
+    option("--from", dest="first", metavar="DATE", help="with --csv: the first day")
+    option("--to", dest="last", metavar="DATE", help="with --csv: the last day")
+
+    option = _command(commands, "export", "backup:export_store", "Write the whole store to a backup.")
+    option("file", nargs="?", type=Path, help="default: standard output")
+    option = _command(commands, "import", "backup:import_store", "Load a backup into the store.")
+    option("file", nargs="?", type=Path, help="default: standard input")
+    option("--merge", action="store_true", help="into a store that already has accounts")
+
+    alerts = _group(commands, "alerts", "List usage alerts, and send one again.")
+    _command(alerts, "list", "alerts:list_alerts", "List recent alerts and how their delivery stands.")
+    _command(alerts, "resend", "alerts:resend_alert", "Send an alert again.")("id")
