@@ -1,9 +1,10 @@
 """Logic is written once, as generators that yield what they need done. These two drivers do it."""
 
 import asyncio
-import time
+from asyncio import sleep as sleep_async
 from collections.abc import Awaitable, Callable, Generator
 from inspect import isawaitable
+from time import sleep
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from comporta.operations import Change, Reply
@@ -45,7 +46,7 @@ def run(flow: Flow[T], store: Target) -> T:
                 if isinstance(command, Change):
                     result = store.apply(command)
                 elif isinstance(command, Sleep):
-                    time.sleep(command.seconds)
+                    sleep(command.seconds)
                 elif isawaitable(result := command.function()):
                     result = asyncio.run(_awaited(result))
             except BaseException as error:
@@ -65,7 +66,7 @@ async def run_async(flow: Flow[T], store: Target) -> T:
                 if isinstance(command, Change):
                     result = await store.submit(command)
                 elif isinstance(command, Sleep):
-                    await asyncio.sleep(command.seconds)
+                    await sleep_async(command.seconds)
                 elif isinstance(command, Blocking):
                     result = await asyncio.to_thread(command.function)
                 elif isawaitable(result := command.function()):

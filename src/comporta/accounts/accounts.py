@@ -87,6 +87,8 @@ class Accounts(Registry):
             if rate is not None:
                 quotas[quota] = str(checked(f"quota {quota}", values.calendar_rate, rate))
         account = structs.replace(account, quotas=quotas, **settings)
+        if settings.get("overrides_end_at") and not (account.limit or quotas):
+            raise AccountError("An end date is for an override, and there is none. Add --limit or --quota.")
         return account if account.limit or quotas else structs.replace(account, overrides_end_at=None)
 
     def get(self, name: str) -> Account:

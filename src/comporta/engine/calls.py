@@ -1,7 +1,10 @@
 """Limits for code that serves no request: jobs, queues and bots."""
 
+import logging
 from collections.abc import Sequence
 from functools import lru_cache
+from math import ceil, inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from comporta.bounded import BoundedCache
@@ -13,6 +16,9 @@ from comporta.operations import Change, partition_of
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit
 from comporta.stores.base import PING, Store
+
+_log = logging.getLogger("comporta")
+_remaining = attrgetter("remaining")
 
 Limits = str | Sequence[str]
 """Names under the policy's `[limits]`, or limits spelt out such as "5/minute"."""
@@ -42,7 +48,7 @@ class Calls:
         self._policy, self._store = policy, store
         self._resolved: BoundedCache[str | tuple[str, ...], list[Limit]] = BoundedCache(1024)
 
-    def _resolve(self, name: str) -> Limit:
+    def _limit(self, name: str) -> Limit:
         if both := self._policy.limits.get(name):
             if both[0].algorithm == "concurrency":
                 raise ValueError(f"{name!r} limits concurrency, which only a route can hold.")
@@ -54,14 +60,16 @@ class Calls:
         rate = values.rate(name)
         return Limit(str(rate.amount), rate, "route_limit", owner="spelt.")
 
-    def _bill(self, limits: Limits, subject: str, cost: int) -> Bill:
+    def _resolve(self, limits: Limits) -> list[Limit]:
         names = limits if isinstance(limits, str) else tuple(limits)
-        resolved = self._resolved.get(names)
-        if not resolved:
-            found = map(self._resolve, [names] if isinstance(names, str) else names)
-            resolved = self._resolved.keep(names, list({limit.counter: limit for limit in found}.values()))
-            if not resolved:
-                raise ValueError("Give at least one limit.")
+        if resolved := self._resolved.get(names):
+            return resolved
+        if not names:
+            raise ValueError("Give at least one limit.")
+        found = map(self._limit, [names] if isinstance(names, str) else names)
+        return self._resolved.keep(names, list({limit.counter: limit for limit in found}.values()))
+
+    def _bill(self, resolved: list[Limit], subject: str, cost: int) -> Bill:
         bill, subject = Bill(self._store.now(), self._policy.timezone), _subject(str(subject))
         for limit in resolved:
             if type(cost) is not int or not 0 < cost <= limit.capacity:
@@ -71,31 +79,37 @@ class Calls:
             bill.add(limit, subject, cost)
         return bill
 
-    def take(self, limits: Limits, subject: str, cost: int, peek: bool = False) -> Flow[Decision]:
+    def take(
+        self, limits: Limits, subject: str, cost: int, peek: bool = False, patience: float = 0
+    ) -> Flow[Decision]:
+        """`patience` is how many seconds it may sleep, in all, for its turn."""
         if not self._store.ready:
             yield PING
-        bill = self._bill(limits, subject, cost)
-        yield from bill.decide(peek=peek)
-        tightest, retry_after = bill.meters[0], 0
-        for meter in bill.meters:
-            if not meter.fits and not meter.limit.shadow:
-                retry_after = max(retry_after, meter.retry_after)
-            if meter.remaining < tightest.remaining:
-                tightest = meter
-        return Decision(
-            not retry_after, tightest.count, tightest.remaining, tightest.reset_after, retry_after
-        )
+        resolved = self._resolve(limits)
+        while True:
+            bill = self._bill(resolved, subject, cost)
+            if (yield from bill.decide(peek=peek)).applied:
+                wait = 0.0
+                break
+            if shadows := [meter.limit for meter in bill.meters if meter.limit.shadow and not meter.fits]:
+                _log.info("The shadow limit %s would have refused a call.", shadows[0].name)
+                resolved = [limit for limit in resolved if limit not in shadows]
+                if not resolved:
+                    wait = 0.0
+                    break
+                continue
+            wait = max(meter.wait for meter in bill.meters if not meter.fits)
+            if wait > patience:
+                break
+            yield Sleep(wait)
+            patience -= max(wait, self._store.now() - bill.now)
+        tightest = bill.meters[0] if len(bill.meters) == 1 else min(bill.meters, key=_remaining)
+        return Decision(not wait, tightest.count, tightest.remaining, tightest.reset_after, ceil(wait))
 
     def wait(self, limits: Limits, subject: str, cost: int, timeout: float | None) -> Flow[Decision]:
-        started_at = self._store.now()
-        while not (decision := (yield from self.take(limits, subject, cost))):
-            now = self._store.now()
-            if timeout is not None and now + decision.retry_after - 1 >= started_at + timeout:
-                break
-            yield Sleep(decision.retry_after)
-        return decision
+        return self.take(limits, subject, cost, patience=inf if timeout is None else timeout)
 
     def reset(self, limits: Limits, subject: str) -> Flow[None]:
         if not self._store.ready:
             yield PING
-        yield Change(clearing(self._bill(limits, subject, 1)))
+        yield Change(clearing(self._bill(self._resolve(limits), subject, 1)))

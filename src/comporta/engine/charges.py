@@ -169,6 +169,9 @@ class Charges:
             return []
         bill = Bill(first.now, first.zone, first.lease)  # in the periods of the first unit
         meters = {limit: bill.add(limit, subject, cost - 1) for limit, subject, _ in costed}
+        for meter in bill.meters:
+            if isinstance(meter, Quota):
+                meter.sibling_cost = 1
         try:
             applied = (yield from bill.decide()).applied
         except BaseException:
@@ -180,7 +183,7 @@ class Charges:
                 if shown.limit in meters:
                     shown.remaining = meters[shown.limit].remaining
                     if isinstance(shown, Quota):
-                        shown.topped_up = cost - 1
+                        shown.sibling_cost = cost - 1
             return [meter for meter in bill.meters if meter.lease]
         yield from self._undo_request_limits()
         raise bill.refusal() or Refusal("store_unavailable")

@@ -64,7 +64,7 @@ class Bill:
     def refusal(self) -> Refusal | None:
         """The refusal with the longest wait."""
         spent = [meter for meter in self.meters if not meter.fits]
-        return max(spent, key=lambda meter: meter.retry_after).refusal() if spent else None
+        return max(spent, key=lambda meter: meter.wait).refusal() if spent else None
 
 
 class Meter:
@@ -77,7 +77,7 @@ class Meter:
         "place",
         "remaining",
         "reset_after",
-        "retry_after",
+        "wait",
         "window",
     )
 
@@ -90,8 +90,12 @@ class Meter:
     fits: bool
     remaining: int
     reset_after: int
-    retry_after: int  # set only if it does not fit
+    wait: float  # until it would fit, in seconds; meant only if it does not
     lease: Lease | None = None
+
+    @property
+    def retry_after(self) -> int:
+        return ceil(self.wait)
 
     def charge(self, bill: Bill, name: str) -> None:
         raise NotImplementedError
@@ -125,7 +129,7 @@ class FixedWindow(Meter):
             starts_at = second - second % limit.seconds
             ends_at = starts_at + limit.seconds
         self.window = ends_at - starts_at
-        self.reset_after = self.retry_after = ends_at - second
+        self.reset_after, self.wait = ends_at - second, ends_at - bill.now
         bill.operations.append(Advance(f"{name}{starts_at}", 0, self.cost, self.count, ends_at + GRACE))
 
     def read(self, seen: list[Any], taken: bool) -> bool:
@@ -167,19 +171,19 @@ class SlidingWindow(Meter):
             if not taken:
                 return False
         self.fits = current + self.cost <= self._current.ceiling
-        self.retry_after = self._wait_for(self.cost, last, current)
+        self.wait = self._wait_for(self.cost, last, current)
         current += self.cost if taken else 0
         self.remaining = max(self._current.ceiling - current, 0)
-        self.reset_after = self._wait_for(self.count if self.remaining else 1, last, current)
+        self.reset_after = ceil(self._wait_for(self.count if self.remaining else 1, last, current))
         return True
 
-    def _wait_for(self, cost: int, last: int, current: int) -> int:
+    def _wait_for(self, cost: int, last: int, current: int) -> float:
         room = self.count - current - cost
         if room >= 0:
             wait = self._left - room * self._length // last if last else 0
         else:  # not before the next window, in which this one's count fades
             wait = self._left + self._length - (self.count - cost) * self._length // current
-        return max(ceil(wait / 1000), 0)
+        return max(wait / 1000, 0)
 
 
 class EvenPace(Meter):
@@ -200,7 +204,7 @@ class EvenPace(Meter):
         owed, step = seen[self.place] - self._now, self._interval * self.cost
         room = self._interval * self.limit.capacity - owed
         self.fits = step <= room
-        self.retry_after = ceil((step - room) / 1e6)
+        self.wait = (step - room) / 1e6
         if taken:
             owed, room = owed + step, room - step
         self.remaining = max(room // self._interval, 0)
@@ -212,7 +216,7 @@ class Slots(Meter):
     """A lease for each request that is running."""
 
     def charge(self, bill: Bill, name: str) -> None:
-        self.window = self.reset_after = self.retry_after = SHORT_WAIT
+        self.window = self.reset_after = self.wait = SHORT_WAIT
         self.lease = bill.new_lease(name, 1, self.count)
 
     def read(self, seen: list[Any], taken: bool) -> bool:
@@ -231,7 +235,7 @@ class Quota(Meter):
 
     USAGE_KEPT = 400 * 86400
     used = 0
-    topped_up = 0  # units that another meter took for the same request
+    sibling_cost = 0  # what another meter holds of this quota for the same request
 
     def charge(self, bill: Bill, name: str) -> None:
         monthly, later = self.limit.rate.span.unit == "month", bool(self.limit.counts)
@@ -256,13 +260,13 @@ class Quota(Meter):
         self.used = self.used_this_month if self.limit.rate.span.unit == "month" else self.used_today
         self.settled = self.used if self.limit.counts else self.used - self.held
         self.fits = not self.cost or self.settled + self.held + self.cost <= self.count
-        self._only_held = self.settled + self.cost <= self.count
-        self.retry_after = SHORT_WAIT if self._only_held else self.reset_after
+        self._only_held = self.settled + self.cost + self.sibling_cost <= self.count
+        self.wait = SHORT_WAIT if self._only_held else self.reset_after
         self.expect(counted=taken and not self.limit.counts)
         return True
 
     def expect(self, counted: bool) -> None:
-        self.remaining = max(self.count - self.used - (self.cost + self.topped_up) * counted, 0)
+        self.remaining = max(self.count - self.used - (self.cost + self.sibling_cost) * counted, 0)
 
     def refusal(self) -> Refusal:
         refusal = super().refusal()

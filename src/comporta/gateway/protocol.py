@@ -108,11 +108,11 @@ class BoundedProtocol(HttpToolsProtocol):
     def _refuse(self, cause: str) -> None:
         self._refused, cycle = True, self.cycle
         if cycle and not cycle.response_complete:
-            if not self._awaits_body or self.pipeline:  # the fault is in a later request: finish this one
-                self.pipeline.clear()
+            if not self._awaits_body:  # the fault is in a later request: answer this one, and close
                 cycle.keep_alive = False
-                if self._awaits_body:
-                    self.transport.close()
+                return
+            if self.pipeline:  # an answer now would pass for that of an earlier request
+                self.transport.close()
                 return
             cycle.disconnected = True
             cycle.message_event.set()

@@ -15,6 +15,7 @@ Match = tuple[Route, list[str]]  # with the values of its path parameters
 
 # A path that every application reads alike, letter case aside.
 _is_plain = re.compile(r"(?:/[\w~!$&'()*+,=:@-][\w.~!$&'()*+,=:@-]*)+", re.ASCII).fullmatch
+_PATH_PARAMETERS = re.compile(";[^/]*")
 _has_control = re.compile(r"[\x00-\x1f\x7f]").search
 
 
@@ -121,9 +122,12 @@ def _readings(path: str, encoded: str | None) -> list[list[str]]:
     """The segments that an application could end up with, in lower case."""
     if _is_plain(path) and not encoded:
         return [path[1:].lower().split("/")]
-    splits = [[unquote(part) for part in encoded.split("/")]] if encoded else []
-    for text in dict.fromkeys([path, path.replace("\\", "/"), unquote(path).replace("\\", "/")]):
-        splits.append(text.split("/"))
+    sent = encoded or path
+    texts = [path, unquote(_PATH_PARAMETERS.sub("", sent)), unquote(path)]  # the last is decoded twice
+    splits = [[unquote(part) for part in sent.split("/")]] if encoded else []
+    splits += [
+        text.split("/") for text in dict.fromkeys([*texts, *(each.replace("\\", "/") for each in texts)])
+    ]
     readings: dict[tuple[str, ...], None] = {}
     for split in splits:
         parts = [part.casefold() for part in split[1:]]

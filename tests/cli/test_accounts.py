@@ -1,0 +1,138 @@
+"""`init`, `accounts` and `keys`."""
+
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from comporta import Gate
+from comporta.cli import main
+from tests.support.processes import FISCAL
+
+OLD = "legacy-secret-0123456789"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("comporta.toml").write_text(FISCAL.read_text())
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def command(line, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        main(line.split())
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in line else printed
+
+    return command
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+def test_the_life_of_an_account_and_its_api_keys(run, store_url, monkeypatch):
+    monkeypatch.setenv("COMPORTA_STORE", store_url)
+    run("accounts create acme --plan Empresarial")
+    run("accounts set acme --limit 120/MIN --quota empresas_dia=200/day --until 7d")
+    assert run("accounts list").splitlines()[1].split()[:5] == [
+        "acme",
+        "empresarial",
+        "120/minute",
+        "(override)",
+        "empresas_dia=200/day",
+    ]
+    changed = run("--json accounts set acme --limit none --quota empresas_dia=none")
+    assert (changed["limit"], changed["quotas"], changed["overrides_end_at"]) == (None, {}, None)
+
+    (secret,) = run("keys create acme --scope b --scope a --sandbox").split()
+    (rotated,) = run(f"keys rotate {secret}").split()
+    first, second = run("keys list --json")
+    assert (second["scopes"], second["environment"], bool(first["expires_at"])) == (
+        ["a", "b"],
+        "sandbox",
+        True,
+    )
+    run(f"keys revoke {first['id']}")
+    run(f"keys revoke {rotated}")
+    assert [each["state"] for each in run("keys list acme --json")] == ["revoked"] * 2
+    with Gate.from_file() as gate:
+        stored = repr(list(gate.store.dump()))
+        assert [entry.action for _, entry in gate.accounts.audit_log(limit=2)] == ["key.revoke"] * 2
+    assert first["id"] in stored
+    assert secret[12:] not in stored
+    assert not Path("comporta.db").exists()
+
+
+def test_secrets_that_callers_hold_are_imported(run):
+    run("accounts create acme")
+    saved = f'\ufeffAccount,Secret,Scopes\r\nacme, {OLD} ,a b\r\n,,\r\n"acme",{OLD}x,\r\n'.encode()
+    assert [each["scopes"] for each in run("keys import --json", saved)] == [["a", "b"], []]
+    run("keys import acme", f"{OLD}x\n{OLD}y".encode())
+    assert len(run("keys list --json")) == 3
+    with pytest.raises(SystemExit, match=r"line 2: A secret has from 16 .* 0 were imported"):
+        run("keys import acme", f"{OLD}z\nshort".encode())
+    run(f"keys revoke {OLD}x")
+    with pytest.raises(SystemExit, match="already the revoked API key"):
+        run("keys import acme", f"{OLD}x".encode())
+    run("accounts create other")
+    with pytest.raises(SystemExit, match="of 'acme'"):
+        run("keys import other", OLD.encode())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("accounts create acme", "already exists"),
+        ("accounts create b --plan empresaria", "Did you mean 'empresarial'"),
+        ("accounts create b\x1b[2J", "printable"),
+        ("accounts set acne --plan default", "no account 'acne'"),
+        ("accounts set acme", "Say what to change"),
+        ("accounts set acme --limit 1.200/minute", "ambiguous"),
+        ("accounts set acme --quota empresas=5/day", "Did you mean 'empresas_dia'"),
+        ("accounts set acme --quota empresas_dia=5/minute", "a day or a month"),
+        ("accounts set acme --limit 5/s --until 01/02/2040", "2030-12-31"),
+        ("accounts set acme --limit 5/s --until 2001-01-01", "in the future"),
+        ("accounts set acme --until 7d", "--limit or --quota"),
+        ("accounts list --store memory://", "inside one process"),
+        ("accounts list --policy missing.toml", "comporta init"),
+        ("keys revoke cmp_live_unknown", "no API key"),
+        ("init", "left as it is"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_changes_nothing(run, line, message):
+    before = [run("accounts create acme --json")]
+    with pytest.raises(SystemExit, match=message):
+        run(line)
+    assert run("accounts list --json") == before
+
+
+def test_the_store_is_beside_the_policy_unless_a_setting_says_otherwise(run, monkeypatch):
+    Path("etc").mkdir()
+    monkeypatch.setenv("COMPORTA_POLICY", "etc/api.toml")
+    run("init")
+    run("accounts create a")
+    Path("etc/api.toml").write_text('store = "sqlite:///named.db"')
+    run("accounts create a")
+    monkeypatch.setenv("COMPORTA_STORE", "sqlite:///variable.db")
+    run("accounts create a")
+    run("accounts create a --store sqlite:///option.db")
+    assert sorted(map(str, Path().rglob("*.db"))) == [
+        "etc/comporta.db",
+        "etc/named.db",
+        "option.db",
+        "variable.db",
+    ]
+
+
+def test_changes_made_at_once_are_all_kept(store_url):
+    with Gate({"quotas": {f"q{number}": "1/day" for number in range(8)}}, store=store_url) as gate:
+        gate.accounts.create("acme")
+        with ThreadPoolExecutor(8) as threads:
+            list(
+                threads.map(
+                    lambda name: gate.accounts.set("acme", quotas={name: "2/day"}), gate.policy.quotas
+                )
+            )
+        assert len(gate.accounts.get("acme").quotas) == 8

@@ -1,0 +1,152 @@
+"""`comporta serve`, as a process with several workers."""
+
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from comporta import Gate
+from tests.support.application import Application
+from tests.support.edges import asgi_serving
+from tests.support.processes import (
+    comporta_command,
+    eventually,
+    free_port,
+    gateway_process,
+    is_listening,
+    program,
+)
+
+WINDOW = "8000h"  # no test straddles the end of one
+
+
+@pytest.fixture
+def app(cleanup):
+    application = Application()
+    application.url = cleanup.enter_context(asgi_serving(application.asgi))
+    cleanup.callback(application.release)
+    return application
+
+
+@pytest.fixture
+def serve(app, tmp_path, cleanup):
+    def start(text, workers, store=None):
+        (policy := tmp_path / "comporta.toml").write_text(text)
+        gate = cleanup.enter_context(Gate.from_file(policy, store=store))
+        gate.accounts.create("acme")
+        server = cleanup.enter_context(gateway_process(policy, app.url, "--workers", workers, store=store))
+        return gate, server
+
+    return start
+
+
+def connections_to_each_worker(server, workers, each, cleanup):
+    """Clients whose open connections are spread over all of the workers."""
+    by_worker = {}
+
+    def add_one():
+        client = cleanup.enter_context(httpx.Client(base_url=server.url, verify=False, timeout=60))
+        port = client.get("/live").extensions["network_stream"].get_extra_info("client_addr")[1]
+        for child in children:
+            if any(each.raddr and each.raddr.port == port for each in child.net_connections()):
+                by_worker.setdefault(child, []).append(client)
+                if len(by_worker[child]) == each:
+                    child.suspend()  # so that the others accept
+        return len(by_worker) == workers and all(len(clients) >= each for clients in by_worker.values())
+
+    eventually(lambda: httpx.get(server.url + "/live", verify=False, timeout=60).is_success)
+    children = psutil.Process(server.process.pid).children()
+    eventually(add_one, within=90)
+    for child in by_worker:
+        child.resume()
+    return [client for clients in by_worker.values() for client in clients]
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+def test_four_workers_admit_exactly_the_limit_and_hear_of_changes(serve, app, store_url, cleanup):
+    gate, server = serve(f'plans.default = "5/{WINDOW}"\nroutes."/live".exempt = true', 4, store_url)
+    secrets = [gate.keys.create("acme").secret for _ in range(2)] * 20
+    clients = connections_to_each_worker(server, 4, 10, cleanup)
+
+    def burst():
+        with ThreadPoolExecutor(40) as threads:
+            sent = threads.map(
+                lambda client, secret: client.get("/a", headers={"x-api-key": secret}), clients, secrets
+            )
+            return sorted(response.status_code for response in sent)
+
+    assert burst() == [200] * 5 + [429] * 35
+    gate.accounts.set("acme", limit=f"8/{WINDOW}")
+    gate.keys.revoke(secrets[0])
+    assert burst() == [200] * 3 + [401] * 20 + [429] * 17
+    assert secrets[0] not in server.log.read_text()
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+def test_20_duplicates_over_two_workers_run_the_handler_once(serve, app, store_url, cleanup):
+    gate, server = serve('routes."/live".exempt = true', 2, store_url)
+    headers = {"x-api-key": gate.keys.create("acme").secret, "idempotency-key": "k", "x-hold": "1"}
+    clients = connections_to_each_worker(server, 2, 10, cleanup)
+    with ThreadPoolExecutor(20) as threads:
+        attempts = [threads.submit(client.post, "/a", headers=headers) for client in clients]
+        eventually(lambda: sum(attempt.done() for attempt in attempts) == 19)
+        app.release()
+    assert sorted(attempt.result().status_code for attempt in attempts) == [200] + [409] * 19
+    assert {client.post("/a", headers=headers).headers["idempotent-replayed"] for client in clients} == {
+        "true"
+    }
+    assert sum(call.method == "POST" for call in app.calls) == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_shutdown_finishes_requests_in_flight(serve, app, workers):
+    _, server = serve("public = true", workers)
+    with ThreadPoolExecutor(1) as threads:
+        pending = threads.submit(httpx.get, server.url, headers={"x-hold": "1"}, timeout=60, verify=False)
+        app.wait_for_calls(1)
+        with httpx.Client(verify=False) as idle:
+            stream = idle.get(server.url).extensions["network_stream"]
+            server.process.send_signal(signal.SIGTERM)
+            assert stream.read(1, timeout=30) == b""  # the shutdown has begun
+        app.release()
+        assert pending.result().status_code == 200
+    server.process.wait(30)
+    assert not is_listening(server.port)
+
+
+def test_curl_reads_the_413_of_an_upload_that_it_sends_whole(serve, tmp_path):
+    _, server = serve('public = true\nroutes."/a".max_body = "1MB"', 1)
+    (upload := tmp_path / "upload").write_bytes(bytes(30_000_000))
+    for headers in (
+        [],
+        ["-HExpect:"],
+        ["-HExpect:", "-HConnection: close"],
+        ["-HTransfer-Encoding: chunked"],
+    ):
+        sent = subprocess.run(
+            [program("curl"), "-sS", "-T", upload, *headers, server.url + "/a"], capture_output=True
+        )
+        assert b'"file_too_large"' in sent.stdout, sent.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--upstream", "localhost:8000"], "starts with http://"),
+        (["--store", "memory://", "--workers", 2], "count alone"),
+        (["--store", "postgres://user:hunter2@db/x"], "sqlite:///relative.db"),
+        (["--store", "sqlite:///no/such/folder.db"], "Cannot create"),
+    ],
+)
+def test_a_bad_start_says_why(tmp_path, options, message):
+    (tmp_path / "comporta.toml").touch()
+    done = comporta_command(
+        "serve", "--upstream", f"http://127.0.0.1:{free_port()}", *options, cwd=tmp_path, check=False
+    )
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "hunter2" not in done.stderr
