@@ -20,7 +20,7 @@ faults: .venv/.test
 	@scripts/system-packages test
 	$(BIN)/pytest tests/faults -m "" -v $(ARGS)
 
-bench: .venv/.bench
+bench: .venv/.bench .venv-peers/.installed
 	@scripts/system-packages bench
 	$(BIN)/python -m bench $(ARGS)
 
@@ -36,4 +36,9 @@ bench: .venv/.bench
 
 .venv/.test .venv/.bench: .venv/.%: .venv/.demo
 	$(BIN)/python -m pip install -q --group $*
+	@touch $@
+
+.venv-peers/.installed: pyproject.toml | .venv/.created
+	$(PYTHON) -m venv --without-pip .venv-peers
+	$(BIN)/python -m pip --python .venv-peers/bin/python install -q --group peers
 	@touch $@

@@ -8,11 +8,14 @@ from comporta.flow import run
 from comporta.testing import MemoryGate
 
 NAMES = (
-    b"authorization x-api-key x-forwarded-for idempotency-key content-length content-type content-encoding origin"
-    b" transfer-encoding access-control-request-method access-control-request-headers x-http-method-override x-tenant"
+    b"authorization x-api-key x-forwarded-for idempotency-key content-length content-type "
+    b"content-encoding origin transfer-encoding access-control-request-method x-tenant "
+    b"access-control-request-headers x-http-method-override"
 ).split()
-PIECES = [b"", b" ", b",", b'"', b"\\", b"\xff", b"\x00", b"::", b":", b".", b"%", b"[", b"]", b"-1", b"9" * 5000, b"1.2.3.4",
-          b"::ffff:", b"Bearer ", b"cmp_live_", b"chunked", b"multipart/form-data; boundary=", b"\xb2", b"GET", b"*"]  # fmt: skip
+PIECES = b'| |,|"|\\|\xff|\x00|::|:|.|%|[|]|-1|1.2.3.4|::ffff:|Bearer |cmp_live_|chunked|\xb2|GET|*'.split(
+    b"|"
+)
+PIECES += [b"9" * 5000, b"multipart/form-data; boundary="]
 
 
 def test_no_header_causes_an_error_or_escapes_the_origin_limit():

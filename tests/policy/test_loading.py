@@ -135,8 +135,9 @@ def test_any_typed_value_is_read_or_refused_with_a_value_error(text):
 
 
 _WORDS = (
-    "origin plans default limit limits routes quotas sandbox usage path per live zip batch period cost errors cors"
-    " origins timeouts lease spool total idempotency timezone burst algorithm concurrency counts probes public"
+    "origin plans default limit limits routes quotas sandbox usage path per live zip batch period "
+    "cost errors cors origins timeouts lease spool total idempotency timezone"
+    " burst algorithm concurrency counts probes public"
 )
 _names = st.sampled_from([*_WORDS.split(), "POST /a/{id}", "*", ""])
 _leaves = st.sampled_from(

@@ -226,12 +226,9 @@ def test_the_hardened_policy(start):
         "GET /V1/Envelopes/AB",
         "GET /v1/%65nvelopes/%61b",
         "GET /v1%2Fenvelopes%2fab",
-        "GET /v1/x/../envelopes/./ab",
-        "GET /v1/x/%2e%2e/envelopes/ab",
         "GET /v1/envelopes;x=1/ab;y",
         "GET /v1\\envelopes\\ab",
         "GET /v1/envelopes/ab?x=1",
-        "GET /live/../v1/envelopes/ab",
         "HEAD /v1/envelopes/ab",
     ],
 )
@@ -245,6 +242,7 @@ def test_every_spelling_meets_the_routes_limit(start_on_edge, line):
     "path",
     [
         "/open/../secret",
+        "/x/../open/./a",
         "/open/%2e%2e/secret",
         "/open/..%2fsecret",
         "/open/..;/secret",

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import secrets
-import string
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -15,7 +14,6 @@ AUDIT_LOG = SHARED + "audit/"
 
 SECRET_PREFIX = b"cmp_"
 _OUR_SECRET = re.compile(rb"cmp_(?:live|test)_([0-9a-f]{3})")
-_ALPHABET = string.ascii_letters + string.digits
 
 
 class Account(Struct, omit_defaults=True):
@@ -82,8 +80,7 @@ def pointer_name(api_key_id: str) -> str:
 
 def new_secret(account: str, sandbox: bool) -> str:
     # It carries the account's partition, so that finding it needs no other shard.
-    random = "".join(secrets.choice(_ALPHABET) for _ in range(37))
-    return f"cmp_{'test' if sandbox else 'live'}_{home_of(account)[1:4]}{random}"
+    return f"cmp_{'test' if sandbox else 'live'}_{home_of(account)[1:4]}{secrets.token_hex(20)}"
 
 
 def digest_of(secret: bytes) -> str:

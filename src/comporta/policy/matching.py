@@ -43,6 +43,11 @@ class _Node:
         if "GET" in route.methods:
             by_method.setdefault("HEAD", route)
 
+    def could_start_with(self, readings: list[list[str]]) -> bool:
+        """Whether some route could match a path made of any of these segments."""
+        named = any(part in self.fixed for reading in readings for part in reading)
+        return named or bool(self.routes or self.tails or self.varying)
+
     def find(self, method: str, parts: list[str], depth: int = 0) -> Match | None:
         if depth == len(parts):
             if route := self.routes.get(method) or self.routes.get("*"):
@@ -91,6 +96,11 @@ class RouteTable:
         if not path.startswith("/") or _has_control(path):
             return (self.fallback, []) if (method, path) == ("OPTIONS", "*") else None
 
+        readings = _readings(path, encoded)
+        if any("." in reading or ".." in reading for reading in readings):
+            # Servers resolve dot segments before or after each other step, so no list of readings is whole.
+            return None if self._loose.could_start_with(readings) else (self.fallback, [])
+
         as_sent = path[1:].split("/")
         if encoded:
             # Text that had no need of encoding stays encoded: some routers match before they decode.
@@ -98,7 +108,7 @@ class RouteTable:
         exact = [self._exact.find(method, as_sent), self._exact.find(method, path[1:].split("/"))]
         matches = exact + [
             self._loose.find(each, reading)
-            for reading in _readings(path, encoded)
+            for reading in readings
             for each in ((method, also) if also else (method,))
         ]
         found = {match[0]: match for match in matches if match}  # the last reading is the tidiest
@@ -130,20 +140,7 @@ def _readings(path: str, encoded: str | None) -> list[list[str]]:
     ]
     readings: dict[tuple[str, ...], None] = {}
     for split in splits:
-        parts = [part.casefold() for part in split[1:]]
+        parts = [part.casefold() for part in split]
         for each in (parts, [part.partition(";")[0].strip() for part in parts]):
-            merged = list(filter(None, each))
-            for reading in (merged, _without_dots(each), _without_dots(merged)):
-                readings.pop(tuple(reading), None)
-                readings[tuple(reading)] = None
+            readings[tuple(filter(None, each))] = None
     return [list(reading) for reading in readings]
-
-
-def _without_dots(parts: list[str]) -> list[str]:
-    kept: list[str] = []
-    for part in parts:
-        if part == "..":
-            del kept[-1:]
-        elif part != ".":
-            kept.append(part)
-    return list(filter(None, kept))

@@ -1,0 +1,45 @@
+"""`python -m bench [SECTION]...`: every figure in docs/speed.md."""
+
+import platform
+import subprocess
+import sys
+from argparse import ArgumentParser
+
+from bench import calls, gateway, middleware, uploads
+from bench.harness import Bench
+
+
+def _script(module: str):
+    return lambda _: subprocess.run([sys.executable, "-m", module], check=True)
+
+
+SECTIONS = {
+    "asgi": middleware.asgi,
+    "wsgi": middleware.wsgi,
+    "calls": calls.calls,
+    "gateway": gateway.gateway,
+    "flood": middleware.flood,
+    "features": middleware.features,
+    "accounts": middleware.accounts,
+    "routes": middleware.routes,
+    "workers": middleware.workers,
+    "uploads": uploads.uploads,
+    "commands": calls.commands,
+    "client": _script("bench.client"),
+    "console": _script("bench.console"),
+}
+
+parser = ArgumentParser(prog="python -m bench")
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"default: all of {', '.join(SECTIONS)}")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--seconds", type=int, default=2, help="for each contender in each round")
+arguments = parser.parse_args()
+if unknown := set(arguments.sections) - set(SECTIONS):
+    parser.error(f"no such section: {', '.join(unknown)}")
+
+print(
+    f"Python {platform.python_version()} on {platform.machine()}: the median (least-most) of {arguments.rounds} rounds."
+)
+for section in arguments.sections or SECTIONS:
+    with Bench(arguments.rounds, arguments.seconds) as bench:
+        SECTIONS[section](bench)

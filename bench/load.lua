@@ -1,0 +1,33 @@
+-- wrk script: each request has the next API key and a random item in its path.
+local requests, secrets, sent = {}, {}, 0
+local method, path, prefix
+
+local function build(secret, number)
+  local headers, body = {["X-API-Key"] = secret}, nil
+  if method == "POST" then
+    headers["Content-Type"], body = "application/json", '{"name": "item", "quantity": 3}'
+    if prefix ~= "" then headers["Idempotency-Key"] = prefix .. number end
+  end
+  return wrk.format(method, (path:gsub("%%d", function() return math.random(0, 999) end)), headers, body)
+end
+
+function init(args)
+  method, path, prefix = args[2], args[3], args[4] or ""
+  math.randomseed(os.time())
+  for secret in io.lines(args[1]) do secrets[#secrets + 1] = secret end
+  for i = 1, math.max(#secrets, 5000) do requests[i] = build(secrets[(i - 1) % #secrets + 1], i) end
+  sent = math.random(#requests)
+end
+
+function request()
+  sent = sent + 1
+  if prefix ~= "" then return build(secrets[sent % #secrets + 1], sent) end
+  return requests[sent % #requests + 1]
+end
+
+function done(summary, latency)
+  local errors = summary.errors
+  print(string.format('{"requests": %d, "seconds": %f, "p99": %d, "refused": %d, "broken": %d}',
+    summary.requests, summary.duration / 1e6, latency:percentile(99), errors.status,
+    errors.connect + errors.read + errors.write + errors.timeout))
+end

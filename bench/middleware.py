@@ -1,0 +1,101 @@
+"""The middleware beside the bare application and the peers."""
+
+import json
+
+from bench.harness import PEERS, Bench, Contender, ratio
+
+
+def ours(
+    bench: Bench,
+    name: str,
+    kind: str,
+    accounts: int = 1000,
+    policy: dict | None = None,
+    env: dict | None = None,
+    **load,
+) -> Contender:
+    store, secrets = bench.store(kind, accounts)
+    settings = {"COMPORTA_STORE": store, "BENCH_POLICY": json.dumps(policy or {}), **(env or {})}
+    return Contender(name, bench.uvicorn("bench.apps:comporta_asgi", **settings), secrets, **load)
+
+
+def asgi(bench: Bench) -> None:
+    on_sqlite, on_redis = (ours(bench, f"Comporta, {kind}", kind) for kind in ("SQLite", "Redis"))
+    secrets = on_redis.secrets
+    bare = Contender("the bare app", bench.uvicorn("bench.apps:bare_asgi"), secrets)
+    peer_in_memory, peer_on_redis = (
+        Contender(
+            f"slowapi, {name}", bench.uvicorn("bench.apps:slowapi_asgi", PEERS, PEER_STORE=store), secrets
+        )
+        for name, store in (("memory", "memory://"), ("Redis", bench.redis()))
+    )
+    for connections in (64, 1):
+        bench.race(
+            "ASGI middleware on FastAPI",
+            [bare, on_sqlite, peer_in_memory, on_redis, peer_on_redis],
+            connections,
+        )
+        ratio("Redis, against slowapi on Redis", on_redis.rates, peer_on_redis.rates)
+        ratio("SQLite, against slowapi in memory", on_sqlite.rates, peer_in_memory.rates)
+        for each in (on_redis, on_sqlite):
+            ratio(f"p99 of {each.name}, against the bare app's", each.p99s, bare.p99s)
+
+
+def wsgi(bench: Bench) -> None:
+    contenders = []
+    for kind in ("SQLite", "Redis"):
+        store, secrets = bench.store(kind)
+        contenders.append(
+            Contender(
+                f"Comporta, {kind}", bench.gunicorn("bench.apps:comporta_wsgi", COMPORTA_STORE=store), secrets
+            )
+        )
+    bare = Contender("the bare app", bench.gunicorn("bench.apps:bare_wsgi"), secrets)
+    peer = Contender(
+        "Flask-Limiter, Redis",
+        bench.gunicorn("bench.apps:flask_limiter_wsgi", PEERS, PEER_STORE=bench.redis()),
+        secrets,
+    )
+    bench.race("WSGI middleware on Flask, one gunicorn worker of 4 threads", [bare, *contenders, peer], 16)
+    ratio("Redis, against Flask-Limiter", contenders[1].rates, peer.rates)
+    ratio("p99 on Redis, against the bare app's", contenders[1].p99s, bare.p99s)
+
+
+def flood(bench: Bench) -> None:
+    admitted = ours(bench, "admitted", "Redis")
+    refused = ours(bench, "refused, from one origin", "Redis", policy={"origin": "10/8000h"}, refused=True)
+    bench.race("A flood, on Redis", [admitted, refused])
+    ratio("refused, against admitted", refused.rates, admitted.rates)
+
+
+def features(bench: Bench) -> None:
+    for kind in ("SQLite", "Redis"):
+        plain = ours(bench, "POST", kind, method="POST")
+        quota = ours(bench, "POST with a quota", kind, policy={"quotas": "daily"}, method="POST")
+        keyed = ours(bench, "POST with an idempotency key", kind, method="POST", idempotent=True)
+        bench.race(f"Quotas and idempotency keys, on {kind}", [plain, quota, keyed])
+
+
+def accounts(bench: Bench) -> None:
+    for kind in ("SQLite", "Redis"):
+        hot, many = ours(bench, "one hot account", kind, 1), ours(bench, "100,000 accounts", kind, 100_000)
+        bench.race(f"Accounts, on {kind}", [hot, many], warm_up=25)
+        ratio("100,000 accounts, against one", many.rates, hot.rates)
+
+
+def routes(bench: Bench) -> None:
+    few, many = (ours(bench, f"{count:,} routes", "Redis", policy={"routes": count}) for count in (5, 1000))
+    unmonitored = ours(bench, "5 routes, no metrics or history", "Redis", env={"BENCH_UNMONITORED": 1})
+    bench.race("Routes and monitoring, on Redis", [few, many, unmonitored])
+    ratio("1,000 routes, against 5", many.rates, few.rates)
+    ratio("with metrics and history, against without", few.rates, unmonitored.rates)
+
+
+def workers(bench: Bench) -> None:
+    for kind in ("SQLite", "Redis"):
+        one, two = (
+            ours(bench, "one worker", kind),
+            ours(bench, "two workers, on any core", kind, env={"workers": 2}),
+        )
+        bench.race(f"Workers, on {kind}", [one, two], warm_up=3)
+        ratio("two workers, against one", two.rates, one.rates)
