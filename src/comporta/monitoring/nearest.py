@@ -1,0 +1,63 @@
+"""A short list, kept by all workers together, of the accounts that were seen near a limit.
+
+It only says whom to look at, so that nobody has to read every account. Their figures are read afresh.
+"""
+
+import heapq
+from dataclasses import replace
+
+from msgspec import Struct, json
+
+from comporta.accounts.registry import encode, new_tag
+from comporta.engine.callers import Caller
+from comporta.operations import ABSENT, SHARED, Change, Get, Put
+from comporta.stores import Store
+
+Sighting = tuple[float, int, Caller]  # the share that is used, the seconds until it resets, and whose
+
+MAX_CANDIDATES = 100
+_RECORD = SHARED + "nearest"
+
+
+class Candidate(Struct, array_like=True):
+    share: float
+    resets_at: int
+    caller: Caller
+
+
+def read_candidates(store: Store) -> tuple[str, dict[str, Candidate]]:
+    """The list, and the tag that a change to it must expect."""
+    (record,) = store.apply(Change([Get(_RECORD)])).seen
+    if not record:
+        return ABSENT, {}
+    return record[0], _fullest(json.decode(record[1], type=dict[str, Candidate]), store.now())
+
+
+def _fullest(candidates: dict[str, Candidate], now: float) -> dict[str, Candidate]:
+    current = ((name, each) for name, each in candidates.items() if each.resets_at > now)
+    return dict(heapq.nlargest(MAX_CANDIDATES, current, key=lambda item: item[1].share))
+
+
+class Shortlist:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._unsent: dict[str, Candidate] = {}
+
+    def add(self, sightings: dict[tuple[str, str], Sighting], now: float) -> None:
+        for name, sighting in heapq.nlargest(MAX_CANDIDATES, sightings.items(), key=lambda item: item[1][0]):
+            share, reset_after, caller = sighting
+            quotas = dict(caller.quotas or {})  # an app's `identify` may have given any mapping
+            caller = replace(caller, account=str(caller.account), scopes=(), quotas=quotas)
+            self._unsent["".join(name)] = Candidate(share, int(now) + reset_after + 1, caller)
+        self._unsent = _fullest(self._unsent, now)
+
+    def send(self, now: float) -> None:
+        """Merge ours into the shared list. If another worker wrote meanwhile, the next flush tries again."""
+        if not self._unsent:
+            return
+        tag, shared = read_candidates(self._store)
+        merged = _fullest(shared | self._unsent, now)
+        expires_at = max(each.resets_at for each in merged.values())
+        change = Change([Put(_RECORD, tag, new_tag(), encode(merged), expires_at)])
+        if merged == shared or self._store.apply(change).applied:
+            self._unsent = {}

@@ -1,0 +1,111 @@
+"""What one worker has seen since its last flush. This is the part that runs in the request's path."""
+
+import threading
+from collections import Counter, defaultdict
+from itertools import islice
+from typing import NamedTuple
+
+from comporta.dialects.causes import CAUSES
+from comporta.engine.admission import Admission
+from comporta.engine.callers import Standing
+from comporta.engine.meters import Meter, Quota
+from comporta.engine.request import Refusal
+from comporta.monitoring.nearest import Sighting
+
+MAX_WAITING_ACCOUNTS = 131_072  # beyond it, an account's own history misses requests; the totals never do
+
+# Set on an Admission, to tell a refusal that overturns it from one that came first.
+_ADMITTED = "counted_as_admitted"
+
+
+class Series(NamedTuple):
+    """The labels of a total. Each comes from the policy or from Comporta, never from a caller."""
+
+    event: str  # admitted, refused, overturned (refused after it was admitted) or shadowed
+    route: str
+    reason: str = ""  # a refusal's cause, or a shadow limit's name
+
+
+def outcome_of(cause: str) -> str:
+    status = CAUSES[cause].status
+    return "limited" if status == 429 else "failed" if status >= 500 else "refused"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._lock = threading.Lock()
+        self._admitted_routes: defaultdict[str, int] = defaultdict(int)
+        self._others: Counter[Series] = Counter()
+        # By subject, in order of arrival. Admissions are apart so that they allocate nothing.
+        self._admitted_accounts: dict[str, int] = {}
+        self._refused_accounts: dict[tuple[str, str], int] = {}
+        self._sightings: dict[tuple[str, str], Sighting] = {}
+
+    def admitted(self, admission: Admission) -> None:
+        setattr(admission, _ADMITTED, True)
+        standing = admission.standing
+        with self._lock:
+            self._admitted_routes[admission.route.name] += 1
+            if standing is not None:
+                accounts, subject = self._admitted_accounts, standing.subject
+                if subject in accounts:
+                    accounts[subject] += 1
+                elif len(accounts) < MAX_WAITING_ACCOUNTS:
+                    accounts[subject] = 1
+                for meter in admission.meters:
+                    if meter.remaining * 2 <= meter.count:
+                        self._sight(standing, meter, meter.remaining)
+
+    def refused(self, admission: Admission, refusal: Refusal) -> None:
+        overturned, standing = getattr(admission, _ADMITTED, False), admission.standing
+        setattr(admission, _ADMITTED, False)
+        series = Series("overturned" if overturned else "refused", admission.route.name, refusal.cause)
+        with self._lock:
+            self._others[series] += 1
+            if standing is not None:
+                accounts, name = self._refused_accounts, (standing.subject, outcome_of(refusal.cause))
+                if name in accounts or len(accounts) < MAX_WAITING_ACCOUNTS:
+                    accounts[name] = accounts.get(name, 0) + 1
+                    if overturned:
+                        admitted = self._admitted_accounts
+                        admitted[standing.subject] = admitted.get(standing.subject, 0) - 1
+                for meter in admission.meters:
+                    self._sight(standing, meter, meter.remaining)
+
+    def shadowed(self, admission: Admission, meter: Meter) -> None:
+        with self._lock:
+            self._others[Series("shadowed", admission.route.name, meter.limit.name)] += 1
+
+    def quota_used(self, standing: Standing, quota: Quota, used: int) -> None:
+        if quota.limit.counts:  # the others were seen when they were admitted
+            with self._lock:
+                self._sight(standing, quota, quota.count - used)
+
+    def _sight(self, standing: Standing, meter: Meter, remaining: int) -> None:
+        limit = meter.limit
+        if remaining * 2 <= limit.capacity and (limit in standing.limits or limit.algorithm == "quota"):
+            share = 1 - remaining / limit.capacity
+            self._sightings[standing.subject, limit.name] = share, meter.reset_after, standing.caller
+
+    def take_totals(self) -> dict[Series, int]:
+        with self._lock:
+            routes, self._admitted_routes = self._admitted_routes, defaultdict(int)
+            others, self._others = self._others, Counter()
+        return {**others, **{Series("admitted", route): count for route, count in routes.items()}}
+
+    def take_accounts(self, most: int) -> dict[tuple[str, str], int]:
+        """Counts by subject and outcome. The longest waiting go first, and the rest go on adding."""
+        with self._lock:
+            refused, admitted = self._refused_accounts, self._admitted_accounts
+            taken = {name: refused.pop(name) for name in list(islice(refused, most // 2))}
+            for subject in list(islice(admitted, most - len(taken))):
+                taken[subject, "admitted"] = admitted.pop(subject)
+        return taken
+
+    def take_sightings(self) -> dict[tuple[str, str], Sighting]:
+        with self._lock:
+            sightings, self._sightings = self._sightings, {}
+        return sightings
