@@ -1,5 +1,6 @@
 """`comporta demo`."""
 
+import secrets
 import signal
 import socket
 import tempfile
@@ -10,6 +11,8 @@ from importlib import import_module
 from pathlib import Path
 
 from comporta import demo as contracts
+from comporta.admin.server import serving_admin
+from comporta.demo.traffic import SampleTraffic
 from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.gateway.background import listen, serving
@@ -30,11 +33,21 @@ def demo(arguments: Namespace) -> None:
         upstream = stack.enter_context(serving(sample_api, listen("127.0.0.1", 0)))
         listener = _listen(arguments.port, 8080)
         url = stack.enter_context(serving(gateway(gate, upstream), listener, **server_options(gate.policy)))
+        token = secrets.token_urlsafe(24)
+        console = stack.enter_context(serving_admin(gate, _listen(arguments.admin_port, 8081), token))
+        if arguments.traffic:
+            stack.enter_context(SampleTraffic(gate, url, arguments.contract).flowing())
+        stopped = _stopped_by_a_signal()
         print(f"A sample API is behind the gateway at {url}, under {policy_file}.")
         print(f"The account acme may make {gate.policy.plans['default'].limits[0][0]}. Try:\n")
         print(f"  curl -i -H 'Authorization: Bearer {secret}' {url}{_FIRST_PATH[arguments.contract]}\n")
-        print("Ctrl-C stops it and forgets the account.", flush=True)
-        _wait_for_a_signal()
+        hint = (
+            "Sample callers are sending requests." if arguments.traffic else "--traffic adds sample callers."
+        )
+        print(f"The console shows the traffic and changes limits. {hint}\n")
+        print(f"  {console}/#token={token}\n")
+        print("Ctrl-C stops it and forgets the accounts.", flush=True)
+        stopped.wait()
 
 
 def _listen(asked: int | None, usual: int) -> socket.socket:
@@ -44,8 +57,8 @@ def _listen(asked: int | None, usual: int) -> socket.socket:
     return listen("127.0.0.1", asked or 0)
 
 
-def _wait_for_a_signal() -> None:
+def _stopped_by_a_signal() -> threading.Event:
     stopped = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopped.set())
-    stopped.wait()
+    return stopped

@@ -1,14 +1,40 @@
 """`comporta serve`."""
 
+import logging
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from comporta.accounts.registry import checked
+from comporta.errors import ComportaError
+from comporta.gate import Gate
 from comporta.gateway import server
+from comporta.gateway.background import listen
 from comporta.policy import values
+
+_log = logging.getLogger("comporta")
 
 
 def serve(arguments: Namespace) -> None:
     upstream = checked("--upstream", values.upstream, arguments.upstream)
+    if arguments.admin_port == arguments.port:
+        raise ComportaError("--admin-port must differ from --port.")
     server.serve(
-        arguments.policy, arguments.store, upstream, arguments.host, arguments.port, arguments.workers
+        arguments.policy,
+        arguments.store,
+        upstream,
+        arguments.host,
+        arguments.port,
+        arguments.workers,
+        partial(_admin, arguments.admin_host, arguments.admin_port) if arguments.admin_port else nullcontext,
     )
+
+
+@contextmanager
+def _admin(host: str, port: int, gate: Gate) -> Iterator[None]:
+    from comporta.admin.server import serving_admin  # a gateway without it need not load it
+
+    with listen(host, port) as listener, serving_admin(gate, listener) as url:
+        _log.info("The console, the admin API and the metrics are at %s/.", url)
+        yield

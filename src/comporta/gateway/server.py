@@ -4,6 +4,8 @@ import json
 import logging.config
 import os
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,13 @@ _LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "handlers": {
+        "stderr": {"class": "logging.StreamHandler", "formatter": "plain"},
+        "bare": {"class": "logging.StreamHandler"},  # for lines that are JSON from end to end
+    },
     "loggers": {
         "comporta": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
+        "comporta.refusals": {"handlers": ["bare"], "level": "INFO", "propagate": False},
         "uvicorn": {"handlers": ["stderr"], "level": "WARNING", "propagate": False},
     },
 }
@@ -50,29 +56,48 @@ def server_options(policy: Policy) -> dict[str, Any]:
     }
 
 
-def serve(policy_file: Path, store: str | None, upstream: str, host: str, port: int, workers: int) -> None:
+def serve(
+    policy_file: Path,
+    store: str | None,
+    upstream: str,
+    host: str,
+    port: int,
+    workers: int,
+    alongside: Callable[[Gate], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """`alongside` is entered with this process's gate for as long as the gateway runs."""
     text = read_policy_file(policy_file)
     policy = Policy.from_toml(text, str(policy_file))
     logging.config.dictConfig(_LOGGING)
+    options = {"host": host, "port": port, "log_config": _LOGGING, **server_options(policy)}
     with Gate(policy, store=store, beside=policy_file.parent) as gate:  # a bad store stops us here, once
         if workers > 1 and not gate.store.shared:
             raise ComportaError(
                 "Each worker would count alone in memory://. Use SQLite or Redis, or one worker."
             )
-    with tempfile.NamedTemporaryFile("w", prefix="comporta-") as settings:
-        json.dump({"file": str(policy_file), "text": text, "store": store, "upstream": upstream}, settings)
-        settings.flush()
-        os.environ[_WORKER_SETTINGS] = settings.name
-        _log.info("Serving on http://%s:%d with %d worker%s.", host, port, workers, "s" * (workers > 1))
+        gate.follow(policy_file, text)
+        if workers > 1:
+            gate.store.close()  # a supervisor holds no connection unless `alongside` uses one
+        with alongside(gate):
+            _log.info("Serving on http://%s:%d with %d worker%s.", host, port, workers, "s" * (workers > 1))
+            if workers == 1:
+                uvicorn.run(gateway(gate, upstream), workers=1, **options)
+            else:
+                settings = {"file": str(policy_file), "text": text, "store": store, "upstream": upstream}
+                _supervise(workers, settings, options)
+
+
+def _supervise(workers: int, settings: dict[str, Any], options: dict[str, Any]) -> None:
+    with tempfile.NamedTemporaryFile("w", prefix="comporta-") as file:
+        json.dump(settings, file)
+        file.flush()
+        os.environ[_WORKER_SETTINGS] = file.name
         uvicorn.run(
             f"{__name__}:start_worker",
             factory=True,
-            host=host,
-            port=port,
             workers=workers,
-            log_config=_LOGGING,
             timeout_worker_healthcheck=30,
-            **server_options(policy),
+            **options,
         )
 
 

@@ -1,0 +1,27 @@
+// Traffic across all workers, and the accounts nearest their limits.
+
+import { get } from "./api.js";
+import { allowanceName, gauge, trafficChart } from "./charts.js";
+import { accountLink, address, badge, card, fill, h, table, tabs } from "./elements.js";
+import { duration } from "./format.js";
+
+export async function overview({ span = "10m" }) {
+  const chart = h("div");
+  const nearest = h("div");
+  const row = ({ account, plan, environment, stored, allowance }) => [
+    [stored ? accountLink(account, { environment }) : h("bdi", {}, account), environment === "sandbox" && badge("sandbox")],
+    plan,
+    allowanceName(allowance),
+    gauge(allowance),
+    duration(allowance.reset_after),
+  ];
+  const refresh = async () => {
+    const [traffic, { accounts }] = await Promise.all([get("traffic", { span }), get("nearest")]);
+    fill(chart, trafficChart(traffic));
+    fill(nearest, table(["Account", "Plan", "Allowance", "Used", "Resets in"], accounts.map(row),
+      "No account has used half of a limit or a quota."));
+  };
+  await refresh();
+  const spans = tabs(["10m", "1h", "24h", "30d"], span, (each) => address("overview", { span: each }));
+  return { title: "Overview", refresh, content: [card("Traffic", spans, chart), card("Nearest their limits", null, nearest)] };
+}

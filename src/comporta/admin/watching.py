@@ -1,0 +1,107 @@
+"""The endpoints that show plans, usage and traffic."""
+
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from comporta.admin import documents as docs
+from comporta.admin.endpoints import Endpoints
+from comporta.engine.callers import Caller, Standing
+from comporta.engine.meters import Bill, Quota
+from comporta.engine.usage import read_days, read_quotas
+from comporta.errors import NotFound
+from comporta.flow import run
+from comporta.gate import Gate
+from comporta.monitoring.history import ACCOUNT_RESOLUTION, SPANS, Resolution, read_history
+from comporta.monitoring.nearest import read_candidates
+
+endpoint = Endpoints()
+
+
+@endpoint("GET /api/plans")
+def list_plans(gate: Gate) -> docs.Plans:
+    """List the policy's plans, and the scopes that its routes ask for."""
+    policy = gate.policy
+    standings = [Standing(policy, Caller("", plan)) for plan in policy.plans]
+    plans = [
+        docs.Plan(
+            each.plan.name,
+            {limit.name: str(limit) for limit in each.limits},
+            {name: str(each.quota(name)) for name in policy.quotas},
+        )
+        for each in standings
+    ]
+    scopes = sorted({route.scope for route in policy.routes.routes if route.scope})
+    return docs.Plans(plans, scopes, policy.sandbox is not None)
+
+
+@endpoint("GET /api/account/usage")
+def read_usage(gate: Gate, query: docs.UsageQuery) -> docs.Usage:
+    """Read what an account has used of its limits and quotas, now and on each day."""
+    standing = _standing(gate, query)
+    today = datetime.fromtimestamp(gate.store.now(), standing.zone).date()
+    days = run(read_days(standing, today - timedelta(days=query.days - 1), today), gate.store)
+    allowances = _allowances(gate, standing)
+    return docs.Usage(standing.caller.account, query.environment, str(standing.zone), allowances, days)
+
+
+@endpoint("GET /api/account/traffic")
+def read_account_traffic(gate: Gate, query: docs.NamedEnvironment) -> docs.Traffic:
+    """Read an account's requests in each minute of the last hour."""
+    return _traffic(gate, ACCOUNT_RESOLUTION, _standing(gate, query).subject)
+
+
+@endpoint("GET /api/traffic")
+def read_traffic(gate: Gate, query: docs.TrafficQuery) -> docs.Traffic:
+    """Read the requests over time, across all workers."""
+    return _traffic(gate, SPANS[query.span])
+
+
+@endpoint("GET /api/nearest")
+def list_nearest(gate: Gate, query: docs.NearestQuery) -> docs.Nearest:
+    """List the accounts that have used half or more of a limit or a quota, fullest first."""
+    gate.monitor.flush()
+    candidates = read_candidates(gate.store)[1].values()
+    found = []
+    for caller in {(each.caller.account, each.caller.sandbox): each.caller for each in candidates}.values():
+        stored = caller.api_key_id is not None
+        with suppress(NotFound):
+            standing = run(gate.standing(caller.account if stored else caller, caller.sandbox), gate.store)
+            fullest = max(_allowances(gate, standing), key=_share)
+            if _share(fullest) >= 0.5:
+                plan = standing.plan.name
+                found.append(docs.NearAccount(caller.account, plan, caller.environment, stored, fullest))
+    found.sort(key=lambda each: (-_share(each.allowance), each.account))
+    return docs.Nearest(found[: query.limit])
+
+
+def _standing(gate: Gate, query: docs.NamedEnvironment) -> Standing:
+    return run(gate.standing(query.name, query.environment == "sandbox"), gate.store)
+
+
+def _share(allowance: docs.Allowance) -> float:
+    return allowance.used / allowance.capacity
+
+
+def _allowances(gate: Gate, standing: Standing) -> list[docs.Allowance]:
+    bill = Bill(gate.store.now(), standing.zone)
+    for limit in standing.limits:
+        bill.add(limit, standing.subject, 1)
+    run(bill.decide(peek=True), gate.store)
+    return [
+        docs.Allowance(
+            name=meter.limit.name,
+            kind="quota" if isinstance(meter, Quota) else "limit",
+            rate=str(meter.limit),
+            capacity=meter.limit.capacity,
+            used=meter.used if isinstance(meter, Quota) else meter.limit.capacity - meter.remaining,
+            reset_after=meter.reset_after,
+        )
+        for meter in [*bill.meters, *run(read_quotas(standing, bill.now), gate.store)]
+    ]
+
+
+def _traffic(gate: Gate, resolution: Resolution, subject: str = "") -> docs.Traffic:
+    gate.monitor.flush()
+    history = read_history(gate.store, resolution, subject)
+    points = [docs.Point(docs.instant_of(at), **counts) for at, counts in history.items()]
+    return docs.Traffic(resolution.seconds, points)
