@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from comporta.asgi.layers import locator_for, own_root_path
 from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
@@ -14,9 +15,14 @@ from comporta.gate import Gate
 
 
 class GateMiddleware:
-    def __init__(self, app: App, *, gate: Gate, identify: Identify | None = None) -> None:
+    def __init__(
+        self, app: App, *, gate: Gate, identify: Identify | None = None, root_path: str | None = None
+    ) -> None:
+        """`root_path` is a prefix that the application strips by itself. FastAPI's and Django's are found."""
         self.app, self.gate = app, gate
         self._identify = identify or gate.identify
+        self._root_path = own_root_path(app) if root_path is None else root_path
+        self._locate = locator_for(app)
         gate.keeper.start()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
@@ -26,9 +32,11 @@ class GateMiddleware:
         if not gate.keeper.running:
             gate.keeper.start()
 
-        path, raw_path, root = scope["path"], scope.get("raw_path"), scope.get("root_path", "")
-        if root and (root := root.rstrip("/")) and path.startswith(root) and path[len(root) :][:1] in "/":
-            path, raw_path = path[len(root) :] or "/", None
+        path, raw_path = scope["path"], scope.get("raw_path")
+        if root := self._root_path or scope.get("root_path", ""):
+            path, root = self._locate(path, root)
+            if path != scope["path"]:
+                raw_path = None
         client, method = scope.get("client"), scope.get("method", "GET").upper()
         request = Request(
             method,
@@ -69,9 +77,22 @@ class GateMiddleware:
             raise
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        heard = False
+
+        async def receive_for_app() -> Message:
+            nonlocal heard
+            heard = True
+            return await receive()
+
         async def send_after_closing(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown."):
                 await asyncio.to_thread(self.gate.close)
             await send(message)
 
-        await self.app(scope, receive, send_after_closing)
+        try:
+            await self.app(scope, receive_for_app, send_after_closing)
+        except ValueError:  # how Django declines a lifespan; the gate still has to settle at shutdown
+            if heard:
+                raise
+            for _ in ("startup", "shutdown"):
+                await send_after_closing({"type": (await receive())["type"] + ".complete"})
