@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from comporta.dialects.writing import Header
@@ -90,7 +89,5 @@ def answer_body(answer: Answer, request: Request, caller_input: CallerInput | No
         caller_input.linger()
 
 
-def start_answer(answer: Answer, start_response: StartResponse, *exc_info: Any) -> None:
-    start_response(
-        f"{answer.status} {_PHRASES.get(answer.status, 'Unknown')}", decoded(answer.headers), *exc_info
-    )
+def start_answer(answer: Answer, start_response: StartResponse) -> None:
+    start_response(f"{answer.status} {_PHRASES.get(answer.status, 'Unknown')}", decoded(answer.headers))

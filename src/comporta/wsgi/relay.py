@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -13,6 +13,7 @@ from comporta.engine.request import Refusal
 from comporta.flow import run
 from comporta.stores import Store
 from comporta.wsgi.environ import CallerInput, answer_body, decoded, encoded, start_answer
+from comporta.wsgi.start import HeldStart
 
 _log = logging.getLogger("comporta")
 
@@ -39,11 +40,8 @@ class _CheckedInput(io.RawIOBase):
         return size
 
 
-class Relay:
+class Relay(HeldStart):
     """The response's iterable. The application is called at once, as frameworks expect."""
-
-    _start: tuple[str, list[tuple[str, str]]] | None = None  # as the application gave it
-    _write: Callable[[bytes], object] | None = None  # once it has gone to the server
 
     def __init__(
         self,
@@ -111,14 +109,6 @@ class Relay:
         finally:
             if close := getattr(chunks, "close", None):
                 close()
-
-    def _start_for_app(
-        self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
-    ) -> Callable[[bytes], None]:
-        if exc_info and self._write:
-            raise exc_info[1]
-        self._start = status, headers
-        return self._write_for_app
 
     def _write_for_app(self, chunk: bytes) -> None:
         if self._record(chunk, last=False) and self._write:

@@ -1,0 +1,64 @@
+"""Adds the limit headers to a response whose body and outcome do not matter to the gate."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from comporta.engine.admission import Admission
+from comporta.engine.request import Refusal
+from comporta.wsgi.environ import answer_body, decoded, encoded, start_answer
+from comporta.wsgi.start import HeldStart
+
+_log = logging.getLogger("comporta")
+
+
+class Passage(HeldStart):
+    def __init__(self, admission: Admission, start_response: StartResponse) -> None:
+        self._admission, self._start_response = admission, start_response
+
+    def run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterable[bytes]:
+        try:
+            chunks = app(environ, self._start_for_app)
+        except Exception:
+            if self._write:
+                raise
+            return self._fail()
+        for name, _ in self._start[1] if self._start else ():
+            if name.lower() == "content-length":  # no stream: the server gets it as it is, for sendfile
+                self._begin()
+                return chunks
+        self._chunks = chunks
+        return self
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._chunks:
+                self._begin()
+                yield chunk
+            self._begin()
+        except Exception:
+            if self._write:
+                raise
+            yield from self._fail()
+
+    def close(self) -> None:
+        if close := getattr(self._chunks, "close", None):
+            close()
+
+    def _write_for_app(self, chunk: bytes) -> None:
+        self._begin()
+        if self._write:
+            self._write(chunk)
+
+    def _begin(self) -> None:
+        if self._start:
+            (status, headers), self._start = self._start, None
+            self._write = self._start_response(
+                status, decoded(self._admission.response_headers(encoded(headers)))
+            )
+
+    def _fail(self) -> Iterator[bytes]:
+        _log.exception("The application failed.")
+        answer = self._admission.refuse(Refusal("application_error"))
+        start_answer(answer, self._start_response)
+        return answer_body(answer, self._admission.request, None)
