@@ -7,7 +7,9 @@ from datetime import datetime
 from typing import Any
 
 from comporta.engine.callers import Identify
+from comporta.engine.calls import Calls, Decision, Limits
 from comporta.errors import AccountExists, StoreUnavailable
+from comporta.flow import Flow, Sleep
 from comporta.gate import Gate
 from comporta.operations import Change, Reply
 from comporta.policy import Policy
@@ -44,6 +46,25 @@ class _SwitchableStore(MemoryStore):
         return super().apply(change)
 
 
+class _CallsWithoutSleep(Calls):
+    """A wait moves the fake clock, since no real sleep would ever bring its turn."""
+
+    clock: FakeClock
+
+    def wait(self, limits: Limits, subject: str, cost: int, timeout: float | None) -> Flow[Decision]:
+        flow, result = super().wait(limits, subject, cost, timeout), None
+        try:
+            while True:
+                command, result = flow.send(result), None
+                if isinstance(command, Sleep):
+                    self.clock.advance(command.seconds)
+                else:
+                    result = yield command
+        except StopIteration as finished:
+            decision: Decision = finished.value
+            return decision
+
+
 class MemoryGate(Gate):
     """A gate with a store of its own in memory and a fake `clock`. It ignores COMPORTA_STORE."""
 
@@ -59,19 +80,27 @@ class MemoryGate(Gate):
         policy = Policy.from_file(policy) if isinstance(policy, str | os.PathLike) else policy
         super().__init__(policy, store=self._switchable, identify=identify)
 
+    def _adopt(self, policy: Policy) -> None:
+        super()._adopt(policy)
+        self._calls = calls = _CallsWithoutSleep(policy, self.store)
+        calls.clock = self.clock
+
     def api_key(
-        self, account: str = "test", *scopes: str, plan: str = "default", sandbox: bool = False
+        self, account: str = "test", *scopes: str, plan: str | None = None, sandbox: bool = False
     ) -> str:
-        """The secret of a new API key. The account is created if need be."""
+        """The secret of a new API key. The account is created, and moved to `plan`, if need be."""
         with suppress(AccountExists):
-            self.accounts.create(account, plan)
+            self.accounts.create(account)
+        if plan is not None:
+            self.accounts.set(account, plan=plan)
         return self.keys.create(account, scopes, sandbox=sandbox).secret
 
     @contextmanager
     def outage(self) -> Iterator[None]:
-        """While it lasts, the store cannot answer."""
+        """While it lasts, the store cannot answer. What it left unsettled is settled as it ends."""
         self._switchable.down = True
         try:
             yield
         finally:
             self._switchable.down = False
+            self.keeper.run_now()
