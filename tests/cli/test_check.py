@@ -1,0 +1,197 @@
+"""`comporta check`."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from comporta.cli import main
+from tests.support.processes import FISCAL, HARDENED, ROOT, SIGNATURES, comporta_command
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    def run(policy, *options):
+        (tmp_path / "comporta.toml").write_text(policy if isinstance(policy, str) else policy.read_text())
+        main(["check", "--policy", str(tmp_path / "comporta.toml"), *options])
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in options else output
+
+    return run
+
+
+@pytest.mark.parametrize("policy", [SIGNATURES, FISCAL, HARDENED], ids=lambda path: path.stem)
+def test_the_contracts_pass_with_no_warning_and_no_store(check, policy, tmp_path):
+    output = check(policy)
+    assert "is valid" in output and "Warning" not in output
+    assert os.listdir(tmp_path) == ["comporta.toml"]
+
+
+def test_every_rule_is_shown(check):
+    fiscal, hardened = check(FISCAL, "--json"), check(HARDENED, "--json")["routes"]
+    assert (fiscal["dialect"], fiscal["timezone"]) == ("ietf-pt-br", "America/Sao_Paulo")
+    assert (fiscal["origin"], fiscal["plans"]["empresarial"]) == ("1200/minute", ["600/minute"])
+    assert fiscal["quotas"]["empresas_dia"] == "50/day"
+    assert fiscal["routes"]["GET /v1/conta/uso"] == ["serves usage", "scope conta:ler"]
+    assert fiscal["routes"]["POST /v1/xml"] == [
+        "quota recusas_envio_dia",
+        "body 200,000,000 bytes",
+        "ZIP 50,000 files",
+        "ZIP 2,000,000,000 bytes expanded",
+        "ZIP 10 times its size",
+    ]
+    assert fiscal["routes"]["POST /v1/icms/consultas"][1:] == ["batch 500 items", "period 240 months"]
+    assert hardened == {
+        "GET /live": ["exempt"],
+        "POST /login": ["public", "attempts 5/minute per origin"],
+        "POST /v1/envelopes": ["scope envelopes:write", "idempotency required"],
+        "GET /v1/envelopes/{id}": ["polling 6/minute per account and path.id"],
+    }
+    costly = check('[routes."POST /x"]\nlimits.x = "9/hour"\ncost = 3\naccount_cost = 2')
+    assert "POST /x  x 9/hour per account; cost 3; account cost 2" in costly
+
+
+@pytest.mark.parametrize(
+    ("policy", "words"),
+    [
+        ('plans.big = "1201/minute"', "one IP address cannot use up the plan big (1201/minute)"),
+        ('plans.big = "100000/hour"', "cannot use up the plan big"),
+        ('plans.big = "21/second"', "cannot use up the plan big"),
+        ('quotas.spare = "5/day"', "no route spends the quota spare"),
+        ('routes."POST /x".max_body = "1TB"', "POST /x allows a body larger than `per_account`"),
+        ('origin.trusted_proxies = ["0.0.0.0/0"]', "any caller can choose its own origin"),
+        ('routes."POST /x".account_cost = 61', "POST /x costs 61, which default (60/minute) never allows"),
+        ('[routes."POST /x"]\nlimits.few = "2/hour"\ncost = 3', "costs 3, which few (2/hour) never allows"),
+    ],
+)
+def test_a_warning(check, policy, words):
+    (warning,) = check(policy, "--json")["warnings"]
+    assert words in warning and f"Warning: {warning}" in check(policy)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        'plans.big = "1200/minute"',
+        'plans.big = "20/second"',
+        'plans.big = "5000/minute"\norigin.shadow = true',
+    ],
+)
+def test_a_plan_that_one_address_can_use_up_gets_no_warning(check, policy):
+    assert check(policy, "--json")["warnings"] == []
+
+
+def test_a_broken_policy_names_the_file_and_the_setting(check):
+    with pytest.raises(SystemExit, match=r"comporta.toml: plans.default.limit: .* is ambiguous"):
+        check('plans.default.limit = "1.200/minute"')
+
+
+APPS = {
+    "fastapi": """
+from fastapi import APIRouter, FastAPI, WebSocket
+api, outer, inner, mounted = FastAPI(), APIRouter(), APIRouter(), FastAPI()
+inner.get("/items/{item:int}")(lambda: None)
+inner.websocket("/socket")(lambda: None)
+mounted.get("/{name:path}")(lambda: None)
+outer.include_router(inner)
+api.include_router(outer, prefix="/v1")
+api.mount("/files", mounted)
+app = asgi.GateMiddleware(api, gate=gate)
+""",
+    "starlette": """
+from starlette.applications import Starlette
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.routing import Mount, Route, WebSocketRoute
+from starlette.staticfiles import StaticFiles
+nested = [Route("/items/{item:int}", lambda _: None), WebSocketRoute("/socket", lambda _: None)]
+routes = [Mount("/v1", routes=nested), Mount("/files", StaticFiles(directory="."))]
+app = GZipMiddleware(asgi.GateMiddleware(Starlette(routes=routes), gate=gate))
+""",
+    "litestar": """
+from litestar import Litestar, Router, WebSocket, get, websocket
+from litestar.static_files import create_static_files_router
+@get("/items/{item:int}")
+async def item() -> None: ...
+@websocket("/socket")
+async def talk(socket: WebSocket) -> None: ...
+routers = [Router("/v1", route_handlers=[item, talk]), create_static_files_router("/files", ["."])]
+app = asgi.GateMiddleware(Litestar(routers), gate=gate)
+""",
+    "flask": """
+from flask import Blueprint, Flask
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.middleware.proxy_fix import ProxyFix
+def make():
+    app, files, v1 = Flask("app"), Flask("files"), Blueprint("v1", "app", url_prefix="/v1")
+    v1.add_url_rule("/items/<int(min=1):item>", "item")
+    v1.add_url_rule("/socket", "socket")
+    app.register_blueprint(v1)
+    files.add_url_rule("/<path:name>", "file")
+    app.wsgi_app = wsgi.GateMiddleware(DispatcherMiddleware(app.wsgi_app, {"/files": files}), gate=gate)
+    return ProxyFix(app)
+""",
+    "django": """
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+from django.urls import include, path, re_path
+from django.views import View
+settings.configure(ROOT_URLCONF=__name__)
+class Item(View):
+    def get(self, request): ...
+nested = [path("items/<int:item>", Item.as_view()), re_path(r"^socket(?:\\.json)?$", Item.as_view())]
+urlpatterns = [re_path(r"^v1/", include(nested)), re_path(r"^files/(?P<name>.+)$", Item.as_view())]
+app = wsgi.GateMiddleware(get_wsgi_application(), gate=gate)
+""",
+}
+PREAMBLE = "from comporta import Gate, asgi, wsgi\ngate = Gate.from_file()\nprint('starting')\n"
+MATCHED = ["GET /v1/items/{id}", "GET /v1/items/7", "GET /v1/socket", "GET /files/a/{b}.zip", "/v1/*"]
+UNMATCHED = ["POST /v1/items/{id}", "GET /v1/itens/{id}", "GET /v1/items/all", "GET /v1/items", "/v2/*"]
+
+
+def check_app(directory, source, routes, target="app:app", *options):
+    (directory / "app.py").write_text(PREAMBLE + source)
+    policy = 'usage.path = "/usage"\n' + "".join(f'[routes."{route}"]\npublic = true\n' for route in routes)
+    (directory / "comporta.toml").write_text(policy)
+    return comporta_command("check", "--app", target, *options, cwd=directory, check=False)
+
+
+@pytest.mark.parametrize("framework", APPS)
+def test_rules_that_match_no_route_of_the_app_are_listed(framework, tmp_path):
+    target = "app:make()" if framework == "flask" else "app:app"
+    done = check_app(tmp_path, APPS[framework], MATCHED + UNMATCHED, target, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["unmatched"] == UNMATCHED
+    assert report["warnings"][0].endswith("matches no route of the application. That path takes GET.")
+    assert len(report["warnings"]) == len(UNMATCHED)
+    assert not (tmp_path / "comporta.db").exists()
+
+
+def test_a_public_path_that_the_app_spells_another_way_is_pointed_out(tmp_path):
+    source = "from flask import Flask\napp = Flask('app')\napp.add_url_rule('/health/', 'health')"
+    assert "the application's /health/ gets 400" in check_app(tmp_path, source, ["GET /health"]).stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "words"),
+    [
+        ("", "missing:app", "No module named 'missing'"),
+        ("", "app:absent", "no attribute 'absent'"),
+        ("1 / 0", "app:app", "ZeroDivisionError"),
+        ("app = lambda *call: None", "app:app", "found no FastAPI, Starlette, Litestar, Flask or Django"),
+    ],
+)
+def test_an_app_that_cannot_be_read_is_an_error_with_no_traceback(tmp_path, source, target, words):
+    done = check_app(tmp_path, source, [], target)
+    assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("example", "app"), [("fastapi", "app"), ("flask", "app"), ("django", "application")]
+)
+def test_the_examples_match_their_policies(example, app, tmp_path):
+    directory = shutil.copytree(ROOT / "examples" / example, tmp_path / "example")
+    env = {**os.environ, "SECRET_KEY": "for a test"}
+    output = comporta_command("check", "--app", f"app:{app}", cwd=directory, env=env).stdout
+    assert "Every rule matches a route" in output and "Warning" not in output

@@ -1,0 +1,164 @@
+"""`comporta explain`."""
+
+import json
+
+import pytest
+
+from comporta import Gate
+from comporta.cli import main
+
+POLICY = """
+[plans.pro]
+limit = "600/minute"
+limits.daily = { limit = { live = "9000/day", sandbox = "7/day" } }
+quotas.reports = "500/day"
+[sandbox]
+divide_by = 10
+[quotas]
+reports = "50/day"
+rejections = { limit = "20/day", counts = ["bad_file"] }
+[routes."GET /live"]
+exempt = true
+[routes."POST /login"]
+public = true
+limits.attempts = "50/minute"
+[routes."POST /v1/reports/{id}"]
+scope = "write"
+quotas = ["reports", "rejections"]
+cost = 2
+limits.each = { limit = "30/hour", per = ["account", "path.id"] }
+idempotency = "required"
+max_body = { live = "4MB", sandbox = "1MB" }
+zip = { max_files = 9 }
+"""
+REPORT = "POST /v1/reports/7"
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "comporta.toml").write_text(POLICY)
+    return tmp_path / "comporta.toml"
+
+
+@pytest.fixture
+def accounts(file):
+    with Gate.from_file(file, reload=False) as gate:
+        gate.accounts.create("acme")
+        yield gate.accounts
+
+
+@pytest.fixture
+def explain(file, accounts, capsys):
+    def run(*words, account="acme"):
+        main(["explain", "--policy", str(file), account, *words])
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in words else output
+
+    return run
+
+
+@pytest.fixture
+def rules(explain):
+    """By name, or by kind where there is none: the rule, and whatever says where it comes from."""
+
+    def run(*words):
+        return {
+            rule["name"] or rule["kind"]: tuple(filter(None, list(rule.values())[2:]))
+            for rule in explain(*words, "--json")["rules"]
+        }
+
+    return run
+
+
+def test_every_rule_in_the_order_of_checks(rules):
+    assert list(rules(REPORT).items()) == [
+        ("origin", ("1200/minute per address", "default")),
+        ("access", ("needs an API key", "default")),
+        ("write", ("must be on the API key", "policy")),
+        ("default", ("60/minute per account", "default")),
+        ("each", ("30/hour per account and path.id, cost 2", "policy")),
+        ("idempotency", ("idempotency key required", "policy")),
+        ("reports", ("50/day, cost 2", "policy")),
+        ("rejections", ("20/day, counting bad_file", "policy")),
+        ("max_body", ("body 4,000,000 bytes", "policy")),
+        ("zip.max_files", ("ZIP 9 files", "policy")),
+        ("zip.max_expanded", ("ZIP 2,000,000,000 bytes expanded", "default")),
+    ]
+
+
+def test_a_plan_and_then_an_override(rules, accounts):
+    accounts.set("acme", plan="pro")
+    found = rules(REPORT)
+    assert found["default"] == ("600/minute per account", "plan", "pro")
+    assert found["reports"] == ("500/day, cost 2", "plan", "pro")
+    accounts.set("acme", limit="90/minute", quotas={"reports": "70/month"}, overrides_end_at=4102444800)
+    found, until = rules(REPORT), "until 2100-01-01T00:00:00+00:00"
+    assert found["default"] == ("90/minute per account", "override", until)
+    assert found["reports"] == ("70/month, cost 2", "override", until)
+    assert found["daily"] == ("9000/day per account", "plan", "pro")
+
+
+def test_the_sandbox_divides_or_states_its_numbers(rules, accounts):
+    accounts.set("acme", plan="pro", limit="95/minute")
+    found = rules(REPORT, "--sandbox")
+    assert found["default"] == ("9/minute per account", "override", "95 divided by 10 for the sandbox")
+    assert found["daily"] == ("7/day per account", "plan", "pro", "stated for the sandbox")
+    assert found["reports"] == ("50/day, cost 2", "plan", "pro", "500 divided by 10 for the sandbox")
+    assert found["max_body"] == ("body 1,000,000 bytes", "policy", "stated for the sandbox")
+    assert found["origin"] == ("1200/minute per address", "default")
+
+
+def test_public_exempt_and_unlisted_paths(rules, explain):
+    assert rules("POST /login", "--sandbox") == {
+        "origin": ("1200/minute per address", "default"),
+        "access": ("public", "policy"),
+        "attempts": ("50/minute per origin", "policy"),
+    }
+    assert rules("HEAD /live") == {"access": ("exempt from every check", "policy")}
+    assert list(rules("GET /other")) == ["origin", "access", "default"]
+    assert explain("GET /other", "--json")["route"] is None
+
+
+@pytest.mark.parametrize(
+    "line", ["post /V1//reports/7/?x=1", "POST /v1/%72eports/7", "POST /v1/reports/{id}"]
+)
+def test_any_spelling_finds_the_route(explain, line):
+    assert explain(line, "--json")["route"] == "POST /v1/reports/{id}"
+
+
+def test_the_table_and_its_notes(explain, accounts, file):
+    accounts.set("acme", plan="pro", suspended=True)
+    file.write_text('plans.default = "30/minute"\nsandbox.divide_by = 10')
+    assert explain("GET /x", "--sandbox").splitlines() == [
+        "acme: plan default, sandbox, UTC",
+        "GET /x matches no route of the policy.",
+        "",
+        "KIND    NAME     RULE                     FROM",
+        "origin  origin   1200/minute per address  default",
+        "access  -        needs an API key         default",
+        "limit   default  3/minute per account     plan default, 30 divided by 10 for the sandbox",
+        "",
+        "The account is suspended, so this request gets 403.",
+        "",
+        "The account's plan pro is gone from the policy, so it has the default plan.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "account", "message"),
+    [
+        (["/v1/reports"], "acme", "a method and a path"),
+        (["GET reports"], "acme", "a method and a path"),
+        (["POST /LOGIN"], "acme", "gets 400"),
+        ([REPORT], "nobody", "There is no account 'nobody'"),
+    ],
+)
+def test_bad_input_says_what_is_wrong(explain, words, account, message):
+    with pytest.raises(SystemExit, match=message):
+        explain(*words, account=account)
+
+
+def test_the_sandbox_needs_its_table(explain, file):
+    file.write_text("")
+    with pytest.raises(SystemExit, match="no \\[sandbox\\] table"):
+        explain(REPORT, "--sandbox")
