@@ -1,0 +1,189 @@
+"""The OpenAPI document is valid, keeps what was declared, and describes the answers that callers get."""
+
+from copy import deepcopy
+from typing import Annotated
+
+import jsonschema
+import pytest
+from fastapi import APIRouter, FastAPI, Header, Security
+from fastapi.security import APIKeyCookie, HTTPBearer
+from fastapi.testclient import TestClient
+from openapi_spec_validator import validate
+
+from comporta import Policy, openapi
+from comporta.asgi import GateMiddleware
+from comporta.dialects.writing import DIALECTS
+from comporta.testing import MemoryGate
+
+POLICY = """
+[usage]
+path = "/v1/usage"
+[quotas.reports]
+limit = "1/day"
+[errors.daily_quota]
+code = "NO_MORE_REPORTS"
+[routes."GET /openapi.json"]
+public = true
+[routes."GET /live"]
+exempt = true
+[routes."POST /login"]
+public = true
+[routes."POST /v1/reports/{name}"]
+scope = "write"
+quotas = ["reports"]
+idempotency = "required"
+max_body = 100
+batch = { field = "items", max_items = 2 }
+period = { from = "from", to = "to", max_months = 1 }
+"""
+REPORTS = "/v1/reports/{kind}"
+
+
+def make_api():
+    api, router = FastAPI(), APIRouter(prefix="/v1")
+    api.get("/live")(lambda: None)
+    api.post("/login")(lambda: None)
+    router.get("/items")(lambda: None)
+
+    @router.post("/reports/{kind}", responses={429: {"description": "The printer is busy."}})
+    def report(kind: int, body: dict):
+        return kind
+
+    api.include_router(router)
+    return api
+
+
+def described(api, policy=POLICY, **options):
+    document = openapi.describe(api.openapi(), Policy.from_toml(policy), **options)
+    validate(document)
+    return document
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_real_answers_fit_the_document(dialect):
+    api, gate = make_api(), MemoryGate(Policy.from_toml(f'dialect = "{dialect}"\n{POLICY}'))
+    openapi.install(api, gate)
+    client = TestClient(GateMiddleware(api, gate=gate))
+    document = client.get("/openapi.json").json()
+    validate(document)
+    client.headers["x-api-key"] = gate.api_key("acme", "write")
+
+    def post(idempotency_key, body=None, kind=1, **headers):
+        headers |= {"idempotency-key": idempotency_key} if idempotency_key else {}
+        return client.post(f"/v1/reports/{kind}", json={"items": []} | (body or {}), headers=headers)
+
+    answers = [
+        post("a", **{"x-api-key": "wrong"}),
+        post("a", **{"x-api-key": gate.api_key("acme")}),
+        post(None),
+        post("a", {"items": [1, 2, 3]}),
+        post("a", {"padding": "x" * 100}),
+        post("a", **{"content-encoding": "gzip"}),
+        post("a", {"from": "2030-01", "to": "2030-02"}),
+        post("b", kind="text"),
+        post("a"),
+        post("a"),
+        post("a", {"other": 1}),
+        post("c"),
+    ]
+    with gate.outage():
+        answers.append(post("c"))
+    statuses = [401, 403, 400, 413, 413, 415, 422, 422, 200, 200, 422, 429, 503]
+    assert [each.status_code for each in answers] == statuses
+
+    checks = [(document["paths"][REPORTS]["post"], each) for each in answers]
+    for operation, answer in [*checks, (document["paths"]["/v1/usage"]["get"], client.get("/v1/usage"))]:
+        declared = operation["responses"][str(answer.status_code)]
+        schema = declared["content"][answer.headers["content-type"]]["schema"]
+        jsonschema.validate(answer.json(), schema | {"components": document["components"]})
+        sent = set(answer.headers) - {"content-type", "content-length", "cache-control"}
+        assert sent <= {name.lower() for name in declared["headers"]}
+
+
+def test_each_operation_gets_only_what_applies_to_it():
+    api = make_api()
+    paths = described(api)["paths"]
+    assert paths["/live"] == api.openapi()["paths"]["/live"]
+    login, items, report = paths["/login"]["post"], paths["/v1/items"]["get"], paths[REPORTS]["post"]
+    assert (set(login["responses"]), login.get("security"), login.get("parameters")) == (
+        {"200", "429", "503"},
+        None,
+        None,
+    )
+    assert set(items["responses"]) == {"200", "401", "403", "429", "503"}
+    assert set(items["responses"]["200"]["headers"]) == {"RateLimit", "RateLimit-Policy"}
+    assert items["security"] == [{"ComportaBearer": []}, {"ComportaApiKey": []}]
+    assert report["security"] == [{"ComportaBearer": ["write"]}, {"ComportaApiKey": ["write"]}]
+    assert [(each["name"], each["required"]) for each in report["parameters"]] == [
+        ("kind", True),
+        ("Idempotency-Key", True),
+    ]
+
+
+def test_what_the_application_declared_is_kept():
+    api = make_api()
+    api.get("/bearer", dependencies=[Security(HTTPBearer())])(lambda: None)
+    api.get("/cookie", dependencies=[Security(APIKeyCookie(name="session"))])(lambda: None)
+
+    @api.post("/own", responses={"4XX": {"model": int}, 200: {"headers": {"ratelimit": {"schema": {}}}}})
+    def own(idempotency_key: Annotated[str | None, Header(description="Ours.")] = None): ...
+
+    before = deepcopy(api.openapi())
+    paths = described(api, POLICY + '[routes."POST /own"]\nidempotency = "required"')["paths"]
+    assert api.openapi() == before
+    assert paths["/bearer"]["get"]["security"] == [{"HTTPBearer": []}]
+    assert paths["/cookie"]["get"]["security"] == [{"APIKeyCookie": [], "ComportaApiKey": []}]
+    busy = paths[REPORTS]["post"]["responses"]["429"]["description"]
+    assert busy.startswith("The printer is busy.") and "`NO_MORE_REPORTS`" in busy
+    operation = paths["/own"]["post"]
+    assert [(each["description"], each["required"]) for each in operation["parameters"]] == [("Ours.", True)]
+    assert "RateLimit" not in operation["responses"]["200"]["headers"]
+    assert set(operation["responses"]["403"]["content"]) == {"application/json", "application/problem+json"}
+
+
+def test_an_application_with_its_own_accounts_declares_its_own_security():
+    api = make_api()
+    openapi.install(api, MemoryGate(Policy.from_toml(POLICY), identify=lambda headers: "acme"))
+    document = api.openapi()
+    validate(document)
+    assert "securitySchemes" not in document["components"]
+    assert "security" not in document["paths"]["/v1/items"]["get"]
+
+
+def test_the_document_follows_a_reload_and_does_not_grow():
+    api, gate = make_api(), MemoryGate()
+    openapi.install(api, gate)
+    assert api.openapi() == api.openapi() and "security" in api.openapi()["paths"]["/login"]["post"]
+    gate.reload(Policy.from_toml(POLICY))
+    assert "security" not in api.openapi()["paths"]["/login"]["post"]
+
+
+def test_a_mounted_application_is_described_by_the_rules_under_its_prefix():
+    api = FastAPI()
+    api.post("/reports/{kind}")(lambda kind: None)
+    api.post("/login")(lambda: None)
+    paths = described(api, prefix="/v1")["paths"]
+    assert set(paths) == {"/reports/{kind}", "/login", "/usage"}
+    assert paths["/reports/{kind}"]["post"]["security"][0] == {"ComportaBearer": ["write"]}
+    assert "security" in paths["/login"]["post"]  # the public one is /login, and this is /v1/login
+
+
+def test_a_version_3_0_document_with_shared_responses_stays_valid():
+    shared = {"$ref": "#/components/responses/Busy"}
+    operation = {"responses": {"429": shared}, "parameters": [{"$ref": "#/components/parameters/Own"}]}
+    document = {
+        "openapi": "3.0.3",
+        "info": {"title": "Reports", "version": "1"},
+        "paths": {"/v1/reports/all": {"post": operation}},
+        "components": {
+            "responses": {"Busy": {"description": "Busy."}},
+            "parameters": {"Own": {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}},
+        },
+    }
+    result = openapi.describe(document, Policy.from_toml(POLICY))
+    validate(result)
+    operation = result["paths"]["/v1/reports/all"]["post"]
+    assert operation["security"] == [{"ComportaBearer": []}, {"ComportaApiKey": []}]
+    assert len(operation["parameters"]) == 1
+    assert operation["responses"]["429"]["description"].startswith("Busy.\n\n- `rate_limit_exceeded`")
+    assert result["components"]["responses"] == document["components"]["responses"]
