@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -34,27 +34,33 @@ class Figures(Protocol):
     label: bytes
     count: int
     window: int
-    remaining: int
     reset_after: int
 
 
-def ietf_headers(allowances: Sequence[Figures]) -> list[Header]:
-    policies, states = [], []
-    for each in allowances:
-        policies.append(b'"%b";q=%d;w=%d' % (each.label, each.count, each.window))
-        states.append(b'"%b";r=%d;t=%d' % (each.label, each.remaining, each.reset_after))
-    return [(b"ratelimit-policy", b", ".join(policies)), (b"ratelimit", b", ".join(states))]
+HeaderWriter = Callable[[tuple[int, ...]], list[Header]]
+"""Given what remains of each allowance. All else is written beforehand, and serves many requests."""
 
 
-def x_ratelimit_headers(allowances: Sequence[Figures]) -> list[Header]:
-    shown = allowances[0]
-    if shown.label != b"default":  # there is no account, and room for one limit: show the tightest
-        shown = min(allowances, key=lambda each: (each.remaining, -each.reset_after))
-    return [
-        (b"x-ratelimit-limit", b"%d" % shown.count),
-        (b"x-ratelimit-remaining", b"%d" % shown.remaining),
-        (b"x-ratelimit-reset", b"%d" % shown.reset_after),
-    ]
+def ietf_headers(allowances: Sequence[Figures]) -> HeaderWriter:
+    policy = b", ".join([b'"%b";q=%d;w=%d' % (each.label, each.count, each.window) for each in allowances])
+    state = b", ".join([b'"%b";r=%%d;t=%d' % (each.label, each.reset_after) for each in allowances])
+    return lambda remaining: [(b"ratelimit-policy", policy), (b"ratelimit", state % remaining)]
+
+
+def x_ratelimit_headers(allowances: Sequence[Figures]) -> HeaderWriter:
+    def write(remaining: tuple[int, ...]) -> list[Header]:
+        shown = 0
+        if allowances[0].label != b"default":  # there is no account, and room for one limit: the tightest
+            shown = min(
+                range(len(remaining)), key=lambda each: (remaining[each], -allowances[each].reset_after)
+            )
+        return [
+            (b"x-ratelimit-limit", b"%d" % allowances[shown].count),
+            (b"x-ratelimit-remaining", b"%d" % remaining[shown]),
+            (b"x-ratelimit-reset", b"%d" % allowances[shown].reset_after),
+        ]
+
+    return write
 
 
 class Dialect:

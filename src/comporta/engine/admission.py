@@ -47,6 +47,9 @@ class RequestInfo:
 class Admission:
     standing: Standing | None = None
     meters: Sequence[Meter] = ()  # those that the headers show
+    # Set by a tariff, whose meters are shared and hold no one request's figures.
+    remaining: tuple[int, ...] | None = None
+    limit_headers: list[Header] | None = None
     idempotency_key: bytes | None = None  # as it was sent
     answer: Answer | None = None  # if set, the application is not called
     exchange: Exchange | None = None  # if set, the body or the outcome matters
@@ -74,6 +77,10 @@ class Admission:
             request.method, request.path, query, headers, self.path_parameters, self.origin.address, caller
         )
 
+    def left(self) -> tuple[int, ...]:
+        """What remains on each of the `meters`."""
+        return self.remaining or tuple([meter.remaining for meter in self.meters])
+
     def judge_origin(self, meter: Meter, now: float) -> None:
         self.meters = [meter]
         if meter.fits:
@@ -89,12 +96,18 @@ class Admission:
     def response_headers(self, given: Iterable[Header]) -> list[Header]:
         """The application's headers with ours, which replace any of the same name."""
         dialect = self.policy.dialect
-        ours = dialect.limit_headers(self.meters) if self.meters else []
+        ours = self.limit_headers
+        if ours is None:
+            ours = dialect.limit_headers(self.meters)(self.left()) if self.meters else []
         dropped = dialect.replaced_headers if ours else (b"comporta-outcome",)
         if self.idempotency_key is not None:
-            ours.append((b"idempotency-key", self.idempotency_key))
+            ours = [*ours, (b"idempotency-key", self.idempotency_key)]
             dropped += (b"idempotency-key",)
-        headers = [header for header in given if header[0].lower() not in dropped] + ours
+        headers = []
+        for header in given:
+            if header[0].lower() not in dropped:
+                headers.append(header)
+        headers += ours
         if self.policy.cors is not None:
             headers += cors.response_headers(self.policy, self.request, headers)
         return headers
@@ -115,5 +128,5 @@ class Admission:
         if status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         if cause == "store_unavailable":
-            self.meters = ()
+            self.meters, self.remaining, self.limit_headers = (), None, None
         return self.respond(status, headers, dialect.error_body(cause, tuple(refusal.figures.items())))

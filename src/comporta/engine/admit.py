@@ -12,6 +12,7 @@ from comporta.engine.charges import Charges
 from comporta.engine.exchange import Exchange
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import Bill
+from comporta.engine.ordinary import OrdinaryRequests
 from comporta.engine.origins import Origins
 from comporta.engine.request import Refusal, Request
 from comporta.engine.settlement import Leases, Settlement
@@ -40,67 +41,60 @@ class Engine:
         served: Mapping[str, Responder],
     ) -> None:
         self.policy, self.now = policy, store.now
-        self._store, self._leases, self._spool, self._hooks, self._served = (
-            store,
-            leases,
-            spool,
-            hooks,
-            served,
-        )
+        self._store, self._leases, self._spool = store, leases, spool
+        self._hooks, self._served = hooks, served
         self._origins, self._callers = Origins(policy.origin), Callers(policy)
+        self._ordinary = OrdinaryRequests(policy)
         self._outage_logged_at = -1e9
 
     def admit(self, request: Request, identify: Identify | None) -> Flow[Admission]:
-        policy, origin, match = self.policy, self._origins.of(request), self._match(request)
+        policy, origin = self.policy, self._origins.of(request)
+        if request.method == "POST" or request.mounted_at:
+            match = self._match_with_care(request)
+        else:
+            match = policy.routes.match(request.method, request.path, request.raw_path)
         route, arguments = match or (policy.routes.fallback, [])
         admission = Admission(policy, self._hooks, request, origin, route, arguments)
-        preflight = request.method == "OPTIONS" and request.is_preflight
         try:
             if not route.exempt:
                 if not self._store.ready:
                     yield PING
                 now = self.now()
-                if origin.denied or origin.spent:
-                    self._screen(admission, now)
 
                 # 1. The origin. Where no API key has to be looked up, it travels with step 3.
+                if origin.denied or origin.spent:
+                    self._screen(admission, now)
                 standing = None if route.public or identify else self._callers.recall(request, now)
+                preflight = request.method == "OPTIONS" and request.is_preflight
                 uncounted = not origin.unlimited
-                if (
-                    (standing is None and not route.public)
-                    or not match
-                    or preflight
-                    or policy.origin.limit.shadow
-                ):
+                if not (standing or route.public) or not match or preflight or policy.origin.limit.shadow:
                     yield from self._count_origin(admission, now)
                     uncounted = False
-                if not match:
-                    raise Refusal("ambiguous_path")
-                if preflight:
-                    if headers := cors.preflight_headers(policy, request):
-                        admission.answer = admission.respond(204, headers)
-                    return admission
+                    if not match:
+                        raise Refusal("ambiguous_path")
+                    if preflight:
+                        if headers := cors.preflight_headers(policy, request):
+                            admission.answer = admission.respond(204, headers)
+                        return admission
 
                 while True:
                     # 2. Authentication.
                     if standing is None and not route.public:
                         standing = yield from self._callers.authenticate(request, identify, now)
-                    admission.standing = standing
+                    admission.standing, reply = standing, None
+
                     # 3 and 4. Request limits, idempotency and quotas, as one decision.
+                    if standing and (ordinary := self._ordinary.terms(admission, standing, now)):
+                        reply = yield ordinary.change(origin.subject if uncounted else None, standing)
+                        if ordinary.admits(admission, standing, reply):
+                            break
                     charges = Charges(admission, self._leases)
-                    if (yield from charges.take(now, uncounted)):
+                    if (yield from charges.take(now, uncounted, reply)):
+                        # 5. The body, the application and settling.
+                        yield from self._open_exchange(admission, charges)
                         break
                     standing, uncounted = None, False  # the account has changed since it was read
 
-                # 5. The body, the application and settling are the exchange's.
-                if charges.leased or charges.claim or route.body:
-                    settlement = Settlement(admission, self._leases, charges.leased, charges.claim, self.now)
-                    admission.exchange = Exchange(admission, settlement, charges, self._spool)
-                    if charges.refusal:
-                        admission.answer = yield from admission.exchange.interrupt(charges.refusal)
-                        return admission
-                elif charges.refusal:
-                    raise charges.refusal
                 for hook in self._hooks.admitted:
                     hook(admission)
             if route.serves:
@@ -114,7 +108,7 @@ class Engine:
             admission.answer = admission.refuse(Refusal("store_unavailable"))
         return admission
 
-    def _match(self, request: Request) -> Match | None:
+    def _match_with_care(self, request: Request) -> Match | None:
         routes, headers = self.policy.routes, request.headers
         also = ""
         if request.method == "POST":  # many frameworks let a POST stand for another method
@@ -142,6 +136,16 @@ class Engine:
             meter = bill.add(self.policy.origin.limit, admission.origin.subject, 1)
             yield from bill.decide()
             admission.judge_origin(meter, now)
+
+    def _open_exchange(self, admission: Admission, charges: Charges) -> Flow[None]:
+        if charges.leased or charges.claim or admission.route.body:
+            settlement = Settlement(admission, self._leases, charges.leased, charges.claim, self.now)
+            if charges.refusal:
+                yield from settlement.not_run(self.policy.dialect.codes_of(charges.refusal.cause))
+            else:
+                admission.exchange = Exchange(admission, settlement, charges, self._spool)
+        if charges.refusal:
+            raise charges.refusal
 
     def _log_outage(self, error: StoreUnavailable) -> None:
         if time.monotonic() - self._outage_logged_at > _LOG_OUTAGE_AFTER:

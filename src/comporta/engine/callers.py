@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import tzinfo
 from functools import lru_cache
-from hashlib import sha256
+from hashlib import blake2s
 from math import inf
 from types import MappingProxyType
 
@@ -128,7 +128,7 @@ class Callers:
         self._cache: BoundedCache[bytes, Standing] = BoundedCache(MAX_CACHED_API_KEYS)
 
     def recall(self, request: Request, now: float) -> Standing | None:
-        standing = self._cache.get(sha256(request.secret or b"").digest())
+        standing = self._cache.get(blake2s(request.secret or b"").digest())  # the quickest sound hash
         return standing if standing is not None and now < standing.until else None
 
     def authenticate(self, request: Request, identify: Identify | None, now: float) -> Flow[Standing]:
@@ -148,7 +148,7 @@ class Callers:
         return standing
 
     def _look_up(self, secret: bytes, now: float) -> Flow[Standing | None]:
-        digest, key_id = sha256(secret).digest(), records.id_of(secret)
+        digest, key_id = blake2s(secret).digest(), records.id_of(secret)
         self._cache.pop(digest, None)
         pointer = secret and (yield Change([Get(records.pointer_name(key_id))])).seen[0]
         if not pointer:
@@ -163,7 +163,10 @@ class Callers:
         if not account or not record:
             return None
         api_key = _decode_api_key(record[1])
-        if not hmac.compare_digest(api_key.digest, digest.hex()) or api_key.state(now) != "active":
+        if (
+            not hmac.compare_digest(api_key.digest, records.digest_of(secret))
+            or api_key.state(now) != "active"
+        ):
             return None
         standing = standing_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
         standing.guard = Advance(revision_name, ceiling=revision)

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil, inf
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from comporta.bounded import BoundedCache
 from comporta.engine.meters import Bill
 from comporta.engine.subjects import digest_of
+from comporta.engine.tariffs import Tariff
 from comporta.engine.usage import clearing
 from comporta.flow import Flow, Sleep
-from comporta.operations import Change, partition_of
+from comporta.operations import Change, Reply, partition_of
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit
 from comporta.stores.base import PING, Store
@@ -24,7 +26,7 @@ Limits = str | Sequence[str]
 """Names under the policy's `[limits]`, or limits spelt out such as "5/minute"."""
 
 
-class Decision(NamedTuple):
+class Decision(Struct, frozen=True, gc=False):
     """True if allowed. With several limits, the figures are those of the tightest."""
 
     allowed: bool
@@ -39,14 +41,52 @@ class Decision(NamedTuple):
 
 @lru_cache(maxsize=32_768)
 def _subject(text: str) -> str:
-    digest = digest_of(text)
+    digest = digest_of(str(text))
     return f"{partition_of(digest)}call:{digest}:"
+
+
+def _checked(cost: int, limit: Limit) -> int:
+    if type(cost) is not int or not 0 < cost <= limit.capacity:
+        raise ValueError(f"A cost of {cost!r} can never fit: {limit} takes from 1 to {limit.capacity}.")
+    return cost
+
+
+def change_by(tariff: Tariff, subject: str) -> Change:
+    return Change(tariff.charge(_subject(subject), []))
+
+
+def decision_by(tariff: Tariff, reply: Reply) -> Decision | None:
+    """None if it did not pass. Nothing was spent then, and `Calls.take` works out the wait."""
+    if not reply.applied:
+        return None
+    if len(reply.seen) == 1:
+        meter, remaining = tariff.meters[0], tariff.room[0] - reply.seen[0]
+    else:
+        figures = tariff.remaining(reply.seen)
+        remaining = min(figures)
+        meter = tariff.meters[figures.index(remaining)]
+    return Decision(True, meter.count, remaining, meter.reset_after, 0)
 
 
 class Calls:
     def __init__(self, policy: Policy, store: Store) -> None:
         self._policy, self._store = policy, store
         self._resolved: BoundedCache[str | tuple[str, ...], list[Limit]] = BoundedCache(1024)
+        self._tariffs: BoundedCache[tuple[object, int, int], Tariff | None] = BoundedCache(256)
+
+    def tariff(self, limits: Limits, cost: int) -> Tariff | None:
+        """None unless these are fixed windows, and the store's time is known."""
+        now = self._store.now()
+        kind = limits if type(limits) is str else tuple(limits), cost, int(now)
+        try:
+            return self._tariffs[kind]
+        except KeyError:
+            charges = [(limit, _checked(cost, limit)) for limit in self._resolve(limits)]
+            if not self._store.ready:
+                return None
+            return self._tariffs.keep(
+                kind, Tariff(charges, now, self._policy.timezone) if Tariff.covers(charges) else None
+            )
 
     def _limit(self, name: str) -> Limit:
         if both := self._policy.limits.get(name):
@@ -70,13 +110,9 @@ class Calls:
         return self._resolved.keep(names, list({limit.counter: limit for limit in found}.values()))
 
     def _bill(self, resolved: list[Limit], subject: str, cost: int) -> Bill:
-        bill, subject = Bill(self._store.now(), self._policy.timezone), _subject(str(subject))
+        bill, subject = Bill(self._store.now(), self._policy.timezone), _subject(subject)
         for limit in resolved:
-            if type(cost) is not int or not 0 < cost <= limit.capacity:
-                raise ValueError(
-                    f"A cost of {cost!r} can never fit: {limit} takes from 1 to {limit.capacity}."
-                )
-            bill.add(limit, subject, cost)
+            bill.add(limit, subject, _checked(cost, limit))
         return bill
 
     def take(

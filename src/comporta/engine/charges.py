@@ -12,7 +12,7 @@ from comporta.engine.settlement import Leases, giving_back
 from comporta.engine.subjects import subject_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
-from comporta.operations import Advance, Change, undoing
+from comporta.operations import Advance, Change, Reply, undoing
 from comporta.policy.limits import Limit
 
 Charge = tuple[Limit, str, int]  # with its subject and its cost
@@ -26,7 +26,7 @@ class Charges:
     def __init__(self, admission: Admission, leases: Leases) -> None:
         self._admission, self._leases = admission, leases
 
-    def take(self, now: float, with_origin: bool) -> Flow[bool]:
+    def take(self, now: float, with_origin: bool, had: Reply | None) -> Flow[bool]:
         """Take all of the charges or raise a Refusal. False if the caller has to be looked up again."""
         admission = self._admission
         policy, standing, route = admission.policy, admission.standing, admission.route
@@ -39,9 +39,10 @@ class Charges:
         claim, guard = self.claim, standing and standing.guard
 
         while True:
-            bill = Bill(now, standing.zone if standing else policy.timezone, policy.timeouts.lease)
+            bill = Bill(now, policy.timezone, policy.timeouts.lease)
             origin = bill.add(policy.origin.limit, admission.origin.subject, 1) if with_origin else None
             lead, shadows = len(bill.operations), False
+            bill.zone = standing.zone if standing else bill.zone
             for limit, subject, cost in limits:
                 if limit.shadow:
                     shadows = True
@@ -58,7 +59,7 @@ class Charges:
             if not bill.operations:
                 break
             try:
-                reply = yield from bill.decide(lead)
+                reply = yield from bill.decide(lead, had=had)
             except BaseException:
                 # It may have been applied all the same.
                 for change in giving_back(bill.meters, claim):

@@ -40,11 +40,15 @@ class Bill:
         self.leased = True
         return lease
 
-    def decide(self, lead: int = 0, peek: bool = False) -> Flow[Reply]:
-        """`lead` is the number of operations of the first meter, if that one is to be decided alone."""
+    def decide(self, lead: int = 0, peek: bool = False, had: Reply | None = None) -> Flow[Reply]:
+        """`lead` is the number of operations of the first meter, if that one is to be decided alone.
+
+        `had` is the reply to these very operations, if a tariff has sent them already.
+        """
         meters = self.meters
         while True:
-            reply: Reply = yield Change(self.operations, lead, peek)
+            reply: Reply = had or (yield Change(self.operations, lead, peek))
+            had = None
             seen, taken = reply.seen, reply.applied and not peek
             if lead:
                 passed = reply.applied or len(seen) > lead

@@ -54,7 +54,9 @@ class Origins:
         if forwarded is None:
             return origin
         if not origin.is_proxy:
-            self._warn_once(origin)
+            # A peer that the header names was put there by a server that has believed the header.
+            if not self._warned and not (request.peer and request.peer.encode() in forwarded):
+                self._warn_once(origin)
             return origin
         # From the right: each trusted proxy vouches for the entry before its own, and no further.
         for entry in reversed(forwarded.decode("latin-1").rsplit(",", _MAX_HOPS)):
@@ -68,7 +70,7 @@ class Origins:
         return origin
 
     def _warn_once(self, peer: Origin) -> None:
-        if not self._warned and (not peer.known or ip_address(peer.address).is_private):
+        if not peer.known or ip_address(peer.address).is_private:
             self._warned = True
             _log.warning(
                 "X-Forwarded-For from %s is ignored, so all callers behind it share one origin limit."

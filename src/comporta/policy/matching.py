@@ -20,11 +20,12 @@ _has_control = re.compile(r"[\x00-\x1f\x7f]").search
 
 
 class _Node:
-    __slots__ = ("fixed", "routes", "tails", "varying")
+    __slots__ = ("fixed", "routes", "sole_parameter", "tails", "varying")
 
     def __init__(self) -> None:
         self.fixed: dict[str, _Node] = {}
         self.varying: list[tuple[Segment, _Node]] = []  # those with the most fixed text first
+        self.sole_parameter: _Node | None = None  # if `varying` holds only a bare parameter
         self.routes: dict[str, Route] = {}  # by method
         self.tails: dict[str, Route] = {}
 
@@ -37,6 +38,7 @@ class _Node:
                 varying = dict(node.varying)
                 child = varying.setdefault(Segment(before, "", after), _Node())
                 node.varying = sorted(varying.items(), key=lambda each: -len(each[0].before + each[0].after))
+                node.sole_parameter = child if list(varying) == [Segment("", "", "")] else None
                 node = child
         by_method = node.tails if route.template.tail else node.routes
         by_method.update(dict.fromkeys(route.methods or ["*"], route))
@@ -47,6 +49,20 @@ class _Node:
         """Whether some route could match a path made of any of these segments."""
         named = any(part in self.fixed for reading in readings for part in reading)
         return named or bool(self.routes or self.tails or self.varying)
+
+    def walk(self, method: str, parts: list[str]) -> Match | None:
+        """`find` with no turning back, which is enough for nearly every request."""
+        node, arguments = self, []
+        for part in parts:
+            child = node.fixed.get(part)
+            if child is None:
+                child = node.sole_parameter
+                if child is None:
+                    return None
+                arguments.append(part)
+            node = child
+        route = node.routes.get(method)
+        return (route, arguments) if route else None
 
     def find(self, method: str, parts: list[str], depth: int = 0) -> Match | None:
         if depth == len(parts):
@@ -91,8 +107,11 @@ class RouteTable:
         if not encoded and not also:
             if match := self._fixed.get((method, path)):
                 return match
-            if self._all_plain and _is_plain(path) and path == path.lower():
-                return self._exact.find(method, path[1:].split("/")) or (self.fallback, [])
+            if self._all_plain and path.islower() and _is_plain(path):
+                parts = path[1:].split("/")
+                return (
+                    self._exact.walk(method, parts) or self._exact.find(method, parts) or (self.fallback, [])
+                )
         if not path.startswith("/") or _has_control(path):
             return (self.fallback, []) if (method, path) == ("OPTIONS", "*") else None
 
