@@ -1,7 +1,7 @@
 """What the admin API reads and writes. The OpenAPI document is made from these types."""
 
 from datetime import UTC, date, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -44,6 +44,10 @@ class UsageQuery(NamedEnvironment):
 
 class TrafficQuery(Given):
     span: Literal["10m", "1h", "24h", "30d"] = "1h"
+
+
+class AccountTrafficQuery(NamedEnvironment):
+    span: Literal["1h", "30d"] = "1h"
 
 
 class NearestQuery(Given):
@@ -199,7 +203,7 @@ class AuditEntry(Struct):
     actor: str
     action: str
     account: str
-    details: dict[str, object]
+    details: dict[str, Any]
 
 
 class AuditLog(Struct):

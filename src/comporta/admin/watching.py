@@ -11,7 +11,7 @@ from comporta.engine.usage import read_days, read_quotas
 from comporta.errors import NotFound
 from comporta.flow import run
 from comporta.gate import Gate
-from comporta.monitoring.history import ACCOUNT_RESOLUTION, SPANS, Resolution, read_history
+from comporta.monitoring.history import SPANS, Resolution, read_history
 from comporta.monitoring.nearest import read_candidates
 
 endpoint = Endpoints()
@@ -45,9 +45,9 @@ def read_usage(gate: Gate, query: docs.UsageQuery) -> docs.Usage:
 
 
 @endpoint("GET /api/account/traffic")
-def read_account_traffic(gate: Gate, query: docs.NamedEnvironment) -> docs.Traffic:
-    """Read an account's requests in each minute of the last hour."""
-    return _traffic(gate, ACCOUNT_RESOLUTION, _standing(gate, query).subject)
+def read_account_traffic(gate: Gate, query: docs.AccountTrafficQuery) -> docs.Traffic:
+    """Read an account's requests by the minute for an hour, or by the UTC day for 30 days."""
+    return _traffic(gate, SPANS[query.span], _standing(gate, query).subject)
 
 
 @endpoint("GET /api/traffic")

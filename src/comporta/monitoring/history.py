@@ -27,9 +27,9 @@ SPANS = {
     "10m": Resolution(10, 60),
     "1h": Resolution(60, 60),
     "24h": Resolution(1800, 48),
-    "30d": Resolution(43_200, 60),
+    "30d": Resolution(86_400, 30),
 }
-ACCOUNT_RESOLUTION = SPANS["1h"]
+ACCOUNT_SPANS = ("1h", "30d")
 
 
 def read_history(store: Store, resolution: Resolution, subject: str = "") -> dict[int, dict[str, int]]:

@@ -9,7 +9,7 @@ from collections import Counter
 from msgspec import json
 
 from comporta.accounts.registry import encode
-from comporta.monitoring.history import ACCOUNT_RESOLUTION, SPANS
+from comporta.monitoring.history import ACCOUNT_SPANS, SPANS
 from comporta.monitoring.tally import Series, Tally, outcome_of
 from comporta.operations import FOREVER, SHARED, UNBOUNDED, Advance, Change, Operation, Put
 from comporta.stores import Store
@@ -50,7 +50,8 @@ class Ledger:
     def send(self, tally: Tally, now: float, accounts: int = ACCOUNTS_PER_FLUSH) -> None:
         self._confirm()
         for (subject, outcome), count in tally.take_accounts(accounts).items():
-            self._history[ACCOUNT_RESOLUTION.counter(subject, outcome, now)] += count
+            for span in ACCOUNT_SPANS:
+                self._history[SPANS[span].counter(subject, outcome, now)] += count
         if operations := self._take_operations(now):
             # With no reply, a flush may have been applied. It is sent again, and this refuses a repeat.
             receipt = Advance(self._receipt, self._flushes, 1, self._flushes + 1, int(now) + _RECEIPT_KEPT)

@@ -55,9 +55,10 @@ class Tally:
                     accounts[subject] += 1
                 elif len(accounts) < MAX_WAITING_ACCOUNTS:
                     accounts[subject] = 1
-                for meter in admission.meters:
-                    if meter.remaining * 2 <= meter.count:
-                        self._sight(standing, meter, meter.remaining)
+                left = admission.left()
+                for place, meter in enumerate(admission.meters):
+                    if left[place] * 2 <= meter.count:
+                        self._sight(standing, meter, left[place])
 
     def refused(self, admission: Admission, refusal: Refusal) -> None:
         overturned, standing = getattr(admission, _ADMITTED, False), admission.standing
@@ -72,8 +73,8 @@ class Tally:
                     if overturned:
                         admitted = self._admitted_accounts
                         admitted[standing.subject] = admitted.get(standing.subject, 0) - 1
-                for meter in admission.meters:
-                    self._sight(standing, meter, meter.remaining)
+                for meter, remaining in zip(admission.meters, admission.left(), strict=False):
+                    self._sight(standing, meter, remaining)
 
     def shadowed(self, admission: Admission, meter: Meter) -> None:
         with self._lock:

@@ -9,16 +9,18 @@ import { duration, instantOf, localInput } from "./format.js";
 
 export async function account({ name = "", environment = "live" }) {
   const [found, policy] = await Promise.all([get("account", { name }), get("plans")]);
-  const [summary, allowances, chart, days] = [h("div.summary"), h("div"), h("div"), h("div.grid")];
+  const [summary, allowances, hour, month, days] = [h("div.summary"), h("div"), h("div"), h("div"), h("div.grid")];
 
   const summarize = (account) => fill(summary, stateBadge(account), note(`${account.plan} plan, ${account.effective_limit}`));
   const refresh = async () => {
     const query = { name, environment };
-    const [usage, traffic] = await Promise.all([get("account/usage", query), get("account/traffic", query)]);
+    const traffic = (span) => get("account/traffic", { ...query, span });
+    const [usage, minutes, dates] = await Promise.all([get("account/usage", query), traffic("1h"), traffic("30d")]);
     fill(allowances, usage.allowances.map((each) => h("div.allowance", {},
       h("div.heading", {}, h("span", {}, allowanceName(each)), note(`resets in ${duration(each.reset_after)}`)),
       gauge(each))));
-    fill(chart, trafficChart(traffic));
+    fill(hour, trafficChart(minutes));
+    fill(month, trafficChart(dates));
     fill(days, Object.entries(usage.days).map(([quota, counts]) => daysChart(quota, counts)));
   };
   const [apiKeys] = await Promise.all([apiKeysCard(name, policy), refresh()]);
@@ -38,10 +40,10 @@ export async function account({ name = "", environment = "live" }) {
     refresh,
     content: [
       h("div.heading", {}, h("div", {}, h("h1", {}, h("bdi", {}, found.name)), summary), environments),
-      h("div.grid", {}, card("Limits and quotas", reset, allowances), card("Last hour", null, chart)),
-      hasQuotas && card("Last 30 days", null, days),
+      h("div.grid", {}, card("Limits and quotas", reset, allowances), card("Last hour", null, hour)),
       card("Plan and override", null, contract),
       apiKeys,
+      card("Last 30 days", null, month, days),
     ],
   };
 }

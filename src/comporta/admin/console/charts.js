@@ -1,9 +1,11 @@
 // Bars made of plain elements, so that they fit any width.
 
 import { h } from "./elements.js";
-import { compact, day, duration, moment, number, timeOfDay } from "./format.js";
+import { compact, day, number, timeOfDay } from "./format.js";
 
 const OUTCOMES = { admitted: "Admitted", limited: "Limited (429)", refused: "Other 4xx", failed: "Failed (5xx)" };
+
+const STRETCHES = { 10: "10 seconds", 60: "minute", 1800: "half hour", 86400: "day (UTC)" };
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
@@ -32,7 +34,7 @@ function columns(description, data) {
 }
 
 export function trafficChart({ seconds, points }) {
-  const label = (at) => (seconds >= 1800 ? moment(at) : timeOfDay(at, seconds < 60 ? "medium" : "short"));
+  const label = (at) => (seconds >= 86400 ? day(at) : timeOfDay(at, seconds < 60 ? "medium" : "short"));
   const data = points.map(({ starts_at, ...parts }) => ({
     label: label(starts_at),
     title: [label(starts_at), ...Object.entries(parts).map(([name, count]) => `${OUTCOMES[name]}: ${number(count)}`)].join("\n"),
@@ -40,8 +42,8 @@ export function trafficChart({ seconds, points }) {
   }));
   const totals = Object.entries(OUTCOMES).map(([outcome, name]) => h("div", {},
     h("dt", {}, h(`i.${outcome}`), name),
-    h("dd", { id: `total-${outcome}` }, number(sum(points.map((point) => point[outcome]))))));
-  const description = `Requests per ${duration(seconds)}`;
+    h("dd", { title: name }, number(sum(points.map((point) => point[outcome]))))));
+  const description = `Requests per ${STRETCHES[seconds]}`;
   return [h("dl.totals", {}, totals), h("p.note", {}, description), columns(description, data)];
 }
 

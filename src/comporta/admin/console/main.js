@@ -19,7 +19,7 @@ function signIn() {
     await get("plans").catch((error) => { session.end(); throw error; });
     show();
   };
-  const token = h("input", { type: "password", name: "token", required: true, autofocus: true });
+  const token = h("input", { type: "password", name: "token", autocomplete: "current-password", required: true, autofocus: true });
   const hint = note("The token is the value of COMPORTA_ADMIN_TOKEN. It is kept until this tab closes.");
   return { title: "Sign in", content: h("div.sign-in", {}, card("Sign in", null, hint, form("Sign in", submit, field("Admin token", token)))) };
 }

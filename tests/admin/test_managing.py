@@ -1,0 +1,138 @@
+import pytest
+from starlette.testclient import TestClient
+
+from comporta import Caller
+from comporta.admin import admin_app
+from tests.admin.setting import AUTHORIZED, AWKWARD_NAMES, POLICY, TOKEN
+
+ACME = {"name": "acme"}
+
+
+@pytest.fixture
+def store(store_url):
+    return store_url
+
+
+def test_any_printable_name_can_be_managed(api, admin):
+    for name in AWKWARD_NAMES:
+        assert admin.post("/api/accounts", json={"name": name, "limit": "1/minute"}).status_code == 201
+        secret = admin.post("/api/account/keys", params={"name": name}).json()["secret"]
+        assert api.statuses(2, "GET /", secret=secret) == [200, 429]
+        assert admin.get("/api/account", params={"name": name}).json()["name"] == name
+        latest = admin.get("/api/account/traffic", params={"name": name}).json()["points"][-1]
+        assert (latest["admitted"], latest["limited"]) == (1, 1)
+    assert [each["account"] for each in admin.get("/api/nearest").json()["accounts"]] == sorted(AWKWARD_NAMES)
+
+
+def test_search_and_paging(api, admin):
+    for number in range(7):
+        api.gate.accounts.create(f"Shop {number}")
+    pages, after = [], ""
+    while after is not None:
+        page = admin.get("/api/accounts", params={"search": "HOP", "limit": 3, "after": after}).json()
+        pages.append([each["name"][-1] for each in page["accounts"]])
+        after = page["next"]
+    assert pages == [["0", "1", "2"], ["3", "4", "5"], ["6"]]
+
+
+def test_an_override_applies_until_its_end(api, admin, clock):
+    change = {"limit": "6 per minute", "quotas": {"reports": "9/day"}}
+    account = admin.patch(
+        "/api/account", params=ACME, json=change | {"overrides_end_at": "2030-01-15T10:00:00-03:00"}
+    ).json()
+    assert (account["effective_limit"], account["overrides_end_at"]) == ("6/minute", "2030-01-15T13:00:00Z")
+    assert api.statuses(7, "POST /reports") == [200] * 6 + [429]
+    clock.advance(3600)
+    account = admin.get("/api/account", params=ACME).json()
+    assert (account["effective_limit"], account["limit"], account["quotas"]) == ("4/minute", None, {})
+
+
+def test_suspension_and_a_change_of_plan(api, admin):
+    admin.patch("/api/account", params=ACME, json={"suspended": True})
+    assert api.call("GET /").status_code == 403
+    admin.patch("/api/account", params=ACME, json={"suspended": False, "plan": "business"})
+    assert "q=100" in api.call("GET /").headers["ratelimit-policy"]
+    plans = admin.get("/api/plans").json()
+    assert plans["plans"][1] == {
+        "name": "business",
+        "limits": {"default": "100/minute"},
+        "quotas": {"reports": "20/day"},
+    }
+    assert (plans["scopes"], plans["sandbox"]) == (["private:read"], True)
+
+
+def test_the_life_of_an_api_key(api, admin, clock):
+    old = admin.post("/api/account/keys", params=ACME, json={"scopes": ["private:read"]}).json()
+    new = admin.post(f"/api/keys/{old['id']}/rotate", json={"old_expires_after": 60}).json()
+
+    def statuses():
+        return [api.call("GET /private", secret=each["secret"]).status_code for each in (old, new)]
+
+    assert statuses() == [200, 200]
+    clock.advance(60)
+    assert statuses() == [401, 200]
+    admin.patch(f"/api/keys/{old['id']}", json={"expires_at": None})
+    assert admin.post(f"/api/keys/{new['id']}/revoke").json()["state"] == "revoked"
+    assert statuses() == [200, 401]
+    shown = admin.get("/api/account/keys", params=ACME).text + admin.get("/api/audit").text
+    assert new["id"] in shown
+    assert new["secret"] not in shown
+    assert api.gate.keys.get(new["id"]).digest not in shown
+
+
+def test_usage_and_reset(api, admin, clock):
+    def used(**query):
+        usage = admin.get("/api/account/usage", params=ACME | query).json()
+        return [(each["used"], each["capacity"]) for each in usage["allowances"]]
+
+    api.call("POST /reports")
+    clock.advance(86400)
+    api.statuses(2, "POST /reports")
+    days = admin.get("/api/account/usage", params=ACME | {"days": 3}).json()["days"]
+    assert days == {"reports": {"2030-01-14": 0, "2030-01-15": 1, "2030-01-16": 2}}
+    assert (used(), used(environment="sandbox")) == ([(2, 4), (2, 2)], [(0, 2), (0, 1)])
+    admin.post("/api/account/reset", params=ACME)
+    assert used() == [(0, 4), (2, 2)]
+    admin.post("/api/account/reset", params=ACME, json={"quotas": True})
+    assert used() == [(0, 4), (0, 2)]
+
+
+def test_the_audit_log_pages_through_changes_from_every_source(admin, clock):
+    clock.advance(1)
+    admin.patch("/api/account", params=ACME, json={"limit": "9/minute"})
+    first = admin.get("/api/audit?limit=1").json()
+    assert first["entries"] == [
+        {
+            "at": "2030-01-15T12:00:01Z",
+            "actor": "admin",
+            "action": "account.set",
+            "account": "acme",
+            "details": {"limit": "9/minute"},
+        }
+    ]
+    rest = admin.get("/api/audit", params={"after": first["next"]}).json()
+    assert ([each["actor"] for each in rest["entries"]], rest["next"]) == (["python", "python"], None)
+
+
+def test_the_nearest_accounts_are_read_afresh(api, admin, clock):
+    def nearest():
+        accounts = admin.get("/api/nearest").json()["accounts"]
+        return [(each["account"], each["allowance"]["name"], each["allowance"]["used"]) for each in accounts]
+
+    api.statuses(3, "GET /")
+    api.call("GET /", secret=api.account("calm"))
+    api.statuses(2, "POST /reports", secret=api.account("reporter"))
+    assert nearest() == [("reporter", "reports", 2), ("acme", "default", 3)]
+    clock.advance(60)
+    assert nearest() == [("reporter", "reports", 2)]
+    admin.patch("/api/account?name=reporter", json={"plan": "business"})
+    assert nearest() == []
+
+
+def test_accounts_that_the_application_keeps_can_be_nearest(make_api, store):
+    api = make_api(POLICY, "asgi", store, identify=lambda _: Caller("theirs", scopes={"a"}, limit="2/minute"))
+    api.statuses(2, "GET /")
+    (found,) = (
+        TestClient(admin_app(api.gate, TOKEN)).get("/api/nearest", headers=AUTHORIZED).json()["accounts"]
+    )
+    assert (found["account"], found["stored"], found["allowance"]["rate"]) == ("theirs", False, "2/minute")
