@@ -1,7 +1,7 @@
 """What one worker has seen since its last flush. This is the part that runs in the request's path."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,9 +13,6 @@ from comporta.engine.request import Refusal
 from comporta.monitoring.nearest import Sighting
 
 MAX_WAITING_ACCOUNTS = 131_072  # beyond it, an account's own history misses requests; the totals never do
-
-# Set on an Admission, to tell a refusal that overturns it from one that came first.
-_ADMITTED = "counted_as_admitted"
 
 
 class Series(NamedTuple):
@@ -37,32 +34,31 @@ class Tally:
 
     def clear(self) -> None:
         self._lock = threading.Lock()
-        self._admitted_routes: defaultdict[str, int] = defaultdict(int)
+        self._new_routes: list[str] = []  # an entry for each admission
+        self._new_subjects: list[str] = []
         self._others: Counter[Series] = Counter()
-        # By subject, in order of arrival. Admissions are apart so that they allocate nothing.
+        # By subject, in order of arrival.
         self._admitted_accounts: dict[str, int] = {}
         self._refused_accounts: dict[tuple[str, str], int] = {}
         self._sightings: dict[tuple[str, str], Sighting] = {}
 
     def admitted(self, admission: Admission) -> None:
-        setattr(admission, _ADMITTED, True)
-        standing = admission.standing
-        with self._lock:
-            self._admitted_routes[admission.route.name] += 1
-            if standing is not None:
-                accounts, subject = self._admitted_accounts, standing.subject
-                if subject in accounts:
-                    accounts[subject] += 1
-                elif len(accounts) < MAX_WAITING_ACCOUNTS:
-                    accounts[subject] = 1
-                left = admission.left()
-                for place, meter in enumerate(admission.meters):
-                    if left[place] * 2 <= meter.count:
+        # Every line here shows in throughput. An append needs no lock, and counting in bulk is cheaper.
+        admission.tallied = True  # type: ignore[attr-defined]
+        self._new_routes.append(admission.route.name)
+        if (standing := admission.standing) is not None:
+            self._new_subjects.append(standing.subject)
+            left, place = admission.remaining or admission.left(), 0
+            for meter in admission.meters:
+                if left[place] * 2 <= meter.count:
+                    with self._lock:
                         self._sight(standing, meter, left[place])
+                place += 1  # noqa: SIM113
 
     def refused(self, admission: Admission, refusal: Refusal) -> None:
-        overturned, standing = getattr(admission, _ADMITTED, False), admission.standing
-        setattr(admission, _ADMITTED, False)
+        # `tallied` tells a refusal that overturns an admission from one that came first.
+        overturned, standing = getattr(admission, "tallied", False), admission.standing
+        admission.tallied = False  # type: ignore[attr-defined]
         series = Series("overturned" if overturned else "refused", admission.route.name, refusal.cause)
         with self._lock:
             self._others[series] += 1
@@ -92,9 +88,14 @@ class Tally:
             self._sightings[standing.subject, limit.name] = share, meter.reset_after, standing.caller
 
     def take_totals(self) -> dict[Series, int]:
+        """For one thread at a time. It also queues the accounts' own counts for `take_accounts`."""
+        routes, subjects = _drain(self._new_routes), _drain(self._new_subjects)
         with self._lock:
-            routes, self._admitted_routes = self._admitted_routes, defaultdict(int)
             others, self._others = self._others, Counter()
+            accounts = self._admitted_accounts
+            for subject, count in subjects.items():
+                if subject in accounts or len(accounts) < MAX_WAITING_ACCOUNTS:
+                    accounts[subject] = accounts.get(subject, 0) + count
         return {**others, **{Series("admitted", route): count for route, count in routes.items()}}
 
     def take_accounts(self, most: int) -> dict[tuple[str, str], int]:
@@ -110,3 +111,9 @@ class Tally:
         with self._lock:
             sightings, self._sightings = self._sightings, {}
         return sightings
+
+
+def _drain(names: list[str]) -> Counter[str]:
+    taken = names[:]
+    del names[: len(taken)]  # what another thread has appended since stays
+    return Counter(taken)
