@@ -101,3 +101,13 @@ def test_whatever_an_application_makes_of_a_path_it_gets_that_routes_rules():
                 assert handler == match[0].name or (handler is None and not match[0].public), raw
                 reached.add(handler)
     assert reached == {*HANDLERS, None}
+
+
+def test_a_trailing_slash_is_open_where_both_of_its_readings_are():
+    def route_of(*opened):
+        found = Policy(routes={name: {"exempt": True} for name in opened}).routes.match("GET", "/admin/")
+        return found and found[0].name
+
+    assert route_of("/admin/*", "/admin") == "/admin/*"
+    assert route_of("/admin/*", "/admin/") == "/admin/"
+    assert route_of("/admin/*") is None

@@ -46,11 +46,12 @@ class RequestInfo:
 
 class Admission:
     standing: Standing | None = None
-    meters: Sequence[Meter] = ()  # those that the headers show
+    meters: Sequence[Meter] = ()  # those that the headers show; `left` has their figures
     # Set by a tariff, whose meters are shared and hold no one request's figures.
     remaining: tuple[int, ...] | None = None
     limit_headers: list[Header] | None = None
     idempotency_key: bytes | None = None  # as it was sent
+    tallied = False  # as admitted, so that a later refusal overturns that
     answer: Answer | None = None  # if set, the application is not called
     exchange: Exchange | None = None  # if set, the body or the outcome matters
 

@@ -1,5 +1,6 @@
 """Runs the gateway under uvicorn, in one worker or several."""
 
+import gc
 import json
 import logging.config
 import os
@@ -81,10 +82,17 @@ def serve(
         with alongside(gate):
             _log.info("Serving on http://%s:%d with %d worker%s.", host, port, workers, "s" * (workers > 1))
             if workers == 1:
-                uvicorn.run(gateway(gate, upstream), workers=1, **options)
+                uvicorn.run(_as_worker(gate, upstream), workers=1, **options)
             else:
                 settings = {"file": str(policy_file), "text": text, "store": store, "upstream": upstream}
                 _supervise(workers, settings, options)
+
+
+def _as_worker(gate: Gate, upstream: str) -> GateMiddleware:
+    # The process is ours. By default the collector would walk every request in flight many times over.
+    gc.freeze()
+    gc.set_threshold(10_000)
+    return gateway(gate, upstream)
 
 
 def _supervise(workers: int, settings: dict[str, Any], options: dict[str, Any]) -> None:
@@ -110,4 +118,4 @@ def start_worker() -> GateMiddleware:
         _log.error("This worker uses the policy that the gateway started with. %s", error)
         gate = Gate(Policy.from_toml(settings["text"]), store=settings["store"], beside=file.parent)
         gate.follow(file, settings["text"])
-    return gateway(gate, settings["upstream"])
+    return _as_worker(gate, settings["upstream"])

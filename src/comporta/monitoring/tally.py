@@ -44,7 +44,7 @@ class Tally:
 
     def admitted(self, admission: Admission) -> None:
         # Every line here shows in throughput. An append needs no lock, and counting in bulk is cheaper.
-        admission.tallied = True  # type: ignore[attr-defined]
+        admission.tallied = True
         self._new_routes.append(admission.route.name)
         if (standing := admission.standing) is not None:
             self._new_subjects.append(standing.subject)
@@ -56,9 +56,8 @@ class Tally:
                 place += 1  # noqa: SIM113
 
     def refused(self, admission: Admission, refusal: Refusal) -> None:
-        # `tallied` tells a refusal that overturns an admission from one that came first.
-        overturned, standing = getattr(admission, "tallied", False), admission.standing
-        admission.tallied = False  # type: ignore[attr-defined]
+        overturned, standing = admission.tallied, admission.standing
+        admission.tallied = False
         series = Series("overturned" if overturned else "refused", admission.route.name, refusal.cause)
         with self._lock:
             self._others[series] += 1

@@ -50,19 +50,19 @@ class _Node:
         named = any(part in self.fixed for reading in readings for part in reading)
         return named or bool(self.routes or self.tails or self.varying)
 
-    def walk(self, method: str, parts: list[str]) -> Match | None:
-        """`find` with no turning back, which is enough for nearly every request."""
+    def match(self, method: str, parts: list[str]) -> Match | None:
+        """Like `find`, but first with no turning back, which is enough for nearly every request."""
         node, arguments = self, []
         for part in parts:
             child = node.fixed.get(part)
             if child is None:
                 child = node.sole_parameter
                 if child is None:
-                    return None
+                    return self.find(method, parts)
                 arguments.append(part)
             node = child
         route = node.routes.get(method)
-        return (route, arguments) if route else None
+        return (route, arguments) if route else self.find(method, parts)
 
     def find(self, method: str, parts: list[str], depth: int = 0) -> Match | None:
         if depth == len(parts):
@@ -107,11 +107,11 @@ class RouteTable:
         if not encoded and not also:
             if match := self._fixed.get((method, path)):
                 return match
-            if self._all_plain and path.islower() and _is_plain(path):
-                parts = path[1:].split("/")
-                return (
-                    self._exact.walk(method, parts) or self._exact.find(method, parts) or (self.fallback, [])
-                )
+            if _is_plain(path):
+                match = self._exact.match(method, path[1:].split("/"))
+                if self._all_plain and path.islower():
+                    return match or (self.fallback, [])
+                return self._agreed([match, self._loose.match(method, path[1:].lower().split("/"))])
         if not path.startswith("/") or _has_control(path):
             return (self.fallback, []) if (method, path) == ("OPTIONS", "*") else None
 
@@ -130,11 +130,16 @@ class RouteTable:
             for reading in readings
             for each in ((method, also) if also else (method,))
         ]
+        return self._agreed(matches)
+
+    def _agreed(self, matches: list[Match | None]) -> Match | None:
         found = {match[0]: match for match in matches if match}  # the last reading is the tidiest
-        if len(found) != 1:
-            return None if found else (self.fallback, [])
-        ((route, match),) = found.items()
-        return None if route.openness > self.fallback.openness and None in matches else match
+        if not found:
+            return self.fallback, []
+        route, *others = found
+        if others and not all(each.is_only_open and each.openness == route.openness for each in found):
+            return None
+        return None if route.openness > self.fallback.openness and None in matches else found[route]
 
 
 def _is_plain_lower(segments: tuple[Segment, ...]) -> bool:
@@ -149,8 +154,6 @@ def _decoded_if_needed(part: str) -> str:
 
 def _readings(path: str, encoded: str | None) -> list[list[str]]:
     """The segments that an application could end up with, in lower case."""
-    if _is_plain(path) and not encoded:
-        return [path[1:].lower().split("/")]
     sent = encoded or path
     texts = [path, unquote(_PATH_PARAMETERS.sub("", sent)), unquote(path)]  # the last is decoded twice
     splits = [[unquote(part) for part in sent.split("/")]] if encoded else []

@@ -40,6 +40,10 @@ class Route:
     def openness(self) -> int:
         return 2 if self.exempt else self.public
 
+    @property
+    def is_only_open(self) -> bool:
+        return self.public and not (self.limits[0] or self.body or self.serves)
+
 
 @dataclass(frozen=True)
 class Surroundings:
