@@ -5,6 +5,7 @@ import atexit
 import logging
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _log = logging.getLogger("comporta")
 ROUND_AFTER = 0.25
 MAX_RETRIES = 10_000  # beyond it the oldest is dropped, and its lease lapses as a dead worker's does
 _AT_ONCE = 2000
+_STOP_AFTER = 1.0  # how long stopping goes on trying a store that fails
 
 
 class Keeper:
@@ -51,7 +53,11 @@ class Keeper:
         def apply() -> Flow[None]:
             yield change
 
-        self.later(apply)
+        # Each 503 of an outage gives back what it most likely never took. Those must not crowd out
+        # the outcomes of requests that ran, whose leases are the ones being renewed.
+        ran = any(isinstance(each, Extend) and each.owner in self._leases for each in change.operations)
+        if ran or len(self._work) < MAX_RETRIES // 2:
+            self.later(apply)
 
     def later(self, work: Callable[[], Flow[None]]) -> None:
         """Run a flow in the background, and again until the store answers."""
@@ -71,14 +77,18 @@ class Keeper:
             self._stopped.set()
         with self._lock:
             self._run_jobs(self.last_jobs if was_running else [])
+            gives_up_at, failure = time.monotonic() + _STOP_AFTER, None
             for _ in range(len(self._work)):
                 work = self._work.popleft()
                 try:
                     run(work(), self._store)
-                except StoreUnavailable as error:
-                    _log.error("%d requests are left unsettled: %s", len(self._work) + 1, error)
-                    self._work.appendleft(work)
-                    break
+                except StoreUnavailable as error:  # the next may be for a shard that answers
+                    failure = error
+                    self._work.append(work)
+                    if time.monotonic() > gives_up_at:
+                        break
+            if failure:
+                _log.error("%d requests are left unsettled: %s", len(self._work), failure)
 
     def run_now(self) -> None:
         """Do one round and wait for it. With a fake clock, this stands in for time passing."""

@@ -22,7 +22,7 @@ def open_store(url: str, clock: Clock | None = None, beside: Path = Path()) -> S
     if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
         from comporta.stores.sqlite import SQLiteStore
 
-        return SQLiteStore((beside / rest[1:]).absolute(), clock)
+        return SQLiteStore(beside / rest[1:], clock)
     if scheme in _REDIS_SCHEMES:
         try:
             from comporta.stores.redis import open_redis

@@ -33,7 +33,7 @@ class SQLiteStore(Store):
     """Transactions take microseconds and run on the event loop. Waits and syncs to disk do not."""
 
     def __init__(self, path: Path, clock: Clock | None = None) -> None:
-        self.path = path
+        self.path = path.resolve()  # SQLite keeps its log beside a link's target, and `_sync` must find it
         self._database: sqlite3.Connection | None = None
         self._checkpointer: sqlite3.Connection | None = None
         self._lock = threading.Lock()
@@ -174,12 +174,15 @@ class SQLiteStore(Store):
 
     def dump(self) -> Iterator[Advance | Put]:
         self.check()
-        with closing(self._open(wait=5)) as database:
-            database.execute("BEGIN")  # one snapshot, which stops no writer
-            for name, value, expires_at in database.execute("SELECT * FROM counters"):
-                yield Advance(name, value, 0, UNBOUNDED, expires_at)
-            for name, tag, expires_at, value in database.execute("SELECT * FROM records"):
-                yield Put(name, None, tag, value, expires_at)
+        try:
+            with closing(self._open(wait=5)) as database:
+                database.execute("BEGIN")  # one snapshot, which stops no writer
+                for name, value, expires_at in database.execute("SELECT * FROM counters"):
+                    yield Advance(name, value, 0, UNBOUNDED, expires_at)
+                for name, tag, expires_at, value in database.execute("SELECT * FROM records"):
+                    yield Put(name, None, tag, value, expires_at)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
 
     def tend(self) -> None:
         stops_at = time.monotonic() + _SWEEP_FOR

@@ -2,20 +2,24 @@
 
 from collections.abc import Awaitable
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep, run, run_async
-from comporta.operations import PARTITION_LENGTH, Change, Reply, undoing
+from comporta.operations import PARTITION_LENGTH, Advance, Change, Extend, Get, Put, Reply, undoing
+from comporta.stores.base import PING
 from comporta.stores.redis.dialogue import NotHere
 from comporta.stores.redis.store import RedisStore
 
 _ATTEMPTS = 20
 _RETRY_AFTER = 0.025
+_SOME_PARTITIONS = [f"{{{number:03x}}}" for number in range(64)]
 
 
 class ClusterStore(RedisStore):
     by_partition = True
+    _last_answered = _SOME_PARTITIONS[0]
 
     def apply(self, change: Change) -> Reply:
         return run(self._spread(change), _Shards(self))
@@ -30,21 +34,18 @@ class ClusterStore(RedisStore):
         """
         operations, lead = change.operations, change.lead
         if len({operation.name[:PARTITION_LENGTH] for operation in operations}) == 1:
-            return (yield from self._follow(change))
+            return (yield from self._ping() if change is PING else self._follow(change))
         seen: dict[int, Any] = {}
         if lead:
             reply = yield from self._spread(Change(operations[:lead], peek=change.peek))
             if not reply.applied:
                 return reply
             seen.update(enumerate(reply.seen))
-        parts: dict[str, list[int]] = {}
-        for place in range(lead, len(operations)):
-            parts.setdefault(operations[place].name[:PARTITION_LENGTH], []).append(place)
 
         taken, applied = [], False
         try:
             holds = True
-            for places in parts.values():
+            for places in _parts(change):
                 part = Change([operations[place] for place in places], peek=change.peek or not holds)
                 reply = yield from self._follow(part)
                 seen.update(zip(places, reply.seen, strict=True))
@@ -52,18 +53,37 @@ class ClusterStore(RedisStore):
                 if holds and not part.peek:
                     taken.append(part)
             applied = holds
-        except StoreUnavailable:
+        except StoreUnavailable as error:
+            if change.durable and taken:
+                raise StoreUnavailable(f"Part of the change was written, and then: {error}") from error
             yield from self._give_back(taken)
             raise
-        if not applied:
+        if not applied and not change.durable:
             yield from self._give_back(taken)
         return Reply(applied, [seen[place] for place in range(len(operations))])
 
     def _give_back(self, parts: list[Change]) -> Flow[None]:
         for part in parts:
-            if undo := undoing(part.operations):
+            # A negative step may have stopped at 0, so its reverse could add what was never there.
+            took = [each for each in part.operations if not isinstance(each, Advance) or each.step > 0]
+            if undo := undoing(took):
                 with suppress(StoreUnavailable):
                     yield from self._follow(Change(undo))
+
+    def _ping(self) -> Flow[Reply]:
+        """Any shard will do, or one dead shard would take every worker out of service."""
+        shards: dict[object, str] = {}
+        for partition in (self._last_answered, *_SOME_PARTITIONS):
+            shards.setdefault(self._topology.locate(partition), partition)
+        for partition in shards.values():
+            try:
+                reply = yield from self._follow(Change([Get(partition + "ping")]))
+            except StoreUnavailable as error:
+                failure = error
+            else:
+                self._last_answered = partition
+                return reply
+        raise failure
 
     def _follow(self, change: Change) -> Flow[Reply]:
         """Wait out a moving slot. ASKING is no use: a script may name keys that do not exist yet."""
@@ -75,6 +95,21 @@ class ClusterStore(RedisStore):
                 self._topology.rediscover()
             yield Sleep(_RETRY_AFTER)
         raise StoreUnavailable("The Redis Cluster slot that holds this partition is moving or has no server.")
+
+
+def _parts(change: Change) -> list[list[int]]:
+    """The places of the operations after the lead, in groups that share a partition."""
+    places = range(change.lead, len(change.operations))
+    partitions = [operation.name[:PARTITION_LENGTH] for operation in change.operations]
+    if change.durable:  # records cannot be given back, so their writer's order says what is safe to leave
+        return [list(run) for _, run in groupby(places, partitions.__getitem__)]
+    parts: dict[str, list[int]] = {}
+    for place in places:
+        parts.setdefault(partitions[place], []).append(place)
+    irreversible = {
+        partitions[place] for place in places if isinstance(change.operations[place], Put | Extend)
+    }
+    return [parts[partition] for partition in sorted(parts, key=irreversible.__contains__)]
 
 
 class _Shards:

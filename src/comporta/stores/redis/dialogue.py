@@ -11,12 +11,14 @@ from redis.exceptions import AskError, NoScriptError, TryAgainError
 
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
-from comporta.operations import PARTITION_LENGTH, Change, Put, Reply
-from comporta.stores.base import TIMEOUT
+from comporta.operations import PARTITION_LENGTH, SHARED, Change, Put, Reply
+from comporta.stores.base import TIMEOUT, require_known_format
 
 T = TypeVar("T")
 Command = tuple[str | bytes | int, ...]
 Dialogue: TypeAlias = Generator[list[Command], list[Any], T]  # an error arrives as a reply
+
+FORMAT_RECORD = SHARED + "format"
 
 _SCRIPT = files(__package__).joinpath("operations.lua").read_bytes()
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
@@ -45,18 +47,22 @@ def read_info(reply: bytes | Exception) -> dict[str, str]:
     return {name: value for name, _, value in (line.partition(":") for line in lines)}
 
 
-def greet(where: str, clock: ServerClock) -> Dialogue[None]:
+def greet(where: str, prefix: str, by_partition: bool, clock: ServerClock) -> Dialogue[None]:
     """Vet a new connection's server and learn its time."""
     sent_at = time.monotonic()
-    info, server_time = yield [("INFO",), ("TIME",)]
+    server_time, info, version = yield [("TIME",), ("INFO",), ("HGET", prefix + FORMAT_RECORD, "value")]
     facts = read_info(info)
     if int(facts.get("redis_version", "7").partition(".")[0]) < 7:
         raise StoreUnfit(f"{where} is version {facts['redis_version']}. Comporta needs Redis 7 or later.")
+    if facts.get("cluster_enabled") == "1" and not by_partition:
+        raise StoreUnfit(f"{where} is a node of a Cluster. Start the store's URL with redis+cluster://.")
     if (policy := facts.get("maxmemory_policy", "noeviction")) != "noeviction":
         raise StoreUnfit(
             f"{where} may evict counters and API keys (maxmemory-policy {policy})."
             " Set `maxmemory-policy noeviction`."
         )
+    if isinstance(version, bytes):  # on a Cluster, the other shards answer MOVED
+        require_known_format(int(version), where)
     if isinstance(server_time, Exception):
         raise server_time
     clock.correct(int(server_time[0]) + int(server_time[1]) / 1e6, sent_at)
@@ -104,5 +110,6 @@ def _script_call(changes: list[Change], preamble: tuple[str, float, float]) -> C
         for operation in change.operations:
             keys.add(prefix + operation.name)
             if type(operation) is Put and "/" in operation.name:
-                keys.add(prefix + operation.name[: operation.name.index("/") + 1])
+                collection = prefix + operation.name[: operation.name.index("/")]
+                keys.update((collection + "/", collection + ":expiries"))
     return ("EVALSHA", _SCRIPT_SHA, len(keys), *keys, _encode((*preamble, changes)))

@@ -4,6 +4,7 @@ These are redis-py's bare connections. Its clients send a command again after a 
 would count it twice.
 """
 
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import Change, Reply
 from comporta.stores.base import TIMEOUT
 from comporta.stores.grouping import Deliver, Groupers
-from comporta.stores.redis.dialogue import Command, Dialogue, ServerClock, greet
+from comporta.stores.redis.dialogue import Command, Dialogue, ServerClock
 from comporta.stores.redis.settings import Address, RedisSettings
 
 T = TypeVar("T")
@@ -28,12 +29,13 @@ class Node:
         self,
         address: Address,
         settings: RedisSettings,
+        greet: Callable[["Node"], Dialogue[None]],
         deliver: Callable[[list[Change], "Node"], Dialogue[list[Reply | Exception]]],
         on_failure: Callable[[], None],
     ) -> None:
-        self.where = f"Redis at {address[0]}:{address[1]}"
+        self.where = describe(address)
         self.clock = ServerClock()
-        self._deliver, self._on_failure = deliver, on_failure
+        self._greet, self._deliver, self._on_failure = greet, deliver, on_failure
         self._tls = settings.tls is not None
         self._options = {"host": address[0], "port": address[1], "db": settings.db, "protocol": 2}
         self._options |= {"driver_info": None, **settings.credentials, **(settings.tls or {})}
@@ -55,7 +57,7 @@ class Node:
         try:
             if not _is_open(connection):
                 connection.disconnect()  # type: ignore[no-untyped-call]
-                _converse(connection, greet(self.where, self.clock))
+                _converse(connection, self._greet(self))
             result = _converse(connection, dialogue)
         except BaseException as error:
             connection.disconnect()  # type: ignore[no-untyped-call]
@@ -81,7 +83,7 @@ class Node:
                 if not await _is_open_async(connection):
                     await anext(lifetime, None)
                     await connection.disconnect(nowait=True)
-                    await _converse_async(connection, greet(self.where, self.clock))
+                    await _converse_async(connection, self._greet(self))
                 return await _converse_async(connection, self._deliver(changes, self))
             except BaseException as error:
                 await connection.disconnect(nowait=True)
@@ -91,15 +93,26 @@ class Node:
 
     def _explain(self, error: BaseException) -> BaseException:
         self._on_failure()
-        if isinstance(error, AuthenticationError):
-            return StoreUnfit(f"{self.where} refused the credentials in the store's URL: {error}")
-        if isinstance(error, RedisError | OSError):
-            return StoreUnavailable(f"{self.where}: {error}")
-        return error
+        return explain(self.where, error) if isinstance(error, RedisError | OSError) else error
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().disconnect()  # type: ignore[no-untyped-call]
+
+
+def describe(address: Address) -> str:
+    return f"Redis at {address[0]}:{address[1]}"
+
+
+def explain(where: str, error: Exception) -> StoreUnavailable:
+    if isinstance(error, AuthenticationError):
+        return StoreUnfit(f"{where} refused the credentials in the store's URL: {error}")
+    if isinstance(cause := error.__context__, ssl.SSLCertVerificationError):
+        return StoreUnfit(
+            f"{where} has a certificate that is not trusted: {cause.verify_message.rstrip('.')}."
+            " See ssl_ca_certs and ssl_check_hostname in the store's URL."
+        )
+    return StoreUnavailable(f"{where}: {error}")
 
 
 def _pack(commands: list[Command]) -> list[bytes]:

@@ -71,20 +71,45 @@ local function look(op)
   return op[3] == nil or op[3] == (record[1] or ''), record[1] and record
 end
 
-local function put(name, tag, value, expires_at)
-  local key, collection, member = prefix .. name, string.match(name, '^([^/]*/)(.*)$')
-  if tag == '' then
-    call('UNLINK', key)
-    if collection then call('ZREM', prefix .. collection, member) end
+-- Redis expires a record but not its place in a collection. A second set says when each place ends,
+-- and every new member clears up to two, so that a collection in steady use does not grow.
+local function enlist(members, ends, member, expires_at)
+  if expires_at == 0 then
+    call('ZADD', members, 0, member)
+    call('PERSIST', members)
+    call('PERSIST', ends)
+    call('ZREM', ends, member)
     return
   end
-  call('HSET', key, 'tag', tag, 'value', value)
-  if expires_at == 0 then call('PERSIST', key) else call('EXPIRE', key, seconds_to(expires_at)) end
-  if collection then
-    collection = prefix .. collection
-    local lasting = expires_at == 0 or call('TTL', collection) == -1
-    call('ZADD', collection, 0, member)
-    if lasting then call('PERSIST', collection) else keep_at_least(collection, expires_at) end
+  local ended = call('ZRANGE', ends, '-inf', now, 'BYSCORE', 'LIMIT', 0, 2)
+  if ended[1] then
+    call('ZREM', members, unpack(ended))
+    call('ZREM', ends, unpack(ended))
+  end
+  local life, seconds = call('TTL', members), seconds_to(expires_at)
+  call('ZADD', members, 0, member)
+  call('ZADD', ends, expires_at, member)
+  if life ~= -1 then
+    call('EXPIRE', members, math.max(life, seconds))
+    call('EXPIRE', ends, math.max(life, seconds))
+  end
+end
+
+local function put(name, tag, value, expires_at)
+  local key, collection, member = prefix .. name, string.match(name, '^([^/]*)/(.*)$')
+  if tag == '' then
+    call('UNLINK', key)
+  else
+    call('HSET', key, 'tag', tag, 'value', value)
+    if expires_at == 0 then call('PERSIST', key) else call('EXPIRE', key, seconds_to(expires_at)) end
+  end
+  if not collection then return end
+  local members, ends = prefix .. collection .. '/', prefix .. collection .. ':expiries'
+  if tag == '' then
+    call('ZREM', members, member)
+    call('ZREM', ends, member)
+  else
+    enlist(members, ends, member, expires_at)
   end
 end
 

@@ -1,6 +1,7 @@
 """What a Redis URL says."""
 
 from dataclasses import dataclass
+from os.path import isfile
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -8,7 +9,13 @@ from comporta.errors import StoreUnfit
 
 Address = tuple[str, int]
 
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
+_CHOICES = {
+    "volatile": ("true", "false"),
+    "ssl_check_hostname": ("true", "false"),
+    "ssl_cert_reqs": ("required", "none"),
+}
 _OPTIONS = ("volatile", "prefix", "sentinel_username", "sentinel_password", *_TLS_OPTIONS)
 
 
@@ -32,7 +39,7 @@ def parse_url(scheme: str, rest: str) -> RedisSettings:
     options = dict(parse_qsl(query, keep_blank_values=True))
     sentinel = scheme.endswith("+sentinel")
     service, _, db = path.partition("/") if sentinel else ("", "", path)
-    tls = {name: options[name] for name in _TLS_OPTIONS if name in options}
+    tls: dict[str, Any] = {name: options[name] for name in _TLS_OPTIONS if name in options}
     prefix = options.get("prefix", "comporta:")
 
     # No message repeats a part of the URL: a misplaced character can put the password anywhere.
@@ -48,14 +55,27 @@ def parse_url(scheme: str, rest: str) -> RedisSettings:
         ) from None
     for wrong, message in (
         (options.keys() - _OPTIONS, f"takes only these options: {', '.join(_OPTIONS)}"),
-        (options.get("volatile", "true") not in ("true", "false"), "takes volatile=true or volatile=false"),
+        *(
+            (
+                options.get(name, choices[0]) not in choices,
+                f"takes {name}={choices[0]} or {name}={choices[1]}",
+            )
+            for name, choices in _CHOICES.items()
+        ),
         (tls and not scheme.startswith("rediss"), "has TLS options, so it must start with rediss"),
+        *(
+            (name in tls and not isfile(tls[name]), f"has an {name} that is not a file")
+            for name in _TLS_FILES
+        ),
+        ("ssl_keyfile" in tls and "ssl_certfile" not in tls, "needs ssl_certfile beside ssl_keyfile"),
+        (database and scheme.endswith("+cluster"), "cannot name a database: a Cluster has only one"),
         (sentinel and not service, "needs the primary's name: redis+sentinel://host:port/name"),
         ("+" not in scheme and len(addresses) > 1, "has several hosts: use redis+cluster or redis+sentinel"),
         (set(prefix) & set("{}*?[]\\"), "cannot have braces or wildcards in its prefix"),
     ):
         if wrong:
             raise StoreUnfit(f"The Redis URL {message}.")
+    tls["ssl_check_hostname"] = options.get("ssl_check_hostname") != "false"
     return RedisSettings(
         addresses=addresses,
         service=unquote(service),

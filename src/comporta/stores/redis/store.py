@@ -2,20 +2,23 @@
 
 import math
 import time
-from collections.abc import Awaitable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
 
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
-from comporta.operations import ABSENT, FOREVER, PARTITION_LENGTH, SHARED, Advance, Change, Put, Reply
-from comporta.stores.base import FORMAT_VERSION, Store, require_known_format
+from comporta.operations import ABSENT, FOREVER, PARTITION_LENGTH, Advance, Change, Put, Reply
+from comporta.stores.base import FORMAT_VERSION, Store
 from comporta.stores.redis import dialogue
-from comporta.stores.redis.dialogue import Command, Dialogue, NotHere, ServerClock
+from comporta.stores.redis.dialogue import FORMAT_RECORD, Command, Dialogue, NotHere, ServerClock
 from comporta.stores.redis.node import Node
 from comporta.stores.redis.settings import Address, RedisSettings
 from comporta.stores.redis.topology import Topology
 
-_STATE_FORMAT = Change([Put(SHARED + "format", ABSENT, "format", str(FORMAT_VERSION))])
+T = TypeVar("T")
+
+_CHECK_AFTER = 10  # settings and the format can change under open connections
+_STATE_FORMAT = Change([Put(FORMAT_RECORD, ABSENT, "format", str(FORMAT_VERSION))])
 
 
 class RedisStore(Store):
@@ -26,7 +29,7 @@ class RedisStore(Store):
         self._settings = settings
         self._topology = topology(settings)
         self._server_clock = ServerClock()
-        self._checked = False
+        self._next_check_at = 0.0
         self._unfit: str | None = None
         self._nodes: dict[Address, Node] = {}
         super().__init__(clock or (lambda: time.monotonic() + self._server_clock.offset))
@@ -52,12 +55,19 @@ class RedisStore(Store):
         return self._nodes.get(address) or self._node_at(address)
 
     def _node_at(self, address: Address) -> Node:
-        node = Node(address, self._settings, self._deliver, self._topology.rediscover)
+        node = Node(address, self._settings, self._greet, self._deliver, self._topology.rediscover)
         return self._nodes.setdefault(address, node)
+
+    def _greet(self, node: Node) -> Dialogue[None]:
+        yield from dialogue.greet(node.where, self._settings.prefix, self.by_partition, node.clock)
+        if not self.ready:
+            self._server_clock = node.clock
+            self._clock.start_over()
+            self.ready = True
 
     def _deliver(self, changes: list[Change], node: Node) -> Dialogue[list[Reply | Exception]]:
         """A generator, so that it begins only once the node has been greeted and its time is known."""
-        self._server_clock, self.ready = node.clock, True
+        self._server_clock = node.clock
         prefix = self._settings.prefix
         return (yield from dialogue.deliver(changes, prefix, self.by_partition, self.now, node.clock))
 
@@ -66,28 +76,39 @@ class RedisStore(Store):
             self._topology.discover()
         return [self._node_at(address) for address in self._topology.primaries()]
 
-    def check(self) -> None:
-        outage = None
+    def _ask_primaries(
+        self, question: Callable[[Node], Dialogue[T]]
+    ) -> tuple[dict[Node, T], StoreUnavailable | None]:
+        """The replies of the primaries that answer, and the failure of one that does not."""
+        replies, outage = {}, None
         for node in self._primaries():
             try:
-                node.converse(_ask([("PING",)]))
+                replies[node] = node.converse(question(node))
             except StoreUnfit:
                 raise
             except StoreUnavailable as error:
-                outage = error  # the other shards are vetted all the same
-        if stated := self.apply(_STATE_FORMAT).seen[0]:
-            try:
-                require_known_format(int(stated[1]), "This Redis")
-            except StoreUnfit as error:
-                self._unfit = str(error)
-                raise
-        self._checked = True
+                outage = error
+        return replies, outage
+
+    def check(self) -> None:
+        """What one shard says holds for the whole store, until a later check finds it mended."""
+        try:
+            _, outage = self._ask_primaries(self._greet)
+        except StoreUnfit as error:
+            self._unfit = str(error)
+            raise
+        self._unfit = None
         if outage:
             raise outage
+        self.apply(_STATE_FORMAT)
 
     def require_durability(self) -> None:
-        for node in [] if self._settings.volatile else self._primaries():
-            (info,) = node.converse(_ask([("INFO", "persistence", "replication")], strict=False))
+        if self._settings.volatile:
+            return
+        infos, outage = self._ask_primaries(lambda _: _ask([("INFO",)], strict=False))
+        if outage and not infos:  # one dead shard must not stop a revocation on another
+            raise outage
+        for node, (info,) in infos.items():
             facts = dialogue.read_info(info)
             if facts.get("aof_enabled") == "0" and facts.get("connected_slaves") == "0":
                 raise StoreUnfit(
@@ -97,11 +118,12 @@ class RedisStore(Store):
 
     def tend(self) -> None:
         self._topology.rediscover(urgent=False)
-        if not self._checked:  # Redis was away at the start
+        if self._unfit or time.monotonic() >= self._next_check_at:
+            self._next_check_at = time.monotonic() + _CHECK_AFTER
             self.check()
 
     def dump(self) -> Iterator[Advance | Put]:
-        self.check()
+        # No script runs here, so a Redis that is full or read-only can still be backed up.
         for node in self._primaries():
             for kind in ("string", "hash"):
                 cursor = 0
@@ -126,11 +148,12 @@ class RedisStore(Store):
             expires_at = FOREVER if life == -1 else math.ceil(self.now() + life / 1000)
             if kind == "string" and stored:
                 entries.append(Advance(name, int(stored), expires_at=expires_at))
-            elif kind == "hash" and stored[0] and name != _STATE_FORMAT.operations[0].name:
+            elif kind == "hash" and stored[0] and name != FORMAT_RECORD:
                 entries.append(Put(name, None, stored[0].decode(), stored[1].decode(), expires_at))
         return int(cursor), entries
 
     def close(self) -> None:
+        self._topology.close()
         for node in list(self._nodes.values()):
             node.close()
 

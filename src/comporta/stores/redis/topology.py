@@ -3,16 +3,18 @@
 import logging
 import threading
 import time
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
 from redis.crc import key_slot
-from redis.exceptions import AuthenticationError, RedisError
+from redis.exceptions import RedisError, ResponseError
 from redis.retry import Retry
 
 from comporta.errors import StoreUnavailable, StoreUnfit
+from comporta.stores.redis.node import describe, explain
 from comporta.stores.redis.settings import Address, RedisSettings
 
 _log = logging.getLogger("comporta")
@@ -49,11 +51,22 @@ class Topology:
     def after_fork(self) -> None:
         """Forget the parent's thread."""
 
+    def close(self) -> None:
+        """Drop the connections. They open again when needed."""
+
 
 class _Discovered(Topology):
-    def __init__(self, settings: RedisSettings) -> None:
+    """Asks one informant after another, until one knows."""
+
+    def __init__(self, settings: RedisSettings, credentials: dict[str, Any]) -> None:
         super().__init__(settings)
         self._primary = None
+        self._options: dict[str, Any] = {"socket_timeout": _ASK_FOR, "socket_connect_timeout": _ASK_FOR}
+        self._options |= {"protocol": 2, "retry": Retry(NoBackoff(), 0), "driver_info": None, **credentials}
+        if settings.tls is not None:
+            self._options |= {"ssl": True, **settings.tls}
+        self._informants: dict[Address, Any] = {}
+        self._know(settings.addresses)
         self._discovered_at = 0.0
         self.after_fork()
 
@@ -74,34 +87,53 @@ class _Discovered(Topology):
             self._discovered_at = time.monotonic()
             self._discovering.release()
 
-    def _client_options(self, credentials: dict[str, Any]) -> dict[str, Any]:
-        tls = self._settings.tls
-        options = {"socket_timeout": _ASK_FOR, "socket_connect_timeout": _ASK_FOR, "protocol": 2}
-        security = credentials if tls is None else {**credentials, **tls, "ssl": True}
-        return {**options, **security, "retry": Retry(NoBackoff(), 0), "driver_info": None}
+    def discover(self) -> None:
+        failures = []
+        for address, client in self._informants.items():
+            try:
+                return self._learn(client, describe(address), address[0])
+            except StoreUnavailable as error:
+                failures.append(error)
+            except RedisError as error:
+                failures.append(explain(describe(address), error))
+            others = {other: each for other, each in self._informants.items() if other != address}
+            self._informants = {**others, address: client}  # ask it last
+        raise next((each for each in failures if isinstance(each, StoreUnfit)), failures[0])
+
+    def _learn(self, client: Any, where: str, host: str) -> None:
+        raise NotImplementedError
+
+    def _know(self, addresses: Iterable[Address]) -> None:
+        """Keep these informants and no others. The dictionary is replaced, since threads share it."""
+        wanted = dict.fromkeys(addresses)
+        kept = {address: client for address, client in self._informants.items() if address in wanted}
+        new = {address: redis.Redis(*address, **self._options) for address in wanted if address not in kept}
+        self._informants = kept | new
+
+    def close(self) -> None:
+        for client in self._informants.values():
+            client.connection_pool.disconnect(inuse_connections=False)
 
 
 class SentinelTopology(_Discovered):
     def __init__(self, settings: RedisSettings) -> None:
-        super().__init__(settings)
-        options = self._client_options(settings.sentinel_credentials)
-        self._sentinels: Any = redis.Sentinel(settings.addresses, sentinel_kwargs=options)
+        super().__init__(settings, settings.sentinel_credentials)
 
-    def discover(self) -> None:
+    def _learn(self, client: Any, where: str, host: str) -> None:
+        # This names a promoted replica at once. SENTINEL MASTERS does only when the failover has ended.
         try:
-            self._primary = self._sentinels.discover_master(self._settings.service)
-        except RedisError as error:
-            raise StoreUnavailable(f"The sentinels name no primary: {error}") from error
+            named = client.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._settings.service)
+        except ResponseError as error:
+            raise StoreUnfit(f"{where} did not answer as a sentinel: {error}") from error
+        if not named:
+            raise StoreUnfit(f"{where} knows no primary by the name in the store's URL.")
+        self._primary = named[0].decode(), int(named[1])
 
 
 class ClusterTopology(_Discovered):
     def __init__(self, settings: RedisSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, settings.credentials)
         self._owners: list[Address | None] = [None] * _SLOTS
-        self._informants = {address: self._client(address) for address in settings.addresses}
-
-    def _client(self, address: Address) -> Any:
-        return redis.Redis(*address, **self._client_options(self._settings.credentials))
 
     def locate(self, partition: str) -> Address | None:
         return self._owners[_slot_of(partition)]
@@ -109,24 +141,18 @@ class ClusterTopology(_Discovered):
     def primaries(self) -> set[Address]:
         return {address for address in set(self._owners) if address}
 
-    def discover(self) -> None:
-        failure = None
-        for informant, client in list(self._informants.items()):
-            try:
-                return self._learn(client.execute_command("CLUSTER", "SLOTS"), informant)
-            except (AuthenticationError, redis.ResponseError) as error:
-                raise StoreUnfit(f"Redis at {informant[0]}:{informant[1]} gave no slots: {error}") from error
-            except RedisError as error:
-                failure = error
-                self._informants[informant] = self._informants.pop(informant, client)  # ask it last
-        raise StoreUnavailable(f"No node of the Redis Cluster answered: {failure}")
-
-    def _learn(self, ranges: list[Any], informant: Address) -> None:
+    def _learn(self, client: Any, where: str, host: str) -> None:
+        try:
+            ranges = client.execute_command("CLUSTER", "SLOTS")
+        except ResponseError as error:
+            raise StoreUnfit(f"{where} did not answer as a node of a Cluster: {error}") from error
+        if not ranges:  # a node that came back empty must not erase what the others know
+            raise StoreUnavailable(f"{where} knows of no slots.")
         owners: list[Address | None] = [None] * _SLOTS
+        members = list(self._settings.addresses)
         for first, last, *nodes in ranges:
-            addresses = [(host.decode() if host else informant[0], port) for host, port, *_ in nodes]
+            addresses = [(name.decode() if name else host, port) for name, port, *_ in nodes]
             owners[first : last + 1] = addresses[:1] * (last + 1 - first)
-            for address in addresses:
-                if address not in self._informants:
-                    self._informants[address] = self._client(address)
+            members += addresses
         self._owners = owners
+        self._know(members)
