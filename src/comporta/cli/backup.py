@@ -1,0 +1,65 @@
+"""`comporta export` and `comporta import`."""
+
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import IO
+
+from msgspec import structs
+
+from comporta.backup import BackupError, Contents, load_backup, write_backup
+from comporta.cli.common import open_gate, print_json, tell
+from comporta.stores.sqlite import SQLiteStore
+
+
+def export_store(arguments: Namespace) -> None:
+    path: Path | None = arguments.file
+    with open_gate(arguments) as gate:
+        in_use = [arguments.policy.resolve()]
+        if isinstance(gate.store, SQLiteStore):
+            in_use += [Path(f"{gate.store.path}{ending}") for ending in ("", "-wal", "-shm")]
+        if path and path.resolve() in in_use:
+            raise BackupError(f"{path} is the policy or the store itself. Name another file.")
+        with _replacing(path) if path else nullcontext(sys.stdout.buffer) as file:
+            contents = write_backup(gate.store, file)
+    _report("Exported", contents, as_json=arguments.json and path is not None)
+
+
+def import_store(arguments: Namespace) -> None:
+    path: Path | None = arguments.file
+    with path.open("rb") if path else nullcontext(sys.stdin.buffer) as file, open_gate(arguments) as gate:
+        contents = load_backup(gate.store, file, merge=arguments.merge)
+    _report("Imported", contents, as_json=arguments.json)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file that takes the place of `path` only once it is whole and on disk."""
+    if path.exists() and not path.is_file():  # a pipe or a device must stay what it is
+        with path.open("wb") as stream:
+            yield stream
+        return
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise BackupError(f"There is no folder {path.parent}.")
+    descriptor, draft = tempfile.mkstemp(".partial", f".{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _report(verb: str, contents: Contents, as_json: bool) -> None:
+    if as_json:
+        print_json(contents)
+    else:
+        counts = (f"{kind}: {count}" for kind, count in structs.asdict(contents).items())
+        tell(f"{verb} {', '.join(counts)}.")

@@ -1,0 +1,165 @@
+"""Which Redis is accepted, and what is said about one that is not."""
+
+import re
+from urllib.parse import quote, urlencode
+
+import pytest
+
+from comporta import Gate, StoreUnavailable, StoreUnfit
+from comporta.operations import Advance, Change, Put
+from comporta.stores import open_store
+from comporta.stores.base import PING
+from tests.support.fleet import PASSWORD, SENTINEL_PASSWORD, SecureServer, make_certificate, redis_client
+from tests.support.processes import comporta_command, eventually, redis_server
+
+
+def refusal(url):
+    with pytest.raises(StoreUnfit) as refused:
+        Gate(store=url)
+    return str(refused.value)
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+def test_an_evicting_redis_is_refused_with_the_setting_to_change(own_redis, policy):
+    redis_client(own_redis).config_set("maxmemory-policy", policy)
+    assert "Set `maxmemory-policy noeviction`" in refusal(own_redis.url)
+
+
+def test_one_evicting_shard_is_enough(cluster, cleanup):
+    cleanup.callback(cluster.shards[2].client.config_set, "maxmemory-policy", "noeviction")
+    cluster.shards[2].client.config_set("maxmemory-policy", "allkeys-lru")
+    assert f":{cluster.shards[2].port} may evict" in refusal(cluster.url)
+
+
+def test_a_redis_that_begins_to_evict_is_refused_until_it_is_mended(own_redis, opened):
+    store, client = opened(own_redis.url), redis_client(own_redis)
+    store.apply(PING)
+    client.config_set("maxmemory-policy", "allkeys-lru")
+    for attempt in (store.tend, lambda: store.apply(PING)):
+        with pytest.raises(StoreUnfit, match="may evict"):
+            attempt()
+    client.config_set("maxmemory-policy", "noeviction")
+    store.tend()
+    assert store.apply(PING).applied
+
+
+def test_a_user_with_the_documented_rights_can_do_everything(own_redis):
+    rights = "~comporta:* +@read +@write +@scripting +time +select -@dangerous"  # INFO is among the dangerous
+    redis_client(own_redis).execute_command("ACL", "SETUSER", "comporta", "on", ">word", *rights.split())
+    with Gate(store=own_redis.url.replace("//", "//comporta:word@") + "/3") as gate:
+        gate.keys.create(gate.accounts.create("acme").name)
+        assert [gate.take("1/day").allowed for _ in range(2)] == [True, False]
+        assert any(entry.name.endswith("accounts/acme") for entry in gate.store.dump())
+    assert list(redis_client(own_redis).info("keyspace")) == ["db3"]
+
+
+@pytest.mark.parametrize("kind", ["redis", "cluster", "sentinels"])
+def test_a_newer_format_is_refused(kind, empty_store, opened):
+    store = opened(url := empty_store(kind))
+    store.check()
+    assert store.apply(Change([Put("{000}format", "format", "format", "2")])).seen == [["format", "1"]]
+    assert "has format 2, and this Comporta reads up to 1" in refusal(url)
+
+
+def test_a_worker_that_began_while_redis_was_away_decides_nothing_in_a_newer_format(empty_store, opened):
+    opened(url := empty_store("redis")).apply(Change([Put("{000}format", None, "format", "2")]))
+    with pytest.raises(StoreUnfit, match="format 2"):
+        opened(url).apply(PING)
+
+
+def test_accounts_need_an_append_only_file_or_a_replica_or_consent(tmp_path, cleanup):
+    primary = cleanup.enter_context(
+        redis_server(tmp_path, "--appendonly", "no", "--repl-diskless-sync-delay", "0")
+    )
+    gate = cleanup.enter_context(Gate(store=primary.url))
+    volatile = cleanup.enter_context(Gate(store=primary.url + "?volatile=true"))
+    assert gate.take("1/day").allowed
+    volatile.accounts.create("acme")
+    for write in (gate.accounts.create, gate.keys.create):
+        with pytest.raises(StoreUnfit, match=r"appendonly yes.*\?volatile=true"):
+            write("acme")
+    assert list(gate.keys.find()) == []
+
+    (tmp_path / "replica").mkdir()
+    cleanup.enter_context(redis_server(tmp_path / "replica", "--replicaof", "127.0.0.1", primary.port))
+    eventually(lambda: redis_client(primary).info()["connected_slaves"])
+    assert [gate.keys.create("acme").api_key] == list(gate.keys.find())
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinels"])
+def test_a_wrong_password_is_refused_and_not_repeated(kind, empty_store):
+    message = refusal(empty_store(kind).replace(quote(PASSWORD, safe=""), "mistaken"))
+    assert "refused the credentials" in message
+    assert "mistaken" not in message
+
+
+def test_a_wrong_sentinel_password_or_name_is_refused(sentinels):
+    password = urlencode({"sentinel_password": SENTINEL_PASSWORD})
+    assert "refused the credentials" in refusal(sentinels.url.replace(password, "sentinel_password=x"))
+    assert "knows no primary" in refusal(sentinels.url.replace("/main?", "/other?"))
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinels"])
+def test_an_unknown_certificate_is_refused(kind, empty_store):
+    assert "not trusted" in refusal(re.sub("ssl_ca_certs=[^&]*&", "", empty_store(kind)))
+
+
+def test_a_certificate_must_name_the_host_unless_the_url_says_otherwise(tmp_path, opened):
+    tls = make_certificate(tmp_path, "DNS:redis.test")
+    with SecureServer(tmp_path, tls) as server:
+        url = f"rediss://:{quote(PASSWORD, safe='')}@127.0.0.1:{server.port}?{urlencode(tls)}"
+        assert "not trusted: IP address mismatch" in refusal(url)
+        assert opened(url + "&ssl_check_hostname=false").apply(Change([Advance("{abc}a", 0, 1)])).applied
+
+
+def test_a_plain_redis_is_not_taken_for_a_cluster_or_a_sentinel(redis_url):
+    assert "as a node of a Cluster" in refusal(redis_url.replace("redis:", "redis+cluster:"))
+    assert "as a sentinel" in refusal(redis_url.replace("redis:", "redis+sentinel:") + "/main")
+
+
+def test_a_node_of_a_cluster_is_not_taken_for_a_plain_redis(cluster):
+    assert "redis+cluster://" in refusal(
+        re.sub(r",[\d.:]+", "", cluster.url.replace("+cluster", ""), count=1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("url", "says"),
+    [
+        ("redis://:hunter2@127.0.0.1:port", "bad port"),
+        ("redis://:hunter2@127.0.0.1?volatile=yes", "volatile=true or volatile=false"),
+        ("redis://:hunter2@127.0.0.1?timeout=1", "only these options"),
+        ("redis://:hunter2@127.0.0.1?ssl_cert_reqs=none", "must start with rediss"),
+        ("rediss://:hunter2@127.0.0.1?ssl_cert_reqs=maybe", "ssl_cert_reqs=required"),
+        ("rediss://:hunter2@127.0.0.1?ssl_ca_certs=missing.pem", "ssl_ca_certs that is not a file"),
+        ("redis://:hunter2@127.0.0.1:1,127.0.0.1:2", "several hosts"),
+        ("redis+cluster://:hunter2@127.0.0.1/1", "cannot name a database"),
+        ("redis+sentinel://:hunter2@127.0.0.1", "primary's name"),
+        ("redis://:hunter2@127.0.0.1?prefix={a}", "braces"),
+        ("postgres://:hunter2@127.0.0.1", "must be sqlite"),
+    ],
+)
+def test_a_bad_url_says_what_is_wrong_and_hides_the_password(url, says):
+    with pytest.raises(StoreUnfit, match=says) as refused:
+        open_store(url)
+    assert "hunter2" not in str(refused.value)
+
+
+def test_the_gateway_does_not_start_on_an_unfit_redis(own_redis, tmp_path):
+    redis_client(own_redis).config_set("maxmemory-policy", "allkeys-lru")
+    (tmp_path / "comporta.toml").write_text("")
+    serve = f"serve --upstream http://127.0.0.1:{own_redis.port} --port {own_redis.port}"
+    done = comporta_command(*serve.split(), "--store", own_redis.url, cwd=tmp_path, check=False)
+    assert done.returncode == 1
+    assert "noeviction" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_change_that_was_given_up_on_is_not_carried_out_by_a_redis_that_thaws(own_redis, opened):
+    store = opened(own_redis.url)
+    store.check()
+    with own_redis.frozen():
+        for _ in range(2):  # the second wait takes the first change well past its time
+            with pytest.raises(StoreUnavailable):
+                store.apply(Change([Advance("{abc}a", 0, 1)]))
+    assert store.apply(Change([Advance("{abc}a")])).seen == [0]
