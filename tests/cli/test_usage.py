@@ -1,0 +1,103 @@
+import csv
+import io
+from functools import partial
+
+import pytest
+
+from comporta import Gate
+from comporta.cli import main
+from tests.support.edges import as_policy
+
+POLICY = """
+timezone = "America/Sao_Paulo"
+[sandbox]
+[quotas.bad]
+limit = "100/month"
+counts = ["bad"]
+"""
+
+
+@pytest.fixture
+def gate(tmp_path, clock, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "comporta.toml").write_text(POLICY)
+    monkeypatch.setattr(Gate, "from_file", partial(Gate.from_file, clock=clock))
+    with Gate(as_policy(POLICY), clock=clock) as gate:
+        gate.accounts.create("acme")
+        yield gate
+
+
+@pytest.fixture
+def export(gate, capsys):
+    def rows(*words):
+        main(["usage", "--csv", *words])
+        return list(csv.DictReader(io.StringIO(capsys.readouterr().out.encode().decode("utf-8-sig"))))
+
+    return rows
+
+
+def days(rows):
+    return {row["date"]: int(row["used"]) for row in rows}
+
+
+def test_days_are_the_accounts_own_and_add_up_to_its_usage(gate, clock, export):
+    for at in (
+        "2030-02-01T02:00:00Z",
+        "2030-02-01T03:00:00Z",
+        "2030-02-03T12:00:00Z",
+        "2030-02-03T13:00:00Z",
+    ):
+        clock.set(at)
+        gate.record_rejection("acme", "bad")
+    gate.record_rejection("acme", "bad", sandbox=True)
+    assert days(export()) == {"2030-02-01": 1, "2030-02-03": 2}
+    assert sum(days(export("acme")).values()) == gate.usage("acme").quotas[0].month
+    assert days(export("--month", "2030-01")) == {"2030-01-31": 1}
+    assert days(export("--from", "2030-01-31", "--to", "2030-02-02")) == {"2030-01-31": 1, "2030-02-01": 1}
+    assert days(export("--from", "2030-02-02", "--to", "9999-12-31")) == {"2030-02-03": 2}
+    assert [list(row.values()) for row in export("--sandbox")] == [
+        ["acme", "default", "sandbox", "bad", "2030-02-03", "America/Sao_Paulo", "1"]
+    ]
+
+
+def test_what_a_reset_gave_back_is_not_billed(gate, clock, export):
+    gate.record_rejection("acme", "bad")
+    clock.advance(86400)
+    gate.accounts.reset("acme", quotas=True)
+    gate.record_rejection("acme", "bad")
+    assert days(export()) == {"2030-01-16": gate.usage("acme").quotas[0].month}
+
+
+def test_names_stay_text_across_many_reads(gate, export):
+    formulas = ["=1+1", "+1", "-1", "@SUM(A1)", "\N{FULLWIDTH EQUALS SIGN}1", "'quoted"]
+    plain = ["São João", 'a";=1,b', *(f"account {number}" for number in range(70))]
+    for name in formulas + plain:
+        gate.accounts.create(name)
+        gate.record_rejection(name, "bad")
+    assert sorted(row["account"] for row in export()) == sorted([*plain, *(f"'{each}" for each in formulas)])
+
+
+def test_the_file_declares_its_encoding_even_with_no_rows(gate, capsys):
+    main(["usage", "--csv"])
+    assert capsys.readouterr().out == "\ufeffaccount,plan,environment,quota,date,timezone,used\r\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Name an account"),
+        ("acme --month 2030-01", "go with --csv"),
+        ("--csv --json", "not both"),
+        ("--csv nobody", "no account"),
+        ("--csv --month 2030-13", "Write a month as 2030-01"),
+        ("--csv --from 2029-02-30", "--from: '2029-02-30'"),
+        ("--csv --month 2030-01 --to 2030-01-02", "not both"),
+        ("--csv --from 2030-01-09 --to 2030-01-02", "is after --to"),
+        ("--csv --month 2030-03", "in the future"),
+        ("--csv --month 2020-01", "kept for 400 days"),
+    ],
+)
+def test_a_mistake_is_explained_before_any_output(gate, capsys, words, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["usage", *words.split()])
+    assert capsys.readouterr().out == ""
