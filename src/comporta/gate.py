@@ -2,10 +2,11 @@
 
 import logging
 import os
+from collections import ChainMap
 from collections.abc import Awaitable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec import json
 
@@ -16,7 +17,7 @@ from comporta.bodies import Spool
 from comporta.clock import Clock
 from comporta.engine import usage
 from comporta.engine.admission import ADMISSION
-from comporta.engine.admit import Engine
+from comporta.engine.admit import Engine, Responder
 from comporta.engine.callers import Caller, Identify, Standing, standing_of
 from comporta.engine.calls import Calls, Decision, Limits
 from comporta.engine.hooks import Hooks
@@ -30,6 +31,9 @@ from comporta.operations import Change, Get
 from comporta.policy import Policy, read_policy_file
 from comporta.reload import PolicyWatcher
 from comporta.stores import Store, open_store
+
+if TYPE_CHECKING:
+    from comporta.alerts import Alerts
 
 T = TypeVar("T")
 
@@ -47,10 +51,12 @@ class Gate:
         identify: Identify | None = None,
         clock: Clock | None = None,
         beside: Path = Path(),
+        serving: bool = True,
     ) -> None:
         """The store is the first of `store`, COMPORTA_STORE, the policy's, and comporta.db.
 
-        A relative path in the last two starts from `beside`.
+        A relative path in the last two starts from `beside`. A gate that is not `serving`, such as a
+        command's, queues alerts and leaves their delivery to others, so it needs no signing secret.
         """
         policy = policy if isinstance(policy, Policy) else Policy(**policy or {})
         if not isinstance(store, Store):
@@ -69,7 +75,8 @@ class Gate:
         self.store, self.identify = store, identify
         self.keeper, self.hooks, self.responders = Keeper(store), Hooks(), dict(RESPONDERS)
         self.monitor = Monitor(store, self.keeper, self.hooks, lambda: self.policy)
-        self._spool = Spool()
+        self._spool, self._serving = Spool(), serving
+        self.alerts: Alerts | None = None  # until a policy asks for them
         self._adopt(policy)
         self.accounts = Accounts(store, lambda: self.policy)
         self.keys = Keys(store, lambda: self.policy)
@@ -78,7 +85,11 @@ class Gate:
     def from_file(
         cls, path: str | os.PathLike[str] | None = None, *, reload: bool = True, **options: Any
     ) -> Self:
-        """Load a policy file and follow its changes. The options are those of the constructor."""
+        """Load a policy file and follow its changes. The options are those of the constructor.
+
+        A gate that follows no changes is taken for a command's, unless `serving` says otherwise.
+        """
+        options.setdefault("serving", reload)
         file = Path(path or os.environ.get("COMPORTA_POLICY") or "comporta.toml")
         text = read_policy_file(file)
         gate = cls(Policy.from_toml(text, str(file)), beside=file.parent, **options)
@@ -97,11 +108,32 @@ class Gate:
         self._adopt(policy)
 
     def _adopt(self, policy: Policy) -> None:
+        # These two may refuse the policy, so they come before any change.
+        responders = ChainMap(self._page_responders(policy), self.responders)
+        self._adopt_alerts(policy)
         spool, rules = self._spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy = policy
         self._calls = Calls(policy, self.store)
-        self.engine = Engine(policy, self.store, self.keeper, spool, self.hooks, self.responders)
+        self.engine = Engine(policy, self.store, self.keeper, spool, self.hooks, responders)
+
+    def _page_responders(self, policy: Policy) -> dict[str, Responder]:
+        if policy.docs.path is None:
+            return {}
+        from comporta.pages.serving import ServedPage
+
+        page = ServedPage(policy)
+        if self._serving:
+            _ = page.as_html  # a missing library stops the start, not a request
+        return {"docs": page, "error_entry": page}
+
+    def _adopt_alerts(self, policy: Policy) -> None:
+        if policy.alerts and self.alerts is None:
+            from comporta.alerts import Alerts
+
+            self.alerts = Alerts(self.store, self.keeper, self.hooks)
+        if self.alerts and self._serving:
+            self.alerts.deliver_to(policy.alerts)
 
     def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         """Spend `cost` from every limit, or from none."""

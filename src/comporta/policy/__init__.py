@@ -10,6 +10,8 @@ from typing import Any
 
 from comporta.errors import PolicyError
 from comporta.policy import sections, values
+from comporta.policy.alerts import read_alerts
+from comporta.policy.docs import docs_routes, read_docs
 from comporta.policy.limits import Plan, read_named_limits, read_plans, read_quotas
 from comporta.policy.matching import RouteTable
 from comporta.policy.routes import Route, Surroundings, read_route
@@ -18,7 +20,7 @@ from comporta.policy.templates import parse_route
 
 _SETTINGS = (
     "dialect timezone store public origin plans sandbox limits quotas routes usage probes cors errors"
-    " idempotency spool timeouts"
+    " idempotency spool timeouts alerts docs"
 )
 
 
@@ -40,6 +42,8 @@ class Policy:
         self.limits = read_named_limits(root, self.divide_by, "shared.", "per")
         self.quotas = read_quotas(root, self.divide_by)
         self.plans = read_plans(root, self.quotas, self.divide_by)
+        self.alerts = read_alerts(root)
+        self.docs = read_docs(root, self.plans)
         self.routes = self._read_routes(root)
 
     @classmethod
@@ -71,6 +75,8 @@ class Policy:
             shape = served.methods, served.template.shape
             twin = next((route for route in routes if (route.methods, route.template.shape) == shape), None)
             if twin and not served.exempt:  # it adds limits
+                if served.public and not twin.public:
+                    table.fail(twin.name, "Comporta serves the callers' page here to all. Set public = true.")
                 routes.remove(twin)
                 served = replace(served, limits=twin.limits, scope=served.scope or twin.scope)
             routes.append(served)
@@ -94,6 +100,7 @@ class Policy:
         probes = root.table("probes", "live ready")
         for probe in probes:
             yield served(probes, probe, probe, public=True, exempt=True)
+        yield from docs_routes(root, self.docs, self.dialect)
 
 
 def read_policy_file(path: Path) -> str:

@@ -1,0 +1,65 @@
+"""Work that may be slow, kept off the keeper's thread, which has leases to renew."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+from comporta.errors import StoreUnavailable
+
+_log = logging.getLogger("comporta")
+
+_RETIRE_AFTER = 5  # with no nudge, so that a gate that is dropped leaves no thread behind
+
+
+class Errand:
+    """At each nudge, a thread calls `step` until it returns False."""
+
+    def __init__(self, name: str, step: Callable[[], bool]) -> None:
+        self._name, self._step = name, step
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process, self._stepping = os.getpid(), threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._nudged = threading.Event()
+
+    def nudge(self) -> None:
+        self._survive_fork()
+        if self._thread is None or not self._thread.is_alive():
+            self._nudged = threading.Event()
+            self._thread = threading.Thread(
+                target=self._serve, args=(self._nudged,), name=self._name, daemon=True
+            )
+            self._thread.start()
+        self._nudged.set()
+
+    def stop(self) -> None:
+        """Begin no more steps until the next nudge. One that is under way is not waited for."""
+        self._thread = None
+        self._nudged.set()
+
+    def run_now(self) -> None:
+        self._survive_fork()
+        while self._take_step():
+            pass
+
+    def _survive_fork(self) -> None:
+        if self._process != os.getpid():  # the parent's thread may have held the lock
+            self._reset()
+
+    def _take_step(self) -> bool:
+        with self._stepping:
+            return self._step()
+
+    def _serve(self, nudged: threading.Event) -> None:
+        this = threading.current_thread()
+        while self._thread is this and nudged.wait(_RETIRE_AFTER):
+            nudged.clear()
+            try:
+                while self._thread is this and self._take_step():
+                    pass
+            except StoreUnavailable as error:
+                _log.debug("%s", error)  # the requests that fail for it are logged
+            except Exception:
+                _log.exception("Background work for alerts failed.")

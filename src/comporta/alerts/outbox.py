@@ -1,0 +1,134 @@
+"""The events in the store, and for each endpoint a queue in the order that they fall due.
+
+Every name is in one partition, so that each change is atomic on Redis Cluster too.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Literal
+
+from msgspec import Struct, json, structs
+
+from comporta.accounts.registry import encode, new_tag
+from comporta.errors import NotFound
+from comporta.operations import ABSENT, SHARED, UNBOUNDED, Change, Get, Names, Operation, Put
+from comporta.stores import Store
+
+# Longer than any period, because an event's record is also what stops a second one.
+KEPT_FOR = 45 * 86400
+
+_RECORD = SHARED + "alert:"
+_NEWEST_FIRST = SHARED + "alerts/"
+_STAMP = 16  # digits of the time that starts a name in a collection
+_PAGE = 200
+
+
+class Delivery(Struct, frozen=True):
+    state: Literal["pending", "delivered", "failed"]
+    attempts: int = 0
+    due_at: float | None = None  # while it is pending
+    result: str = ""  # of the last attempt
+
+
+class Event(Struct, frozen=True):
+    id: str
+    created_at: float
+    body: str  # the same text in every attempt
+    deliveries: dict[str, Delivery]  # by endpoint
+
+    @property
+    def expires_at(self) -> int:
+        return int(self.created_at) + KEPT_FOR
+
+
+class Outbox:
+    def __init__(self, store: Store) -> None:
+        self._store, self.now = store, store.now
+
+    def add(self, event_id: str, body: str, endpoints: Iterable[str]) -> None:
+        """Queue an event, unless one with this id has been queued before."""
+        now = self.now()
+        event = Event(event_id, now, body, dict.fromkeys(endpoints, Delivery("pending", due_at=now)))
+        listed = Put(_NEWEST_FIRST + _countdown(now) + event_id, None, "listed", "", event.expires_at)
+        if self._write(ABSENT, event, [listed]):
+            # Redis keeps listing a name after its record has expired.
+            self._remove(_NEWEST_FIRST, self._names(_NEWEST_FIRST, _countdown(now - KEPT_FOR), _PAGE))
+
+    def recent(self) -> Iterator[Event]:
+        """The events that are kept, newest first."""
+        names = self._store.names(_NEWEST_FIRST)
+        while some := list(islice(names, _PAGE)):
+            for value in self._store.values([_RECORD + name[_STAMP:] for name in some]):
+                if self.now() < (event := json.decode(value, type=Event)).expires_at:
+                    yield event
+
+    def next_due(self, endpoint: str) -> Event | None:
+        queue = _queue_of(endpoint)
+        while (names := self._names(queue, "", 1)) and names[0][:_STAMP] <= _stamp(self.now()):
+            _, event = self._read(names[0][_STAMP:])
+            if event and any(place.name == queue + names[0] for place in _places(event)):
+                return event
+            self._remove(queue, names)  # it has expired, or another worker has just moved it
+        return None
+
+    def move(self, event_id: str, endpoint: str, former: Delivery, delivery: Delivery) -> bool:
+        """Change a delivery, unless somebody else has. So only one worker can claim an attempt."""
+        while True:
+            tag, event = self._read(event_id)
+            if event is None or event.deliveries.get(endpoint) != former:
+                return False
+            if self._replace(tag, event, {endpoint: delivery}):
+                return True
+
+    def resend(self, event_id: str, endpoints: Iterable[str]) -> None:
+        """Start the event's deliveries again, with the same id and body."""
+        deliveries = dict.fromkeys(endpoints, Delivery("pending", due_at=self.now()))
+        while True:
+            tag, event = self._read(event_id)
+            if event is None:
+                raise NotFound(f"There is no alert {event_id!r}. `comporta alerts list` shows those kept.")
+            if self._replace(tag, event, deliveries):
+                return
+
+    def _read(self, event_id: str) -> tuple[str, Event | None]:
+        (record,) = self._store.apply(Change([Get(_RECORD + event_id)])).seen
+        event = json.decode(record[1], type=Event) if record else None
+        return (record[0], event) if event and self.now() < event.expires_at else (ABSENT, None)
+
+    def _replace(self, tag: str, event: Event, deliveries: dict[str, Delivery]) -> bool:
+        changed = structs.replace(event, deliveries=event.deliveries | deliveries)
+        left = {place.name for place in _places(event)} - {place.name for place in _places(changed)}
+        return self._write(tag, changed, [Put(name, None, ABSENT) for name in left])
+
+    def _write(self, tag: str, event: Event, others: list[Operation]) -> bool:
+        record = Put(_RECORD + event.id, tag, new_tag(), encode(event), event.expires_at)
+        return self._store.apply(Change([record, *_places(event), *others], durable=True)).applied
+
+    def _names(self, collection: str, after: str, limit: int) -> list[str]:
+        names: list[str] = self._store.apply(Change([Names(collection, after, limit)])).seen[0]
+        return names
+
+    def _remove(self, collection: str, names: list[str]) -> None:
+        if names:
+            self._store.apply(Change([Put(collection + name, None, ABSENT) for name in names]))
+
+
+def _queue_of(endpoint: str) -> str:
+    return f"{SHARED}alert-queue:{endpoint}/"
+
+
+def _places(event: Event) -> list[Put]:
+    """Where an event stands in the queues of the endpoints that still wait for it."""
+    return [
+        Put(_queue_of(endpoint) + _stamp(delivery.due_at) + event.id, None, "due", "", event.expires_at)
+        for endpoint, delivery in event.deliveries.items()
+        if delivery.due_at is not None
+    ]
+
+
+def _stamp(at: float) -> str:
+    return f"{int(at * 1e6):0{_STAMP}d}"
+
+
+def _countdown(at: float) -> str:
+    return f"{UNBOUNDED - int(at * 1e6):0{_STAMP}d}"

@@ -1,0 +1,22 @@
+"""`comporta docs`."""
+
+import sys
+from argparse import Namespace
+
+from comporta.cli.common import tell
+from comporta.errors import ComportaError
+from comporta.pages import as_html, as_markdown
+from comporta.policy import Policy
+
+
+def docs(arguments: Namespace) -> None:
+    if arguments.json:
+        raise ComportaError("The page is Markdown or HTML. For the policy as JSON, use `check --json`.")
+    policy, output = Policy.from_file(arguments.policy), arguments.output
+    by_ending = "html" if output and output.suffix.lower() in (".html", ".htm") else "markdown"
+    page = (as_html if (arguments.format or by_ending) == "html" else as_markdown)(policy).encode()
+    if output:
+        output.write_bytes(page)
+        tell(f"Wrote {output}.")
+    else:
+        sys.stdout.buffer.write(page)

@@ -1,0 +1,58 @@
+"""The `[alerts]` table: when to tell whom that a quota is running out."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from comporta.policy import values
+from comporta.policy.table import Table
+
+_LONGEST_TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    url: str  # may hold a token, so messages use the name
+    secret_env: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class AlertRules:
+    thresholds: tuple[int, ...]  # percentages, rising
+    endpoints: tuple[Endpoint, ...]
+
+
+def read_alerts(root: Table) -> AlertRules | None:
+    if "alerts" not in root:
+        return None
+    table = root.table("alerts", "thresholds timeout endpoints")
+    thresholds = table.get("thresholds", values.each(values.whole(1, 100)), (80, 100))
+    if not thresholds:
+        table.fail("thresholds", "is empty. List percentages, such as [80, 100], or remove it.")
+    timeout = table.get("timeout", values.duration, 10.0)
+    if timeout > _LONGEST_TIMEOUT:
+        table.fail("timeout", f"must be at most {_LONGEST_TIMEOUT}s.")
+    listed, endpoints = table.table("endpoints", None), []
+    for name in listed:
+        endpoint = listed.table(name, "url secret_env")
+        url, secret_env = endpoint.need("url", _url), endpoint.need("secret_env", _variable)
+        endpoints.append(Endpoint(listed.read(name, name, values.name), url, secret_env, timeout))
+    if not endpoints:
+        table.fail("endpoints", "there is none. Add [alerts.endpoints.NAME] with `url` and `secret_env`.")
+    return AlertRules(tuple(sorted(set(thresholds))), tuple(endpoints))
+
+
+def _url(value: object) -> str:
+    url = values.url(value)
+    if "@" in urlsplit(url).netloc or not re.fullmatch(r"[!-~]+", url):
+        raise ValueError("must be an ASCII URL, with no spaces, user name or password.")
+    return url
+
+
+def _variable(value: object) -> str:
+    # The value is not repeated: it may be the secret itself, pasted by mistake.
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Z_][A-Z0-9_]*", value):
+        raise ValueError('must name an environment variable in upper case, such as "ALERTS_SECRET".')
+    return value
