@@ -12,6 +12,8 @@ from comporta.stores.base import PING
 from tests.support.fleet import PASSWORD, SENTINEL_PASSWORD, SecureServer, make_certificate, redis_client
 from tests.support.processes import comporta_command, eventually, redis_server
 
+RIGHTS = ["~comporta:*", "+@read", "+@write", "+@scripting", "+time", "+select", "-@dangerous"]  # so no INFO
+
 
 def refusal(url):
     with pytest.raises(StoreUnfit) as refused:
@@ -44,13 +46,19 @@ def test_a_redis_that_begins_to_evict_is_refused_until_it_is_mended(own_redis, o
 
 
 def test_a_user_with_the_documented_rights_can_do_everything(own_redis):
-    rights = "~comporta:* +@read +@write +@scripting +time +select -@dangerous"  # INFO is among the dangerous
-    redis_client(own_redis).execute_command("ACL", "SETUSER", "comporta", "on", ">word", *rights.split())
+    redis_client(own_redis).execute_command("ACL", "SETUSER", "comporta", "on", ">word", *RIGHTS)
     with Gate(store=own_redis.url.replace("//", "//comporta:word@") + "/3") as gate:
         gate.keys.create(gate.accounts.create("acme").name)
         assert [gate.take("1/day").allowed for _ in range(2)] == [True, False]
         assert any(entry.name.endswith("accounts/acme") for entry in gate.store.dump())
     assert list(redis_client(own_redis).info("keyspace")) == ["db3"]
+
+
+def test_on_a_cluster_that_user_also_reads_the_slots(cluster):
+    for shard in cluster.shards:
+        shard.ask("ACL", "SETUSER", "comporta", "on", ">" + PASSWORD, *RIGHTS, "+cluster|slots")
+    with Gate(store=cluster.url.replace("//:", "//comporta:")) as gate:
+        assert gate.keys.create(gate.accounts.create("acme").name).api_key in gate.keys.find()
 
 
 @pytest.mark.parametrize("kind", ["redis", "cluster", "sentinels"])
