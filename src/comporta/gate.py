@@ -19,7 +19,7 @@ from comporta.engine import usage
 from comporta.engine.admission import ADMISSION
 from comporta.engine.admit import Engine, Responder
 from comporta.engine.callers import Caller, Identify, Standing, standing_of
-from comporta.engine.calls import Calls, Decision, Limits
+from comporta.engine.calls import Calls, Decision, Limits, allowed_by, change_by
 from comporta.engine.hooks import Hooks
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
@@ -74,7 +74,7 @@ class Gate:
             _log.warning("The store cannot answer yet: %s", error)
         self.store, self.identify = store, identify
         self.keeper, self.hooks, self.responders = Keeper(store), Hooks(), dict(RESPONDERS)
-        self.monitor = Monitor(store, self.keeper, self.hooks, lambda: self.policy)
+        self.monitor = Monitor(store, self.keeper, self.hooks)
         self._spool, self._serving = Spool(), serving
         self.alerts: Alerts | None = None  # until a policy asks for them
         self._adopt(policy)
@@ -85,11 +85,7 @@ class Gate:
     def from_file(
         cls, path: str | os.PathLike[str] | None = None, *, reload: bool = True, **options: Any
     ) -> Self:
-        """Load a policy file and follow its changes. The options are those of the constructor.
-
-        A gate that follows no changes is taken for a command's, unless `serving` says otherwise.
-        """
-        options.setdefault("serving", reload)
+        """Load a policy file and follow its changes. The options are those of the constructor."""
         file = Path(path or os.environ.get("COMPORTA_POLICY") or "comporta.toml")
         text = read_policy_file(file)
         gate = cls(Policy.from_toml(text, str(file)), beside=file.parent, **options)
@@ -137,6 +133,10 @@ class Gate:
 
     def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         """Spend `cost` from every limit, or from none."""
+        if self.keeper.running and (tariff := self._calls.tariff(limits, cost)):
+            reply = self.store.apply(change_by(tariff, subject))
+            if reply.applied:
+                return allowed_by(tariff, reply)
         return self._run(self._calls.take(limits, subject, cost))
 
     def peek(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
@@ -203,7 +203,12 @@ class AsyncGate:
         self._gate = gate
 
     async def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
-        return await self._run(self._gate._calls.take(limits, subject, cost))
+        gate = self._gate
+        if gate.keeper.running and (tariff := gate._calls.tariff(limits, cost)):
+            reply = await gate.store.submit(change_by(tariff, subject))
+            if reply.applied:
+                return allowed_by(tariff, reply)
+        return await self._run(gate._calls.take(limits, subject, cost))
 
     async def peek(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         return await self._run(self._gate._calls.take(limits, subject, cost, peek=True))

@@ -78,7 +78,7 @@ class MemoryGate(Gate):
         self.clock = clock or FakeClock()
         self._switchable = _SwitchableStore(self.clock)
         policy = Policy.from_file(policy) if isinstance(policy, str | os.PathLike) else policy
-        super().__init__(policy, store=self._switchable, identify=identify)
+        super().__init__(policy, store=self._switchable, identify=identify, serving=False)
 
     def _adopt(self, policy: Policy) -> None:
         super()._adopt(policy)

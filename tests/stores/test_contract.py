@@ -153,6 +153,7 @@ def test_a_group_is_decided_as_its_changes_would_be_one_by_one(store, clock):
     changes = [Change([operation(n) for n in range(3)], lead=chance.randint(0, 1)) for _ in range(1500)]
 
     async def together():
-        return await asyncio.gather(*map(store.submit, changes))
+        groups = [changes[start : start + 40] for start in range(0, len(changes), 40)]  # more would be split
+        return [reply for group in groups for reply in await asyncio.gather(*map(store.submit, group))]
 
     assert asyncio.run(together()) == list(map(open_store("memory://", clock).apply, changes))

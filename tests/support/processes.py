@@ -49,6 +49,8 @@ def is_listening(port):
 class Server:
     """A process that listens on `port`, with its output in `log`. It can be stopped and started again."""
 
+    ready_line = ""  # what it logs once it can answer, if listening does not show that
+
     def __init__(self, command, port, log, **options):
         self.command, self.port, self.log = [str(word) for word in command], port, Path(log)
         self.url = f"http://127.0.0.1:{port}"
@@ -56,6 +58,7 @@ class Server:
 
     def start(self):
         with self.log.open("ab") as log:
+            logged = log.tell()
             self.process = subprocess.Popen(
                 self.command,
                 stdout=log,
@@ -65,12 +68,15 @@ class Server:
                 **self._options,
             )
         try:
-            eventually(lambda: self.process.poll() is not None or is_listening(self.port), self.command)
+            eventually(lambda: self.process.poll() is not None or self._is_ready(logged), self.command)
             assert self.process.poll() is None, self.log.read_text()
         except BaseException:
             self.kill()
             raise
         return self
+
+    def _is_ready(self, logged):
+        return self.ready_line.encode() in self.log.read_bytes()[logged:] and is_listening(self.port)
 
     def kill(self):
         with suppress(ProcessLookupError):
@@ -107,7 +113,7 @@ def redis_server(directory, *options):
         "",
     ]
     server = Server([*command, "--appendonly", "yes", *options], port, Path(directory) / "redis.log")
-    server.url = f"redis://127.0.0.1:{port}"
+    server.url, server.ready_line = f"redis://127.0.0.1:{port}", "Ready to accept connections"
     return server
 
 

@@ -14,7 +14,7 @@ from comporta.policy import values
 
 
 def open_gate(arguments: Namespace) -> Gate:
-    gate = Gate.from_file(arguments.policy, store=arguments.store, reload=False)
+    gate = Gate.from_file(arguments.policy, store=arguments.store, reload=False, serving=False)
     if not gate.store.shared:
         raise ComportaError(
             "memory:// lives inside one process, so a command cannot reach it. Use SQLite or Redis."

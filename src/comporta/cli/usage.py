@@ -5,22 +5,16 @@ import io
 import sys
 import unicodedata
 from argparse import Namespace
-from calendar import monthrange
-from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta
-from itertools import islice
-from typing import NamedTuple
 
+from comporta.billing import daily_use, days_of_month
 from comporta.cli.common import open_gate, print_json, print_table
-from comporta.engine.callers import Standing, standing_of
+from comporta.engine.callers import standing_of
 from comporta.engine.meters import Quota
 from comporta.errors import ComportaError
-from comporta.operations import Advance, Change
-from comporta.stores import Store
 
 _HEADER = "account,plan,environment,quota,date,timezone,used\r\n"
 _KEPT_DAYS = Quota.USAGE_KEPT // 86400
-_READS_AT_ONCE = 1000  # few enough that requests never wait long for the store
 _DAY = timedelta(days=1)
 
 
@@ -61,19 +55,16 @@ def _export(arguments: Namespace) -> None:
             gate.accounts.find() if arguments.account is None else [gate.accounts.get(arguments.account)]
         )
         standings = (standing_of(policy, account, now, arguments.sandbox) for account in accounts)
-        # An account's own time zone may be up to two dates ahead of the policy's.
-        months = _months(standings, first, min(last, today + 2 * _DAY), today + 2 * _DAY)
 
         assert isinstance(sys.stdout, io.TextIOWrapper)
         sys.stdout.reconfigure(encoding="utf-8", newline="")
         sys.stdout.write("\N{BYTE ORDER MARK}" + _HEADER)  # without the mark, Excel garbles accents
         # The name comes first and in quotes, so it stays whole where cells are split at semicolons.
         writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-        for (standing, quota, _), day, used in _days_with_use(gate.store, months):
-            if first <= day <= last:
-                caller = standing.caller
-                texts = caller.account, caller.plan, caller.environment, quota, str(day), str(standing.zone)
-                writer.writerow([*map(_never_a_formula, texts), used])
+        for standing, quota, day, used in daily_use(gate.store, standings, first, last, today):
+            caller = standing.caller
+            texts = caller.account, caller.plan, caller.environment, quota, str(day), str(standing.zone)
+            writer.writerow([*map(_never_a_formula, texts), used])
 
 
 def _never_a_formula(text: str) -> str:
@@ -87,7 +78,7 @@ def _chosen_days(arguments: Namespace, today: date) -> tuple[date, date]:
         first = today.replace(day=1)
         if arguments.month is not None:
             first = _read_date("--month", arguments.month, "%Y-%m", "a month as 2030-01")
-        last = _days_of_month(first)[-1]
+        last = days_of_month(first)[-1]
     elif arguments.month is not None:
         raise ComportaError("Give --month, or --from and --to, not both.")
     else:
@@ -111,49 +102,3 @@ def _read_date(option: str, text: str, form: str, example: str) -> date:
         return datetime.strptime(text.strip(), form).date()
     except ValueError:
         raise ComportaError(f"{option}: {text!r} is not in the calendar. Write {example}.") from None
-
-
-def _days_of_month(day: date) -> list[date]:
-    return [day.replace(day=number + 1) for number in range(monthrange(day.year, day.month)[1])]
-
-
-class _Month(NamedTuple):
-    """One account's use of one quota in one month."""
-
-    standing: Standing
-    quota: str
-    days: list[date]  # those that have begun
-
-    def reads(self, with_days: bool) -> list[Advance]:
-        """The month's counter, and then those of its days."""
-        counter = self.standing.subject + self.standing.quota(self.quota).counter
-        labels = [str(self.days[0])[:7], *map(str, self.days if with_days else ())]
-        return [Advance(counter + label) for label in labels]
-
-
-def _months(standings: Iterable[Standing], first: date, last: date, latest: date) -> Iterator[_Month]:
-    starts = sorted({(first + offset * _DAY).replace(day=1) for offset in range((last - first).days + 1)})
-    months = [[day for day in _days_of_month(start) if day <= latest] for start in starts]
-    for standing in standings:
-        for quota in standing.policy.quotas:
-            yield from (_Month(standing, quota, days) for days in months)
-
-
-def _days_with_use(store: Store, months: Iterator[_Month]) -> Iterator[tuple[_Month, date, int]]:
-    # Most accounts leave most quotas alone, and one read shows that.
-    used = (month for month, (total,) in _read(store, months, with_days=False) if total)
-    for month, (total, *counts) in _read(store, used, with_days=True):
-        # Resetting a monthly quota clears the month and leaves its earlier days. The month is what counts.
-        forgiven = max(sum(counts) - total, 0)
-        for day, count in zip(month.days, counts, strict=True):
-            if count > forgiven:
-                yield month, day, count - forgiven
-            forgiven = max(forgiven - count, 0)
-
-
-def _read(store: Store, months: Iterator[_Month], with_days: bool) -> Iterator[tuple[_Month, list[int]]]:
-    while some := list(islice(months, _READS_AT_ONCE // 32 if with_days else _READS_AT_ONCE)):
-        reads = [month.reads(with_days) for month in some]
-        seen = iter(store.apply(Change([read for each in reads for read in each], peek=True)).seen)
-        for month, each in zip(some, reads, strict=True):
-            yield month, list(islice(seen, len(each)))

@@ -55,10 +55,8 @@ def change_by(tariff: Tariff, subject: str) -> Change:
     return Change(tariff.charge(_subject(subject), []))
 
 
-def decision_by(tariff: Tariff, reply: Reply) -> Decision | None:
-    """None if it did not pass. Nothing was spent then, and `Calls.take` works out the wait."""
-    if not reply.applied:
-        return None
+def allowed_by(tariff: Tariff, reply: Reply) -> Decision:
+    """Of a change that was applied. Otherwise nothing was spent, and `Calls.take` works out the wait."""
     if len(reply.seen) == 1:
         meter, remaining = tariff.meters[0], tariff.room[0] - reply.seen[0]
     else:

@@ -20,5 +20,5 @@ class Hooks:
     refused: list[Callable[[Admission, Refusal], None]] = field(default_factory=list)
     # A shadow limit would have refused.
     shadowed: list[Callable[[Admission, Meter], None]] = field(default_factory=list)
-    # A unit was kept. The number is at least what is used: it includes units that others hold.
+    # A unit was kept. The number includes the units that others held when it was taken.
     quota_used: list[Callable[[Standing, Quota, int], None]] = field(default_factory=list)

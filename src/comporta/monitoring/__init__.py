@@ -6,7 +6,6 @@ Each worker tallies in memory and adds its counts to the store's, so the figures
 import os
 import threading
 import weakref
-from collections.abc import Callable
 
 from comporta.engine.hooks import Hooks
 from comporta.keeper import Keeper
@@ -14,7 +13,6 @@ from comporta.monitoring.ledger import ACCOUNTS_PER_FLUSH, Ledger
 from comporta.monitoring.nearest import Shortlist
 from comporta.monitoring.refusal_log import RefusalLog
 from comporta.monitoring.tally import Tally
-from comporta.policy import Policy
 from comporta.stores import Store
 
 FLUSH_AFTER = 1
@@ -22,7 +20,7 @@ _ACCOUNTS_ON_STOPPING = 2000
 
 
 class Monitor:
-    def __init__(self, store: Store, keeper: Keeper, hooks: Hooks, policy: Callable[[], Policy]) -> None:
+    def __init__(self, store: Store, keeper: Keeper, hooks: Hooks) -> None:
         self._store, self._tally, self._log = store, Tally(), RefusalLog(store.now)
         self.start_afresh()
         hooks.admitted.append(self._tally.admitted)

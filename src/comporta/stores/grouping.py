@@ -13,61 +13,96 @@ Deliver = Callable[[list[Change]], Awaitable[Sequence[Reply | Exception]]]
 MAX_GROUP = 256
 MAX_WAITING = 10_000
 
+# A smaller group is not worth a round trip beside one that is on its way.
+_WORTH_A_LANE = 24
 _WATCH_AFTER = 0.1
+_PATIENCE = round(TIMEOUT / _WATCH_AFTER)
+
+
+class _Lane:
+    """Carries one group at a time."""
+
+    sender: asyncio.Task[None] | None = None
+    patience = _PATIENCE
+
+    def __init__(self, deliver: Deliver) -> None:
+        self.deliver = deliver
 
 
 class Grouper:
-    """One group is on its way at a time, and what arrives meanwhile forms the next."""
+    """What arrives while a group is on its way forms the next.
 
-    def __init__(self, deliver: Deliver) -> None:
+    With a second lane, a server works on one group while this process works on the other.
+    """
+
+    def __init__(self, delivers: list[Deliver]) -> None:
         self.loop = asyncio.get_running_loop()
-        self._deliver = deliver
+        self._lanes = [_Lane(deliver) for deliver in delivers]
+        self._free = self._lanes[::-1]
         self._changes: list[Change] = []
         self._futures: list[asyncio.Future[Reply]] = []
-        self._sender: asyncio.Task[None] | None = None
+        self._send_at = 1  # the number of waiting changes that calls for a lane
+        self._in_flight = 0
         self._watching = False
-        self._patience = 0
 
     def submit(self, change: Change) -> asyncio.Future[Reply]:
-        if len(self._changes) >= MAX_WAITING:
-            raise StoreUnavailable(f"{MAX_WAITING} decisions are already waiting on the store.")
+        waiting = len(self._changes) + 1
+        if waiting >= self._send_at:
+            self._call_for_a_lane(waiting)
         future = self.loop.create_future()
         self._changes.append(change)
         self._futures.append(future)
-        if self._sender is None:
-            self._sender = self.loop.create_task(self._send())
-            self._patience = round(TIMEOUT / _WATCH_AFTER)
-            if not self._watching:
-                self._watching = True
-                self.loop.call_later(_WATCH_AFTER, self._watch)
         return future
 
-    async def _send(self) -> None:
+    def _call_for_a_lane(self, waiting: int) -> None:
+        if waiting > MAX_WAITING:
+            raise StoreUnavailable(f"{MAX_WAITING} decisions are already waiting on the store.")
+        lane = self._free.pop()
+        lane.sender, lane.patience = self.loop.create_task(self._send(lane)), _PATIENCE
+        self._send_at = _WORTH_A_LANE if self._free else MAX_WAITING + 1
+        if not self._watching:
+            self._watching = True
+            self.loop.call_later(_WATCH_AFTER, self._watch)
+
+    async def _send(self, lane: _Lane) -> None:
+        futures: list[asyncio.Future[Reply]] = []
         try:
-            while self._changes:
-                self._patience = round(TIMEOUT / _WATCH_AFTER)
-                results = await self._deliver(self._changes[:MAX_GROUP])
-                for future, result in zip(self._futures, results, strict=False):
+            while waiting := len(self._changes):
+                # Leave half for the other lane if it has yet to take its share.
+                shared = len(self._lanes) > 1 and waiting >= 2 * _WORTH_A_LANE and self._in_flight == 0
+                size = min(waiting // 2 if shared else waiting, MAX_GROUP)
+                changes, futures = self._changes[:size], self._futures[:size]
+                del self._changes[:size], self._futures[:size]
+                if shared and self._free:
+                    self._call_for_a_lane(0)
+                lane.patience = _PATIENCE
+                self._in_flight += 1
+                try:
+                    results = await lane.deliver(changes)
+                finally:
+                    self._in_flight -= 1
+                for future, result in zip(futures, results, strict=True):
                     if future.done():
                         continue
                     if isinstance(result, Exception):
                         future.set_exception(result)
                     else:
                         future.set_result(result)
-                del self._changes[: len(results)], self._futures[: len(results)]
         except asyncio.CancelledError:
-            self._fail(StoreUnavailable, f"The store gave no answer in {TIMEOUT} s.")
+            self._fail(futures, StoreUnavailable, f"The store gave no answer in {TIMEOUT} s.")
             raise
         except StoreUnavailable as error:
-            self._fail(type(error), str(error))
+            self._fail(futures, type(error), str(error))
         except Exception as error:
-            self._fail(StoreUnavailable, repr(error))
+            self._fail(futures, StoreUnavailable, repr(error))
         finally:
-            self._sender = None
+            lane.sender = None
+            self._free.append(lane)
+            self._send_at = 1 if len(self._free) == len(self._lanes) else _WORTH_A_LANE
 
-    def _fail(self, kind: type[StoreUnavailable], message: str) -> None:
+    def _fail(self, sent: list[asyncio.Future[Reply]], kind: type[StoreUnavailable], message: str) -> None:
         """Fail those that were not sent too: behind a failing store they would wait over a second."""
-        for future in self._futures:
+        for future in sent + self._futures:
             if not future.done():
                 future.set_exception(kind(message))
         self._changes.clear()
@@ -75,12 +110,14 @@ class Grouper:
 
     def _watch(self) -> None:
         # Ticks are counted, not time: a loop that the application blocked is no fault of the store.
-        self._watching = self._sender is not None
-        if self._sender is not None:
-            self._patience -= 1
-            if self._patience < 0:
-                self._sender.cancel()
+        self._watching = len(self._free) < len(self._lanes)
+        if self._watching:
             self.loop.call_later(_WATCH_AFTER, self._watch)
+        for lane in self._lanes:
+            if lane.sender:
+                lane.patience -= 1
+                if lane.patience < 0:
+                    lane.sender.cancel()
 
 
 class Groupers(threading.local):
@@ -88,12 +125,12 @@ class Groupers(threading.local):
 
     _grouper: Grouper | None = None
 
-    def __init__(self, make_deliver: Callable[[], Deliver]) -> None:
-        self._make_deliver = make_deliver
+    def __init__(self, make_deliver: Callable[[], Deliver], lanes: int = 1) -> None:
+        self._make_deliver, self._lanes = make_deliver, lanes
 
     def submit(self, change: Change) -> asyncio.Future[Reply]:
         grouper = self._grouper
         # `is_running` stands in for `get_running_loop`, which costs a system call in Python 3.11.
         if grouper is None or not grouper.loop.is_running():
-            grouper = self._grouper = Grouper(self._make_deliver())
+            grouper = self._grouper = Grouper([self._make_deliver() for _ in range(self._lanes)])
         return grouper.submit(change)

@@ -57,7 +57,7 @@ class MemoryStore(Store):
 
     def apply(self, change: Change) -> Reply:
         with self._lock:
-            return self._tables.carry_out(change, self.now())
+            return self._tables.carry_out(change, self.now)
 
     async def submit(self, change: Change) -> Reply:
         return self.apply(change)

@@ -34,7 +34,7 @@ class SQLiteStore(Store):
 
     def __init__(self, path: Path, clock: Clock | None = None) -> None:
         self.path = path.resolve()  # SQLite keeps its log beside a link's target, and `_sync` must find it
-        self._database: sqlite3.Connection | None = None
+        self._tables: SQLiteTables | None = None
         self._checkpointer: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._checkpoint_lock = threading.Lock()
@@ -74,13 +74,13 @@ class SQLiteStore(Store):
                 raise StoreUnavailable(f"The disk under {self.path} did not sync in {TIMEOUT} s.") from None
         return reply
 
-    def _carry_out(self, database: sqlite3.Connection, changes: list[Change]) -> list[Reply]:
-        tables, now = SQLiteTables(database, changes), self.now()
-        replies = [tables.carry_out(change, now) for change in changes]
+    def _carry_out(self, tables: SQLiteTables, changes: list[Change]) -> list[Reply]:
+        tables.begin(changes)
+        replies = [tables.carry_out(change, self.now) for change in changes]
         tables.flush()
         return replies
 
-    def _insist(self, work: Callable[[sqlite3.Connection, list[Change]], T], changes: list[Change]) -> T:
+    def _insist(self, work: Callable[[SQLiteTables, list[Change]], T], changes: list[Change]) -> T:
         gives_up_at = time.monotonic() + TIMEOUT
         while True:
             try:
@@ -91,18 +91,20 @@ class SQLiteStore(Store):
                 time.sleep(0.0002)
 
     def _attempt(
-        self, work: Callable[[sqlite3.Connection, list[Change]], T], changes: list[Change], wait: float = 0
+        self, work: Callable[[SQLiteTables, list[Change]], T], changes: list[Change], wait: float = 0
     ) -> T:
         """Run one transaction, unless the write lock is taken. SQLite's own wait sleeps far too long."""
         if not self._lock.acquire(timeout=wait):
             raise _Busy(f"{self.path} is busy.")
         try:
-            database = self._database = self._database or self._connect()
+            tables = self._tables = self._tables or SQLiteTables(self._connect())
+            database = tables.database
             database.execute("BEGIN IMMEDIATE")
             try:
-                result = work(database, changes)
+                result = work(tables, changes)
                 database.execute("COMMIT")
             except BaseException:
+                tables.forget()
                 database.rollback()
                 raise
             return result
@@ -198,13 +200,15 @@ class SQLiteStore(Store):
             except sqlite3.Error as error:
                 raise self._explain(error) from error
 
-    def _sweep(self, database: sqlite3.Connection, _: list[Change]) -> bool:
+    def _sweep(self, tables: SQLiteTables, _: list[Change]) -> bool:
         """Delete some expired rows and give free pages back to the disk. True if there may be more."""
-        deleted = 0
+        database, deleted = tables.database, 0
         for table in TABLES:
             expired = f"SELECT name FROM {table} WHERE expires_at > 0 AND expires_at <= ? LIMIT ?"
             statement = f"DELETE FROM {table} WHERE name IN ({expired})"
             deleted += database.execute(statement, (self.now(), _SWEEP_ROWS)).rowcount
+        if deleted:
+            tables.forget()
         (free,) = database.execute("PRAGMA freelist_count").fetchone()
         # Python steps this pragma once, which frees one page.
         for _page in range(min(free, _SWEEP_ROWS) if free > _SWEEP_ROWS else 0):
@@ -219,10 +223,10 @@ class SQLiteStore(Store):
         # A connection that crosses a fork believes that it holds locks which stayed with the parent.
         self._checkpoint_lock.acquire()
         self._lock.acquire()
-        for database in (self._checkpointer, self._database):
+        for database in (self._checkpointer, self._tables.database if self._tables else None):
             if database is not None:
                 database.close()
-        self._checkpointer = self._database = None
+        self._checkpointer = self._tables = None
 
     def after_fork(self, in_child: bool) -> None:
         self._lock.release()

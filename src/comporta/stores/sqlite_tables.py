@@ -5,13 +5,15 @@ import sqlite3
 from msgspec import json
 
 from comporta.operations import ABSENT, Advance, Change, Names, Put
-from comporta.stores.tables import Holders, Tables, holders_expire_at
+from comporta.stores.tables import UNSET, Holders, Tables, holders_expire_at
 
 TABLES = {
     "counters": "value INTEGER NOT NULL, expires_at INTEGER NOT NULL) WITHOUT ROWID",
     "leases": "holders BLOB NOT NULL, expires_at INTEGER NOT NULL) WITHOUT ROWID",
     "records": "tag TEXT NOT NULL, expires_at INTEGER NOT NULL, value TEXT NOT NULL)",
 }
+
+MAX_REMEMBERED = 65_536
 
 _decode_holders = json.Decoder(Holders).decode
 _READ_COUNTERS = (
@@ -28,14 +30,44 @@ def create_tables(database: sqlite3.Connection) -> None:
 
 
 class SQLiteTables(Tables):
-    """Reads each counter once and writes it once, however many changes of the group touch it."""
+    """One connection's view. A group reads each counter once and writes it once, however many touch it.
 
-    def __init__(self, database: sqlite3.Connection, changes: list[Change]) -> None:
+    Counters are remembered between transactions for as long as no other connection commits.
+    """
+
+    moved: dict[str, tuple[int, int]]
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
         self._execute, self._execute_many = database.execute, database.executemany
-        names = {each.name for change in changes for each in change.operations if type(each) is Advance}
-        rows = self._execute(_READ_COUNTERS, (json.encode(names).decode(),)).fetchall() if names else ()
-        self._stored = {name: (value, expires_at) for name, value, expires_at in rows}
-        self.counters = self._stored.copy()
+        self.counters = {}
+        self._version = None
+
+    def forget(self) -> None:
+        self.counters.clear()
+
+    def begin(self, changes: list[Change]) -> None:
+        """Call it inside the write transaction."""
+        counters, version = self.counters, self._execute("PRAGMA data_version").fetchone()
+        if version != self._version or len(counters) > MAX_REMEMBERED:
+            self._version = version
+            counters.clear()
+        unknown = []
+        before: dict[str, tuple[int, int] | None] = {}
+        self._before = before
+        for change in changes:
+            for each in change.operations:
+                if type(each) is Advance:
+                    before[each.name] = counter = counters.get(each.name)
+                    if counter is None:
+                        counters[each.name] = UNSET
+                        unknown.append(each.name)
+        if unknown:
+            for name, value, expires_at in self._execute(
+                _READ_COUNTERS, (json.encode(unknown).decode(),)
+            ).fetchall():
+                counters[name] = before[name] = value, expires_at
+        self.moved = {}
         self._leases: dict[str, Holders] = {}
         self._changed_leases: set[str] = set()
 
@@ -69,12 +101,12 @@ class SQLiteTables(Tables):
 
     def flush(self) -> None:
         moved, replaced = [], []
-        for name, counter in self.counters.items():
-            stored = self._stored.get(name)
-            if stored is None or stored[1] != counter[1]:
-                replaced.append((name, *counter))
-            elif stored is not counter:
-                moved.append((counter[0], name))
+        for name, (value, expires_at) in self.moved.items():
+            before = self._before[name]
+            if before and before is not UNSET and before[1] == expires_at:
+                moved.append((value, name))
+            else:
+                replaced.append((name, value, expires_at))
         if moved:  # this leaves the index of expiries alone
             self._execute_many("UPDATE counters SET value = ? WHERE name = ?", moved)
         if replaced:

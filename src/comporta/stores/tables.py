@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from comporta.clock import Clock
 from comporta.operations import (
     ABSENT,
     LAPSED_LEASE_KEPT,
@@ -25,6 +26,7 @@ class Tables(ABC):
     """Storage that the caller has to itself while it carries out changes."""
 
     counters: dict[str, tuple[int, int]]  # name: value, expires_at
+    moved: dict[str, tuple[int, int]] | None = None  # those that were written, for tables that must know
 
     @abstractmethod
     def holders(self, name: str) -> Holders: ...
@@ -41,37 +43,37 @@ class Tables(ABC):
     @abstractmethod
     def names(self, names: Names) -> list[str]: ...
 
-    def carry_out(self, change: Change, now: float) -> Reply:
-        operations, seen = change.operations, list[Any]()
-        if lead := change.lead:
-            if not self._decide(operations[:lead], change.peek, seen, now):
+    def carry_out(self, change: Change, now: Clock) -> Reply:
+        counters, operations, lead = self.counters, change.operations, change.lead
+        seen: list[Any] = []
+        for group in (operations[:lead], operations[lead:]) if lead else (operations,):
+            advanced, others, holds = {}, None, True
+            for operation in group:
+                if type(operation) is Advance:
+                    stored = counters.get(operation.name, UNSET)[0]
+                    value = stored if stored > operation.floor else operation.floor
+                    seen.append(value)
+                    value += operation.step
+                    if value > operation.ceiling:
+                        holds = False
+                    elif value != stored:
+                        advanced[operation.name] = (value if value > 0 else 0, operation.expires_at)
+                else:
+                    met, saw = self._look(operation, now())
+                    seen.append(saw)
+                    others = others or []
+                    others.append(operation)
+                    holds = holds and met
+            if not holds:
                 return Reply(False, seen)
-            operations = operations[lead:]
-        return Reply(self._decide(operations, change.peek, seen, now), seen)
-
-    def _decide(self, operations: list[Operation], peek: bool, seen: list[Any], now: float) -> bool:
-        counters = self.counters
-        advanced, others, holds = {}, [], True
-        for operation in operations:
-            if type(operation) is Advance:
-                stored = counters.get(operation.name, UNSET)[0]
-                value = stored if stored > operation.floor else operation.floor
-                seen.append(value)
-                value += operation.step
-                if value > operation.ceiling:
-                    holds = False
-                elif value != stored:
-                    advanced[operation.name] = (value if value > 0 else 0, operation.expires_at)
-            else:
-                met, saw = self._look(operation, now)
-                seen.append(saw)
-                others.append(operation)
-                holds = holds and met
-        if holds and not peek:
-            counters.update(advanced)
-            for operation in others:
-                self._write(operation, now)
-        return holds
+            if not change.peek:
+                counters |= advanced
+                if self.moved is not None:
+                    self.moved |= advanced
+                if others:
+                    for operation in others:
+                        self._write(operation, now())
+        return Reply(True, seen)
 
     def _look(self, operation: Operation, now: float) -> tuple[bool, Any]:
         if isinstance(operation, Lease):

@@ -40,7 +40,7 @@ class Node:
         self._options = {"host": address[0], "port": address[1], "db": settings.db, "protocol": 2}
         self._options |= {"driver_info": None, **settings.credentials, **(settings.tls or {})}
         self._idle: list[redis.Connection] = []
-        self.submit = Groupers(self._make_async_deliver).submit
+        self.submit = Groupers(self._make_async_deliver, lanes=2).submit
 
     def apply(self, change: Change) -> Reply:
         (result,) = self.converse(self._deliver([change], self))

@@ -2,7 +2,7 @@
 -- Carries out a group of changes (see comporta/operations.py), each decided on its own.
 -- The first line makes Redis refuse the whole script when it is full or read-only.
 local prefix, now, late_at, changes = unpack(cmsgpack.unpack(ARGV[1]))
-local call, format = redis.call, string.format
+local call, format, sub, tonumber = redis.call, string.format, string.sub, tonumber
 local ADVANCE, LEASE, EXTEND, GET, PUT, NAMES = 1, 2, 3, 4, 5, 6
 local LAPSED_LEASE_KEPT = 3600
 
@@ -22,13 +22,10 @@ local function keep_at_least(key, expires_at)
   if call('TTL', key) < seconds then call('EXPIRE', key, seconds) end
 end
 
-local function counter(name)
-  local value = counters[name]
-  if not value then
-    value = tonumber(call('GET', prefix .. name)) or 0
-    counters[name] = value
-  end
-  return value
+-- Every name is among the KEYS. Those that are no counters read as 0 and are never looked at.
+for first = 1, #KEYS, 1000 do
+  local values = call('MGET', unpack(KEYS, first, math.min(first + 999, #KEYS)))
+  for i = 1, #values do counters[sub(KEYS[first + i - 1], #prefix + 1)] = tonumber(values[i]) or 0 end
 end
 
 local function held(name)
@@ -55,12 +52,8 @@ end
 -- Returns whether the operation's condition holds, and what it saw.
 local function look(op)
   local kind, name = op[1], op[2]
-  if kind == ADVANCE then
-    local value = math.max(counter(name), op[3])
-    return value + op[4] <= op[5], value
-  elseif kind == LEASE then
-    local beside = op[7] == '' and 0 or counter(op[7])
-    return held(name) + beside + op[4] <= op[5], held(name)
+  if kind == LEASE then
+    return held(name) + (counters[op[7]] or 0) + op[4] <= op[5], held(name)
   elseif kind == EXTEND then
     local present = call('HEXISTS', prefix .. name, op[3]) == 1
     return present or not op[5], present
@@ -115,10 +108,7 @@ end
 
 local function write(op, saw)
   local kind, name = op[1], op[2]
-  if kind == ADVANCE then
-    local value = math.max(saw + op[4], 0)
-    if value ~= counters[name] then counters[name], expiries[name] = value, op[6] end
-  elseif kind == LEASE and op[4] > 0 then
+  if kind == LEASE and op[4] > 0 then
     set_lease(name, op[3], op[4], op[6])
     if op[6] > now then held_totals[name] = saw + op[4] end
   elseif kind == EXTEND and saw then
@@ -136,11 +126,27 @@ end
 local function decide(ops, first, last, peek, seen)
   local holds = true
   for i = first, last do
-    local met, saw = look(ops[i])
-    holds, seen[i] = holds and met, saw
+    local op = ops[i]
+    if op[1] == ADVANCE then
+      local value = counters[op[2]]
+      if value < op[3] then value = op[3] end
+      holds, seen[i] = holds and value + op[4] <= op[5], value
+    else
+      local met, saw = look(op)
+      holds, seen[i] = holds and met, saw
+    end
   end
   if holds and not peek then
-    for i = first, last do write(ops[i], seen[i]) end
+    for i = first, last do
+      local op = ops[i]
+      if op[1] == ADVANCE then
+        local name, value = op[2], seen[i] + op[4]
+        if value < 0 then value = 0 end
+        if value ~= counters[name] then counters[name], expiries[name] = value, op[6] end
+      else
+        write(op, seen[i])
+      end
+    end
   end
   return holds
 end
@@ -152,12 +158,14 @@ for i, change in ipairs(changes) do
 end
 
 -- One write for each counter, however many changes moved it.
+local lives = {}
 for name, expires_at in pairs(expiries) do
   local value = format('%d', counters[name])
   if expires_at == 0 then
     call('SET', prefix .. name, value)
   else
-    call('SET', prefix .. name, value, 'EX', seconds_to(expires_at))
+    lives[expires_at] = lives[expires_at] or format('%d', seconds_to(expires_at))
+    call('SET', prefix .. name, value, 'EX', lives[expires_at])
   end
 end
 return cmsgpack.pack({time, replies})
