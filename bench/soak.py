@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from ipaddress import IPv4Address
 from itertools import count, takewhile
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import psutil
@@ -157,10 +156,9 @@ def mixed(kind, options):
             return samples, load.result()
 
         samples, statuses = asyncio.run(watch())
+    # The lowest samples are compared: uploads in flight raise the peaks, and only a leak raises the floor.
     third = len(samples) // 3
-    early, late = (
-        Sample(*map(median, zip(*part, strict=True))) for part in (samples[:third], samples[-third:])
-    )
+    early, late = (Sample(*map(min, zip(*part, strict=True))) for part in (samples[:third], samples[-third:]))
     print(f"  first third: {early}\n  last third:  {late}; answers {statuses}")
     if not {200, 429} <= statuses.keys() <= {200, 409, 429}:
         yield "the answers were not those of a healthy gateway"
