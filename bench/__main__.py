@@ -37,9 +37,8 @@ arguments = parser.parse_args()
 if unknown := set(arguments.sections) - set(SECTIONS):
     parser.error(f"no such section: {', '.join(unknown)}")
 
-print(
-    f"Python {platform.python_version()} on {platform.machine()}: the median (least-most) of {arguments.rounds} rounds."
-)
+print(f"Python {platform.python_version()} on {platform.machine()}.")
+print(f"Each figure is the median (least-most) of {arguments.rounds} rounds.")
 for section in arguments.sections or SECTIONS:
     with Bench(arguments.rounds, arguments.seconds) as bench:
         SECTIONS[section](bench)

@@ -9,9 +9,9 @@ from itertools import islice
 import httpx
 
 from comporta import Gate
-from comporta.accounts.records import ACCOUNT_INDEX, Account, record_name
 from comporta.accounts.registry import encode
 from comporta.admin.server import serving_admin
+from comporta.engine.records import ACCOUNT_INDEX, Account, record_name
 from comporta.engine.request import Request
 from comporta.flow import run
 from comporta.gateway.background import listen

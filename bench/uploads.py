@@ -32,7 +32,7 @@ def _write_zip(path: Path, files: int) -> Path:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for number in range(files):
             items = "".join(
-                f'<det nItem="{item}"><prod><cProd>{random.randbytes(34).hex()}</cProd><CFOP>5102</CFOP></prod></det>'
+                f'<det nItem="{item}"><cProd>{random.randbytes(34).hex()}</cProd><CFOP>5102</CFOP></det>'
                 for item in range(86)
             )
             archive.writestr(f"nfe/{number}.xml", f"<NFe>{items}</NFe>")
@@ -94,8 +94,9 @@ def uploads(bench: Bench) -> None:
             *(_upload(server, path, file, headers) for _ in range(bench.rounds)), strict=True
         )
         print(
-            f"  {name:<9}{path:<9}{file.stat().st_size / MB:4.0f} MB {spread(seconds, 2):>18} s   {max(added):4.1f} MB added"
-            f"   {sum(map(len, others))} other requests, the slowest in {max(map(max, others)) * 1000:.0f} ms",
+            f"  {name:<9}{path:<9}{file.stat().st_size / MB:4.0f} MB {spread(seconds, 2):>18} s"
+            f"   {max(added):4.1f} MB added   {sum(map(len, others))} other requests,"
+            f" the slowest in {max(map(max, others)) * 1000:.0f} ms",
             flush=True,
         )
     _beside_testzip(bench, zips[1])

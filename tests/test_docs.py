@@ -117,7 +117,7 @@ def test_sh(block, shell, cleanup, tmp_path_factory):
 
 
 def test_the_readmes_example_gives_the_readmes_429(make_api):
-    found = {kind: text for kind, text in FENCE.findall(PAGES[0].read_text())}
+    found = dict(FENCE.findall(PAGES[0].read_text()))
     api = make_api(eval(re.search(r"Gate\((.*)\)", found["python"])[1]), "asgi")
     api.clock.advance(37)
     refused = [api.call("GET /") for _ in range(31)][-1]

@@ -12,7 +12,7 @@ import pytest
 from tests.support.edges import code
 from tests.support.processes import COMPORTA, ROOT, Server, eventually, free_port
 
-SERVER_ONLY = {"uvicorn", "redis", "starlette", "jinja2"}
+IN_EXTRAS = ["uvicorn", "redis", "starlette", "jinja2", "prometheus_client", "http_sf", "httpx", "requests"]
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
@@ -29,7 +29,7 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
 def test_the_middleware_and_the_account_commands_need_no_extra(tmp_path):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys({sorted(SERVER_ONLY | {"http_sf", "httpx", "requests", "prometheus_client"})}))
+sys.modules.update(dict.fromkeys({IN_EXTRAS}))
 import comporta.asgi, comporta.wsgi, comporta.testing
 from comporta.cli import main
 for line in ("init", "check", "accounts create a", "keys create a", "usage a", "serve --upstream http://a"):

@@ -8,7 +8,7 @@ from typing import IO, Annotated, Literal
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from comporta.accounts.records import ACCOUNT_INDEX
+from comporta.engine.records import ACCOUNT_INDEX
 from comporta.errors import ComportaError, StoreUnavailable
 from comporta.operations import ABSENT, FOREVER, UNBOUNDED, Advance, Change, Operation, Put
 from comporta.stores import Store

@@ -12,7 +12,6 @@ from msgspec import json
 
 from comporta.accounts.accounts import Accounts, tidy_name
 from comporta.accounts.keys import Keys
-from comporta.accounts.records import Account, record_name
 from comporta.bodies import Spool
 from comporta.clock import Clock
 from comporta.engine import usage
@@ -21,6 +20,7 @@ from comporta.engine.admit import Engine, Responder
 from comporta.engine.callers import Caller, Identify, Standing, standing_of
 from comporta.engine.calls import Calls, Decision, Limits, allowed_by, change_by
 from comporta.engine.hooks import Hooks
+from comporta.engine.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
 from comporta.errors import NotFound, PolicyError, StoreUnavailable, StoreUnfit

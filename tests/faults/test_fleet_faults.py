@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from comporta.accounts.records import home_of
+from comporta.engine.records import home_of
 from tests.faults.rig import Rig
 from tests.faults.trial import Trial
 from tests.support.fleet import Cluster, Sentinels

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType, json, structs
 
-from comporta.accounts.records import ACCOUNT_INDEX, AUDIT_LOG, Account, AuditEntry, record_name
 from comporta.accounts.registry import Registry, checked, encode, new_tag
 from comporta.engine.callers import standing_of
+from comporta.engine.records import ACCOUNT_INDEX, AUDIT_LOG, Account, AuditEntry, record_name
 from comporta.engine.usage import clear_allowances
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.flow import run

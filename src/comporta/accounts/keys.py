@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec import json, structs
 
-from comporta.accounts import records
 from comporta.accounts.accounts import read_account
-from comporta.accounts.records import ApiKey
 from comporta.accounts.registry import Registry, checked, encode, new_tag
+from comporta.engine import records
+from comporta.engine.records import ApiKey
 from comporta.errors import AccountError, NotFound
 from comporta.operations import ABSENT, Change, Get, Operation, Put
 from comporta.policy import values

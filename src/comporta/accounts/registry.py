@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec import json
 
-from comporta.accounts.records import AUDIT_LOG, AuditEntry, revision_name
+from comporta.engine.records import AUDIT_LOG, AuditEntry, revision_name
 from comporta.errors import AccountError
 from comporta.operations import FOREVER, UNBOUNDED, Advance, Change, Operation, Put
 from comporta.policy import Policy

@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec import UNSET, structs
 
-from comporta.accounts import keys, records
+from comporta.accounts import keys
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
+from comporta.engine import records
 from comporta.engine.callers import standing_of
 from comporta.errors import AccountError, NotFound
 from comporta.gate import Gate

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import structs
 
-from comporta.accounts.records import Account
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell
 from comporta.engine.callers import standing_of
+from comporta.engine.records import Account
 from comporta.errors import ComportaError
 from comporta.gate import Gate
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from comporta.accounts.records import Account
 from comporta.cli.common import iso, open_gate, print_json, print_table
 from comporta.cli.rules import body_caps, counted_per
 from comporta.engine.callers import Standing, standing_of
+from comporta.engine.records import Account
 from comporta.errors import ComportaError
 from comporta.openapi.refusals import honours_idempotency_keys
 from comporta.policy import read_policy_file

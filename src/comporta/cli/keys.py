@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from comporta.accounts.keys import NewApiKey, check_secret
-from comporta.accounts.records import ApiKey
 from comporta.accounts.registry import checked
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell
+from comporta.engine.records import ApiKey
 from comporta.errors import AccountError, ComportaError
 from comporta.gate import Gate
 from comporta.policy import values

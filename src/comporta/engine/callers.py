@@ -11,9 +11,9 @@ from types import MappingProxyType
 
 from msgspec import json
 
-from comporta.accounts import records
-from comporta.accounts.records import Account, ApiKey
 from comporta.bounded import BoundedCache
+from comporta.engine import records
+from comporta.engine.records import Account, ApiKey
 from comporta.engine.request import Headers, Refusal, Request
 from comporta.flow import Call, Flow
 from comporta.operations import Advance, Change, Get

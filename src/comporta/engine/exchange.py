@@ -179,7 +179,7 @@ class Exchange:
         if self._intake:
             self._intake.close()
         self.settlement.abandon(ran=self._called and not self.refusal)
-        self._admission.exchange = None  # breaks the cycle, so that bodies are freed at once
+        self._admission.exchange = self._intake = None  # ends two cycles, so that all is freed at once
 
 
 def _as_refusal(error: Exception) -> Refusal:

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from functools import lru_cache
 from urllib.parse import quote
 
-from comporta.accounts.records import SECRET_PREFIX
 from comporta.dialects.writing import Header
 from comporta.engine.admission import Admission
+from comporta.engine.records import SECRET_PREFIX
 from comporta.engine.request import bearer_token
 
 _HOP_BY_HOP = frozenset(

@@ -17,6 +17,7 @@ from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
 from comporta.stores.base import FORMAT_VERSION, TIMEOUT, Store, require_known_format
 from comporta.stores.grouping import Groupers
 from comporta.stores.sqlite_tables import TABLES, SQLiteTables, create_tables
+from comporta.stores.syncing import Syncer
 
 T = TypeVar("T")
 
@@ -42,8 +43,7 @@ class SQLiteStore(Store):
         super().__init__(clock)
 
     def _start_threads(self) -> None:
-        self._syncer = ThreadPoolExecutor(1, "comporta-sync")
-        self._queued_sync: tuple[asyncio.Future[None], threading.Event] | None = None
+        self._syncer = Syncer(self._sync, ThreadPoolExecutor(1, "comporta-sync"))
         self._groupers = Groupers(lambda: self._deliver)
 
     def apply(self, change: Change) -> Reply:
@@ -67,11 +67,7 @@ class SQLiteStore(Store):
     async def _submit_durable(self, change: Change) -> Reply:
         reply = await self._groupers.submit(change)
         if reply.applied:
-            try:
-                async with asyncio.timeout(TIMEOUT):
-                    await asyncio.shield(self._next_sync())
-            except TimeoutError:
-                raise StoreUnavailable(f"The disk under {self.path} did not sync in {TIMEOUT} s.") from None
+            await self._syncer.synced()
         return reply
 
     def _carry_out(self, tables: SQLiteTables, changes: list[Change]) -> list[Reply]:
@@ -160,19 +156,6 @@ class SQLiteStore(Store):
             pass  # the last connection closed, which synced the log into the database
         except OSError as error:
             raise StoreUnavailable(f"Cannot sync {self.path}: {error.strerror}.") from error
-
-    def _next_sync(self) -> asyncio.Future[None]:
-        """A sync that has yet to begin. It serves every commit made until it does."""
-        loop, queued = asyncio.get_running_loop(), self._queued_sync
-        if queued is None or queued[1].is_set() or queued[0].get_loop() is not loop:
-            begun = threading.Event()
-
-            def sync() -> None:
-                begun.set()
-                self._sync()
-
-            queued = self._queued_sync = (loop.run_in_executor(self._syncer, sync), begun)
-        return queued[0]
 
     def dump(self) -> Iterator[Advance | Put]:
         self.check()

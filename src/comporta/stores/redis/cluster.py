@@ -2,14 +2,15 @@
 
 from collections.abc import Awaitable
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep, run, run_async
 from comporta.operations import PARTITION_LENGTH, Advance, Change, Extend, Get, Put, Reply, undoing
 from comporta.stores.base import PING
-from comporta.stores.redis.dialogue import NotHere
+from comporta.stores.redis.dialogue import Dialogue, NotHere, deliver
+from comporta.stores.redis.node import Node
 from comporta.stores.redis.store import RedisStore
 
 _ATTEMPTS = 20
@@ -26,6 +27,17 @@ class ClusterStore(RedisStore):
 
     def submit(self, change: Change) -> Awaitable[Reply]:
         return run_async(self._spread(change), _Shards(self))
+
+    def _deliver(self, changes: list[Change], node: Node) -> Dialogue[list[Reply | Exception]]:
+        """A script may touch one slot, so each partition gets a call of its own."""
+        self._server_clock = node.clock
+        places: dict[str, list[int]] = {}
+        for place, change in enumerate(changes):
+            places.setdefault(change.operations[0].name[:PARTITION_LENGTH], []).append(place)
+        groups = [[changes[place] for place in group] for group in places.values()]
+        results = yield from deliver(groups, self._settings.prefix, self.now, node.clock)
+        placed = dict(zip(chain(*places.values()), results, strict=True))
+        return [placed[place] for place in range(len(changes))]
 
     def _spread(self, change: Change) -> Flow[Reply]:
         """Apply each partition's part in turn. If one fails, give back what the earlier ones took.

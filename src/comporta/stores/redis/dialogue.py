@@ -11,7 +11,7 @@ from redis.exceptions import AskError, NoScriptError, TryAgainError
 
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
-from comporta.operations import PARTITION_LENGTH, SHARED, Change, Put, Reply
+from comporta.operations import SHARED, Change, Put, Reply
 from comporta.stores.base import TIMEOUT, require_known_format
 
 T = TypeVar("T")
@@ -69,38 +69,27 @@ def greet(where: str, prefix: str, by_partition: bool, clock: ServerClock) -> Di
 
 
 def deliver(
-    changes: list[Change], prefix: str, by_partition: bool, now: Clock, clock: ServerClock
+    groups: list[list[Change]], prefix: str, now: Clock, clock: ServerClock
 ) -> Dialogue[list[Reply | Exception]]:
-    """Carry out changes in one round trip: one script call, or on a Cluster one for each partition."""
-    if by_partition:
-        places: dict[str, list[int]] = {}
-        for place, change in enumerate(changes):
-            places.setdefault(change.operations[0].name[:PARTITION_LENGTH], []).append(place)
-        groups = [[changes[place] for place in group] for group in places.values()]
-    else:
-        groups = [changes]
-
+    """Carry out changes in one round trip, with a script call for each group."""
     sent_at = time.monotonic()
-    preamble = (prefix, now(), sent_at + clock.offset + TIMEOUT)
-    calls = [_script_call(group, preamble) for group in groups]
+    preamble, calls = (prefix, now(), sent_at + clock.offset + TIMEOUT), []
+    for group in groups:
+        calls.append(_script_call(group, preamble))
     answers = yield calls
-    if unknown := [index for index, answer in enumerate(answers) if isinstance(answer, NoScriptError)]:
-        resent = yield [("EVAL", _SCRIPT, *calls[index][2:]) for index in unknown]
-        for index, answer in zip(unknown, resent, strict=True):
-            answers[index] = answer
 
     results: list[Reply | Exception] = []
-    for group, answer in zip(groups, answers, strict=True):
+    for place, answer in enumerate(answers):
+        if isinstance(answer, NoScriptError):
+            (answer,) = yield [("EVAL", _SCRIPT, *calls[place][2:])]
         if isinstance(answer, Exception):
             moving = isinstance(answer, AskError | TryAgainError)  # MOVED is a kind of ASK
-            results += [(NotHere if moving else StoreUnavailable)(f"Redis said: {answer}") for _ in group]
+            kind = NotHere if moving else StoreUnavailable
+            results += [kind(f"Redis said: {answer}") for _ in groups[place]]
         else:
             server_time, replies = _decode(answer)
             clock.correct(server_time, sent_at)
-            results += replies or [StoreUnavailable("Redis was reached too late.") for _ in group]
-    if by_partition:
-        placed = dict(zip((place for group in places.values() for place in group), results, strict=True))
-        return [placed[place] for place in range(len(changes))]
+            results += replies or [StoreUnavailable("Redis was reached too late.") for _ in groups[place]]
     return results
 
 

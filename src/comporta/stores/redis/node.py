@@ -7,6 +7,8 @@ would count it twice.
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from math import inf
+from time import monotonic
 from typing import Any, TypeVar
 
 import hiredis
@@ -22,6 +24,8 @@ from comporta.stores.redis.dialogue import Command, Dialogue, ServerClock
 from comporta.stores.redis.settings import Address, RedisSettings
 
 T = TypeVar("T")
+
+_SURELY_OPEN_FOR = 0.002  # no server restarts this fast, so a connection in steady use is spared the check
 
 
 class Node:
@@ -39,30 +43,32 @@ class Node:
         self._tls = settings.tls is not None
         self._options = {"host": address[0], "port": address[1], "db": settings.db, "protocol": 2}
         self._options |= {"driver_info": None, **settings.credentials, **(settings.tls or {})}
-        self._idle: list[redis.Connection] = []
+        self._idle: list[tuple[redis.Connection, float]] = []  # with when each was last used
         self.submit = Groupers(self._make_async_deliver, lanes=2).submit
 
     def apply(self, change: Change) -> Reply:
-        (result,) = self.converse(self._deliver([change], self))
+        (result,) = self.converse(self._deliver, [change], self)
         if isinstance(result, Exception):
             raise result
         return result
 
-    def converse(self, dialogue: Dialogue[T]) -> T:
+    def converse(self, dialogue: Callable[..., Dialogue[T]], *arguments: object) -> T:
         try:
-            connection = self._idle.pop()
+            connection, used_at = self._idle.pop()
         except IndexError:
+            used_at = -inf
             kind: Any = redis.SSLConnection if self._tls else redis.Connection
             connection = kind(socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, **self._options)
         try:
-            if not _is_open(connection):
+            now = monotonic()
+            if now - used_at > _SURELY_OPEN_FOR and not _is_open(connection):
                 connection.disconnect()  # type: ignore[no-untyped-call]
                 _converse(connection, self._greet(self))
-            result = _converse(connection, dialogue)
+            result = _converse(connection, dialogue(*arguments))
         except BaseException as error:
             connection.disconnect()  # type: ignore[no-untyped-call]
             raise self._explain(error) from None
-        self._idle.append(connection)
+        self._idle.append((connection, now))
         return result
 
     def _make_async_deliver(self) -> Deliver:
@@ -97,7 +103,7 @@ class Node:
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().disconnect()  # type: ignore[no-untyped-call]
+            self._idle.pop()[0].disconnect()  # type: ignore[no-untyped-call]
 
 
 def describe(address: Address) -> str:

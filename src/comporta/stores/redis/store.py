@@ -66,10 +66,9 @@ class RedisStore(Store):
             self.ready = True
 
     def _deliver(self, changes: list[Change], node: Node) -> Dialogue[list[Reply | Exception]]:
-        """A generator, so that it begins only once the node has been greeted and its time is known."""
+        """Called only once the node has been greeted, so that its time is known."""
         self._server_clock = node.clock
-        prefix = self._settings.prefix
-        return (yield from dialogue.deliver(changes, prefix, self.by_partition, self.now, node.clock))
+        return dialogue.deliver([changes], self._settings.prefix, self.now, node.clock)
 
     def _primaries(self) -> list[Node]:
         if not self._topology.primaries():
@@ -83,7 +82,7 @@ class RedisStore(Store):
         replies, outage = {}, None
         for node in self._primaries():
             try:
-                replies[node] = node.converse(question(node))
+                replies[node] = node.converse(question, node)
             except StoreUnfit:
                 raise
             except StoreUnavailable as error:
@@ -128,7 +127,7 @@ class RedisStore(Store):
             for kind in ("string", "hash"):
                 cursor = 0
                 while True:
-                    cursor, entries = node.converse(self._scan(kind, cursor))
+                    cursor, entries = node.converse(self._scan, kind, cursor)
                     yield from entries
                     if not cursor:
                         break
