@@ -33,7 +33,7 @@ def _write_zip(path: Path, files: int) -> Path:
         for number in range(files):
             items = "".join(
                 f'<det nItem="{item}"><cProd>{random.randbytes(34).hex()}</cProd><CFOP>5102</CFOP></det>'
-                for item in range(86)
+                for item in range(82)
             )
             archive.writestr(f"nfe/{number}.xml", f"<NFe>{items}</NFe>")
     return path

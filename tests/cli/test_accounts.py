@@ -46,7 +46,7 @@ def test_the_life_of_an_account_and_its_api_keys(run, store_url, monkeypatch):
     changed = run("--json accounts set acme --limit none --quota empresas_dia=none")
     assert (changed["limit"], changed["quotas"], changed["overrides_end_at"]) == (None, {}, None)
 
-    (secret,) = run("keys create acme --scope b --scope a --sandbox").split()
+    (secret,) = run("keys create acme --scope b,a --scope a --sandbox").split()
     (rotated,) = run(f"keys rotate {secret}").split()
     first, second = run("keys list --json")
     assert (second["scopes"], second["environment"], bool(first["expires_at"])) == (
@@ -97,6 +97,7 @@ def test_secrets_that_callers_hold_are_imported(run):
         ("accounts set acme --until 7d", "--limit or --quota"),
         ("accounts list --store memory://", "inside one process"),
         ("accounts list --policy missing.toml", "comporta init"),
+        ("keys create acme --expires 9999-12-31T23:59:59-03:00", "before the year 9000"),
         ("keys revoke cmp_live_unknown", "no API key"),
         ("init", "left as it is"),
     ],

@@ -134,3 +134,17 @@ def test_websockets_are_limited_and_carried(start_on_edge, edge):
     assert (closed.value.rcvd.code, closed.value.rcvd.reason) == (4321, "asked")
     assert eventually(lambda: refusal(**{"x-status": "403"}).status_code == 403)
     assert ("x-api-key" in api.app.calls[0].headers) == (edge == "asgi")
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])
+def test_the_code_of_a_denied_handshake_counts(make_api, edge):
+    async def app(scope, receive, send):
+        await send({"type": "websocket.http.response.start", "status": 422, "headers": []})
+        await send({"type": "websocket.http.response.body", "body": b'{"code": "bad"}'})
+
+    api = make_api('quotas.q = { limit = "9/day", counts = "bad" }\nroutes."/ws".quotas = "q"', edge, app=app)
+    with pytest.raises(InvalidStatus, match="422"):
+        connect(
+            f"ws://127.0.0.1:{api.base_url.port}/ws", additional_headers={"x-api-key": api.secret}, proxy=None
+        )
+    assert api.used("q") == 1

@@ -1,7 +1,11 @@
 """The table of idempotency, through every edge and on every store."""
 
+import asyncio
+import threading
+
 import httpx
 import pytest
+from starlette.responses import StreamingResponse
 
 from comporta import StoreUnavailable
 from comporta.engine.intake import READ_AHEAD
@@ -240,3 +244,48 @@ def test_a_store_that_fails_during_settling_changes_no_answer(start, monkeypatch
     api.clock.advance(60)
     api.gate.keeper.run_now()
     assert (api.call("POST /a", key="k").status_code, api.used("q")) == (422, 0)
+
+
+def test_an_endless_stream_stops_some_time_after_its_caller_hangs_up(make_api, edge, clock):
+    async def asgi(scope, receive, send):
+        await StreamingResponse(beats())(scope, receive, send)
+
+    def wsgi(environ, start_response):
+        start_response("200 OK", [])
+        return beats()
+
+    def beats():
+        while not threading.Event().wait(0.005):
+            clock.advance(1)
+            yield b"."
+
+    api = make_api('timeouts.lease = "9999s"', edge, app=wsgi if edge == "wsgi" else asgi)
+    with api.connect("POST /a", "idempotency-key: k") as connection:
+        read_until(connection, b"\r\n.\r\n")
+    api.gate.accounts.set("acme", limit="99999/minute")
+    assert code(settled(api, "POST /a", key="k")) == "response_not_kept"
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])
+def test_a_body_read_after_an_early_answer_never_arrives_with_holes(make_api, edge):
+    received = []
+
+    async def app(scope, receive, send):
+        async def read():
+            body = b""
+            while (message := await receive())["type"] == "http.request":
+                body += message["body"]
+                if not message["more_body"]:
+                    return received.append(body)
+            return received.append(None)
+
+        reading = asyncio.create_task(read())
+        await send({"type": "http.response.start", "status": 202, "headers": [(b"content-length", b"2")]})
+        await send({"type": "http.response.body", "body": b"ok", "more_body": True})
+        await reading
+        await send({"type": "http.response.body"})
+
+    api, pieces = make_api("", edge, app=app), [bytes([number]) * 100_000 for number in range(200)]
+    assert api.call("POST /a", key="k", content=iter(pieces)).status_code == 202
+    assert eventually(lambda: received)[0] in (None, b"".join(pieces))
+    assert replayed(api.call("POST /a", key="k", content=b"".join(pieces)))

@@ -434,3 +434,35 @@ def test_a_caller_that_hangs_up_frees_its_slot_at_the_gateway(make_api):
         api.app.wait_for_calls(1)
     assert eventually(lambda: api.call("GET /a").status_code == 200)
     assert api.app.finished == 1
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        "7 007 +7 7.00 0_7 7e0 %207 %D9%A7",
+        "0b7e3d5a-1c2f-4e6a-8b9c-0d1e2f3a4b5c 0B7E3D5A1C2F4E6A8B9C0D1E2F3A4B5C"
+        " urn:uuid:0b7e3d5a-1c2f-4e6a-8b9c-0d1e2f3a4b5c",
+    ],
+    ids=["number", "uuid"],
+)
+def test_every_spelling_of_a_path_parameter_is_one_count(start_on_edge, spellings):
+    api = start_on_edge('routes."/n/{id}".limits.n = { limit = "1/hour", per = "path.id" }')
+    first, *others = (api.call(f"GET /n/{each}").status_code for each in spellings.split())
+    assert (first, set(others)) == (200, {429})
+    assert {api.call(f"GET /n/{each}").status_code for each in ("70", "7.5", "nan", "1e999999999")} == {200}
+
+
+@pytest.mark.parametrize("algorithm", ["fixed", "sliding"])
+def test_times_count_from_when_the_response_is_sent(start_on_edge, algorithm):
+    api = start_on_edge(f'plans.default = {{ limit = "9/minute", algorithm = "{algorithm}" }}')
+    with api.holding(1, "GET /a") as (slow,):
+        api.app.wait_for_calls(1)
+        api.clock.advance(45)
+    assert slow.result().headers["ratelimit"] == f'"default";r=8;t={15 if algorithm == "fixed" else 75}'
+
+
+def test_a_new_time_zone_keeps_what_was_used_of_a_daily_limit(start_on_edge):
+    api = start_on_edge('plans.default = "1/day"')
+    api.call("GET /a")
+    api.gate.accounts.set("acme", timezone="Europe/Paris")
+    assert api.call("GET /a").status_code == 429

@@ -1,5 +1,9 @@
 """Quotas, usage and the sandbox, through every edge and on every store."""
 
+import asyncio
+import random
+import threading
+
 import pytest
 
 from tests.support.edges import code, read_until
@@ -238,11 +242,58 @@ def test_a_batch_costs_its_size(start):
     )
 
 
-def test_an_upload_that_breaks_off_spends_no_quota(start):
+@pytest.mark.parametrize(
+    "framing", ["content-length: 99", "content-length: 900000", "transfer-encoding: chunked"]
+)
+def test_an_upload_that_breaks_off_spends_no_quota_and_does_no_work(start, framing):
     api = start(daily(1))
-    with api.connect("POST /a", "content-length: 900000", body=b"half") as connection:
+    with api.connect("POST /a", "x-unread: 1", framing, body=b"4\r\nhalf\r\n") as connection:
         eventually(lambda: api.used("q") == 1)
         connection.shutdown(1)
         read_until(connection)
     assert eventually(lambda: api.used("q") == 0)
     assert not api.app.calls
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])
+def test_hanging_up_on_a_request_with_no_body_still_spends_its_unit(make_api, edge):
+    heard, done = threading.Event(), threading.Event()
+
+    async def app(scope, receive, send):
+        heard.set()
+        await asyncio.to_thread(done.wait, 30)
+        await asyncio.sleep(0.25)  # past the sweep in which the gateway starts to listen for a hang-up
+        await receive()
+        await send({"type": "http.response.start", "status": 202})
+        await send({"type": "http.response.body"})
+
+    api = make_api(daily(1), edge, app=app)
+    with api.connect("POST /a"):
+        heard.wait(30)
+    done.set()
+    assert eventually(lambda: code(api.call("POST /a")) == "daily_quota_exceeded")
+
+
+def test_a_large_body_on_a_quota_route_arrives_as_it_was_sent(start_on_edge):
+    api, data = start_on_edge(daily(9)), random.Random(1).randbytes(900_000)
+    for content in (data, iter([data[:1000], data[1000:]])):
+        api.call("POST /a", content=content)
+    assert [call.body == data for call in api.app.calls] == [True, True]
+
+
+def test_a_slow_batch_is_charged_in_the_window_where_it_ends(start):
+    api = start('routes."POST /a" = { cost = "batch", batch.max_items = 9, limits.n = "4/10s" }')
+    with api.connect("POST /a", "content-length: 7", body=b"[0,") as slow:
+        eventually(lambda: any(".n:" in each.name for each in api.gate.store.dump()))
+        api.clock.advance(100)
+        assert api.call("POST /a", json=[0] * 3).status_code == 200
+        slow.sendall(b"0,0]")
+        assert read_until(slow, b"\r\n").startswith(b"HTTP/1.1 429")
+
+
+def test_a_shadow_limit_counts_the_cost_of_a_batch(start_on_edge):
+    route = '{ cost = "batch", batch.max_items = 9, limits.n = { limit = "10/hour", shadow = true } }'
+    api, reported = start_on_edge(f'routes."POST /a" = {route}'), []
+    api.gate.hooks.shadowed.append(lambda *_: reported.append(len(api.app.calls)))
+    assert api.statuses(2, "POST /a", json=[0] * 9) == [200, 200]
+    assert reported == [1]

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType, json, structs
 
-from comporta.accounts.registry import Registry, checked, encode, new_tag
+from comporta.accounts.registry import Registry, checked, encode, new_tag, require_future
 from comporta.engine.callers import standing_of
 from comporta.engine.records import ACCOUNT_INDEX, AUDIT_LOG, Account, AuditEntry, record_name
 from comporta.engine.usage import clear_allowances
@@ -78,8 +78,7 @@ class Accounts(Registry):
             settings["limit"] = str(checked("limit", values.rate, settings["limit"]))
         if settings.get("timezone") is not None:
             settings["timezone"] = checked("timezone", values.zone, settings["timezone"]).key
-        if settings.get("overrides_end_at") is not None and not settings["overrides_end_at"] > now:
-            raise AccountError("The end of an override must be in the future.")
+        require_future("The end of an override", settings.get("overrides_end_at"), now)
         quotas = dict(account.quotas)
         for quota, rate in settings.pop("quotas", {}).items():
             quota = checked("quota", values.choice(*{**policy.quotas, **quotas}), quota)

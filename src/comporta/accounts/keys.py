@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import json, structs
 
 from comporta.accounts.accounts import read_account
-from comporta.accounts.registry import Registry, checked, encode, new_tag
+from comporta.accounts.registry import Registry, checked, encode, new_tag, require_future
 from comporta.engine import records
 from comporta.engine.records import ApiKey
 from comporta.errors import AccountError, NotFound
@@ -68,9 +68,10 @@ class Keys(Registry):
         now = self._store.now()
         if sandbox and self._policy().sandbox is None:
             raise AccountError("A sandbox API key would be refused: add a [sandbox] table to the policy.")
-        if expires_at is not None and not expires_at > now:
-            raise AccountError("An API key must expire in the future.")
-        listed = [scopes] if isinstance(scopes, str) else list(scopes)
+        require_future("An API key's expiry", expires_at, now)
+        listed = [
+            part for each in ([scopes] if isinstance(scopes, str) else scopes) for part in each.split(",")
+        ]
         scopes = tuple(sorted(set(checked("scope", values.each(values.scope), listed))))
         key_id, digest = records.id_of(secret.encode()), records.digest_of(secret.encode())
         api_key = ApiKey(key_id, account, digest, now, scopes, sandbox, expires_at)
@@ -128,6 +129,7 @@ class Keys(Registry):
 
     def expire(self, id_or_secret: str, at: float | None) -> ApiKey:
         """Set when an API key stops working. None means never."""
+        require_future("An API key's expiry", at, 0)  # one in the past ends it now
         return self._edit(id_or_secret, "key.expire", lambda old: structs.replace(old, expires_at=at))
 
     def rotate(self, id_or_secret: str, overlap: float = 86400) -> NewApiKey:

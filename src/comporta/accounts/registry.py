@@ -16,6 +16,7 @@ from comporta.stores import Store
 T = TypeVar("T")
 
 _AUDIT_KEPT = 400 * 86400
+_LATEST = 221_845_392_000  # later dates cannot be shown in every time zone
 
 
 class Registry:
@@ -44,6 +45,11 @@ class Registry:
 
 def encode(record: object) -> str:
     return json.encode(record).decode()
+
+
+def require_future(what: str, at: float | None, now: float) -> None:
+    if at is not None and not now < at < _LATEST:
+        raise AccountError(f"{what} must be in the future, and before the year 9000.")
 
 
 def new_tag() -> str:

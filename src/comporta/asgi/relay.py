@@ -93,6 +93,7 @@ class Relay:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         if exchange.must_finish:  # frameworks cancel a streaming handler when they hear of it
+            exchange.note_hang_up()
             self._released = self._released or asyncio.Event()
             await self._released.wait()
         return _DISCONNECT
@@ -129,6 +130,7 @@ class Relay:
             if kind != "http.response.start":
                 await self._send(message)
         except OSError:  # the caller has hung up
+            exchange.note_hang_up()
             if not exchange.must_finish:
                 raise
         if self._released and not exchange.must_finish:

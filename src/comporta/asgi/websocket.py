@@ -30,9 +30,11 @@ async def guard_websocket(
             answered, headers = True, list(message.get("headers", ()))
             if exchange:
                 exchange.begin(_STATUS_OF.get(message["type"]) or message["status"], headers)
-                await run_async(exchange.record(b"", last=True), store)
+                await run_async(exchange.record(b"", last=message["type"] in _STATUS_OF), store)
             if message["type"] != "websocket.close":
                 message = {**message, "headers": admission.response_headers(headers)}
+        elif exchange and message["type"] == "websocket.http.response.body":
+            await run_async(exchange.record(message.get("body", b""), not message.get("more_body")), store)
         await send(message)
 
     try:

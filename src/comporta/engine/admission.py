@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from comporta.clock import Clock
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
 from comporta.engine import cors
@@ -44,9 +45,20 @@ class RequestInfo:
     caller: Caller | None
 
 
+@dataclass(slots=True)
+class _Aged:
+    """A meter's figures, once the application has taken its time."""
+
+    label: bytes
+    count: int
+    window: int
+    reset_after: int
+
+
 class Admission:
     standing: Standing | None = None
     meters: Sequence[Meter] = ()  # those that the headers show; `left` has their figures
+    decided_in = 0  # the second from which their times count
     # Set by a tariff, whose meters are shared and hold no one request's figures.
     remaining: tuple[int, ...] | None = None
     limit_headers: list[Header] | None = None
@@ -63,9 +75,10 @@ class Admission:
         origin: Origin,
         route: Route,
         arguments: list[str],
+        now: Clock,
     ) -> None:
         self.policy, self.hooks, self.request, self.origin = policy, hooks, request, origin
-        self.route, self.arguments = route, arguments
+        self.route, self.arguments, self._now = route, arguments, now
 
     @property
     def path_parameters(self) -> dict[str, str]:
@@ -97,9 +110,17 @@ class Admission:
     def response_headers(self, given: Iterable[Header]) -> list[Header]:
         """The application's headers with ours, which replace any of the same name."""
         dialect = self.policy.dialect
-        ours = self.limit_headers
-        if ours is None:
-            ours = dialect.limit_headers(self.meters)(self.left()) if self.meters else []
+        ours, late = self.limit_headers, int(self._now()) - self.decided_in
+        if not self.meters:
+            ours = []
+        elif late > 0:
+            aged = [
+                _Aged(each.label, each.count, each.window, max(each.reset_after - late, 0))
+                for each in self.meters
+            ]
+            ours = dialect.limit_headers(aged)(self.left())
+        elif ours is None:
+            ours = dialect.limit_headers(self.meters)(self.left())
         dropped = dialect.replaced_headers if ours else (b"comporta-outcome",)
         if self.idempotency_key is not None:
             ours = [*ours, (b"idempotency-key", self.idempotency_key)]
@@ -126,6 +147,8 @@ class Admission:
         headers = [(b"content-type", dialect.content_type), (b"cache-control", b"no-store"), *headers]
         if refusal.retry_after or status == 503:
             headers.append((b"retry-after", b"%d" % (refusal.retry_after or SHORT_WAIT)))
+        if status == 429:  # its figures stay those that Retry-After goes with
+            self.decided_in = int(self._now())
         if status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         if cause == "store_unavailable":

@@ -54,12 +54,13 @@ class Engine:
         else:
             match = policy.routes.match(request.method, request.path, request.raw_path)
         route, arguments = match or (policy.routes.fallback, [])
-        admission = Admission(policy, self._hooks, request, origin, route, arguments)
+        admission = Admission(policy, self._hooks, request, origin, route, arguments, self.now)
         try:
             if not route.exempt:
                 if not self._store.ready:
                     yield PING
                 now = self.now()
+                admission.decided_in = int(now)
 
                 # 1. The origin. Where no API key has to be looked up, it travels with step 3.
                 if origin.denied or origin.spent:

@@ -61,9 +61,7 @@ class Charges:
             try:
                 reply = yield from bill.decide(lead, had=had)
             except BaseException:
-                # It may have been applied all the same.
-                for change in giving_back(bill.meters, claim):
-                    self._leases.retry(change)
+                self._give_back(bill, claim)
                 raise
             if origin and not (origin.fits and shown):
                 admission.judge_origin(origin, now)
@@ -85,12 +83,21 @@ class Charges:
             if origin and not shown:
                 admission.meters = [origin]
         if shadows:
-            shown = (yield from self._try_shadows(limits, applied)) + shown
+            try:
+                shown = (yield from self._try_shadows(bill, limits, applied)) + shown
+            except BaseException:
+                self._give_back(bill, claim)
+                raise
         if shown:
             admission.meters = shown
         if not applied:
             raise bill.refusal() or Refusal("store_unavailable")
         return True
+
+    def _give_back(self, bill: Bill, claim: Claim | None) -> None:
+        """After an outage or a cancellation, when the bill may have been applied all the same."""
+        for change in giving_back(bill.meters, claim):
+            self._leases.retry(change)
 
     def _limits(self) -> list[Charge]:
         admission = self._admission
@@ -142,12 +149,12 @@ class Charges:
             )
         return 1 if quota.counts else self._admission.route.cost
 
-    def _try_shadows(self, limits: list[Charge], applied: bool) -> Flow[list[Meter]]:
+    def _try_shadows(self, main: Bill, limits: list[Charge], applied: bool) -> Flow[list[Meter]]:
         """Count each as if it were enforced. Returns the account's own, which the headers must show."""
         shown = []
         for limit, subject, cost in limits:
             if limit.shadow:
-                bill = Bill(self._bill.now, self._bill.zone, self._bill.lease)
+                bill = Bill(main.now, main.zone, main.lease)
                 meter = bill.add(limit, subject, min(cost, limit.capacity))
                 with suppress(StoreUnavailable):
                     yield from bill.decide(peek=not applied)
@@ -158,26 +165,27 @@ class Charges:
                         hook(self._admission, meter)
         return shown
 
-    def top_up(self, cost: int) -> Flow[list[Meter]]:
+    def top_up(self, cost: int, now: float) -> Flow[list[Meter]]:
         """The batch has been counted: charge the rest of its cost. Returns the new leases."""
         admission, first = self._admission, self._bill
         own = admission.route.limits[bool(admission.standing and admission.standing.caller.sandbox)]
         costed = [(limit, subject, cost) for limit, subject, _ in self._limits() if limit in own]
-        costed = [each for each in costed if not each[0].shadow and each[0].algorithm != "concurrency"]
+        costed = [each for each in costed if each[0].algorithm != "concurrency"]
         costed += [] if self.claim and self.claim.known else self._costed_quotas(cost)
         _require_room(costed)
         if cost <= 1 or not costed:
             return []
-        bill = Bill(first.now, first.zone, first.lease)  # in the periods of the first unit
-        meters = {limit: bill.add(limit, subject, cost - 1) for limit, subject, _ in costed}
+        bill = Bill(now, first.zone, first.lease)  # the body may have taken longer than a window
+        rest = [(limit, subject, cost - 1) for limit, subject, _ in costed]
+        meters = {charge[0]: bill.add(*charge) for charge in rest if not charge[0].shadow}
         for meter in bill.meters:
             if isinstance(meter, Quota):
                 meter.sibling_cost = 1
         try:
-            applied = (yield from bill.decide()).applied
+            applied = not meters or (yield from bill.decide()).applied
+            yield from self._try_shadows(bill, rest, applied)
         except BaseException:
-            for change in giving_back(bill.meters, None):
-                self._leases.retry(change)
+            self._give_back(bill, None)
             raise
         if applied:
             for shown in admission.meters:

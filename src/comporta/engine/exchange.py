@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from comporta import bodies
-from comporta.bodies import Spool
+from comporta.bodies import BodyRefused, Spool
 from comporta.dialects.writing import Header
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.intake import Intake, Read
@@ -32,6 +32,8 @@ class Exchange:
     length: int | None = None  # of its answer, where declared
     ended = False
     _intake: Intake | None = None
+    _draining = False
+    _hung_up_at: float | None = None
     _called = False  # the application has been
 
     def __init__(self, admission: Admission, settlement: Settlement, charges: Charges, spool: Spool) -> None:
@@ -41,6 +43,9 @@ class Exchange:
     def must_finish(self) -> bool:
         """Whether the work must go on if the caller hangs up."""
         return bool(self.settlement.holds or (self.settlement.claim and (not self.status or self._storable)))
+
+    def note_hang_up(self) -> None:
+        self._hung_up_at = self._hung_up_at or self.settlement.now()
 
     @property
     def accept_encoding(self) -> bytes | None:
@@ -68,12 +73,17 @@ class Exchange:
             if intake.needs_inspection:
                 items = yield from intake.inspect(self._spool)
                 if self._admission.route.costs_batch:
-                    self.settlement.add((yield from self._charges.top_up(items or 1)))
-            elif claim:
+                    self.settlement.add((yield from self._charges.top_up(items or 1, self.settlement.now())))
+            elif any(not hold.limit.counts for hold in self.settlement.holds):
+                # A handler may ignore its body. A caller that broke off after the work would get it free.
+                yield from intake.read_ahead()
+                if not intake.whole:
+                    yield from intake.spool(self._spool)
+            elif claim or b"transfer-encoding" not in self._admission.request.headers:
                 yield from intake.read_ahead()
             if claim and intake.whole:
                 yield from claim.start(self.settlement.now(), whole=True)
-        except (Refusal, StoreUnavailable) as error:
+        except (Refusal, BodyRefused, StoreUnavailable) as error:
             return (yield from self.interrupt(_as_refusal(error)))
         self._called = True
         return None
@@ -89,7 +99,9 @@ class Exchange:
         if self.refusal:
             raise self.refusal
         try:
-            chunk = yield from self._intake.next_chunk()
+            chunk = (b"", True) if self._draining else (yield from self._intake.next_chunk())
+            if self._draining:  # some chunks go to the fingerprint alone, so the rest must not look whole
+                raise Refusal("incomplete_body")
             if self._intake.whole and (claim := self.settlement.claim):
                 yield from claim.start(self.settlement.now(), whole=True)
         except (Refusal, StoreUnavailable) as error:
@@ -109,7 +121,7 @@ class Exchange:
         )
         self._seeks_code = status >= 400 and any(hold.limit.counts for hold in self.settlement.holds)
         self._storable = self.settlement.claim is not None
-        self._body, self._sent = bytearray(), 0
+        self._body, self._sent, self._begun_at = bytearray(), 0, self.settlement.now()
 
     def record(self, chunk: bytes, last: bool) -> Flow[None]:
         """Call it before sending the chunk: a caller that has its answer must find it settled."""
@@ -118,6 +130,10 @@ class Exchange:
         self._sent += len(chunk)
         self.ended = last or (self.length is not None and self._sent >= self.length)
         self._storable = self._storable and self._sent <= self._admission.policy.idempotency.max_response
+        if self._hung_up_at and not self.ended:
+            # A stream that nobody hears may never end. Its wait counts from when it began.
+            waited = self.settlement.now() - max(self._hung_up_at, self._begun_at)
+            self._storable = self._storable and waited <= self._admission.policy.timeouts.upstream
         if self._storable:
             self._body += chunk
         elif self._seeks_code:
@@ -147,6 +163,7 @@ class Exchange:
         if (
             not intake.whole and not self.refusal
         ):  # it did its work without the rest, which the fingerprint needs
+            self._draining = True
             with suppress(Refusal, StoreUnavailable):
                 yield from claim.start(self.settlement.now(), whole=False)
                 yield from intake.drain()
@@ -183,4 +200,6 @@ class Exchange:
 
 
 def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, BodyRefused):
+        return Refusal(error.cause, None, **error.figures)
     return error if isinstance(error, Refusal) else Refusal("store_unavailable")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from comporta import bodies
-from comporta.bodies import BodyRefused, BodyRules, Fingerprint, Spool, SpooledBody
+from comporta.bodies import BodyRules, Fingerprint, Spool, SpooledBody
 from comporta.engine.admission import Admission
 from comporta.engine.request import Refusal
 from comporta.flow import Blocking, Call, Flow
@@ -92,29 +92,32 @@ class Intake:
         )
         return not fits_anyway and bodies.is_multipart(self._content_type)
 
+    def spool(self, spool: Spool) -> Flow[SpooledBody]:
+        """Take in the whole body before the application runs."""
+        body = self._spooled = spool.open(self._owner, self._declared)
+        while self._ahead or not self.whole:
+            chunk = self._ahead.popleft() if self._ahead else (yield from self._pull())
+            yield (Call if self.received <= READ_AHEAD else Blocking)(partial(body.write, chunk))
+        body.file.seek(0)
+        return body
+
     def inspect(self, spool: Spool) -> Flow[int | None]:
         """Spool the whole body and check it. Returns the size of its batch."""
-        admission, request, rules = self._admission, self._admission.request, self._rules
+        request, rules = self._admission.request, self._rules
         assert rules
-        owner = (
-            f"account:{admission.standing.caller.account}" if admission.standing else admission.origin.subject
-        )
-        try:
-            body = self._spooled = spool.open(owner, self._declared)
-            while not self.whole:
-                chunk = yield from self._pull()
-                yield (Call if self.received <= READ_AHEAD else Blocking)(partial(body.write, chunk))
-            if rules.zip and not body.size and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
-                rules = replace(rules, zip=None)  # the route takes any method, and this is no upload
-            scratch = partial(spool.open, owner, None)
-            check = partial(
-                bodies.inspect, body.file, rules, self._content_type, request.query, scratch=scratch
-            )
-            quick = body.size <= _INLINE_INSPECTION and not rules.zip
-            items: int | None = yield (Call if quick else Blocking)(check)
-        except BodyRefused as refused:
-            raise Refusal(refused.cause, **refused.figures) from None  # type: ignore[arg-type]
+        body = yield from self.spool(spool)
+        if rules.zip and not body.size and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
+            rules = replace(rules, zip=None)  # the route takes any method, and this is no upload
+        scratch = partial(spool.open, self._owner, None)
+        check = partial(bodies.inspect, body.file, rules, self._content_type, request.query, scratch=scratch)
+        quick = body.size <= _INLINE_INSPECTION and not rules.zip
+        items: int | None = yield (Call if quick else Blocking)(check)
         return items
+
+    @property
+    def _owner(self) -> str:
+        standing = self._admission.standing
+        return f"account:{standing.caller.account}" if standing else self._admission.origin.subject
 
     def next_chunk(self) -> Flow[tuple[bytes, bool]]:
         if body := self._spooled:

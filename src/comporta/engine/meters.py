@@ -128,13 +128,13 @@ class FixedWindow(Meter):
     def charge(self, bill: Bill, name: str) -> None:
         limit, second = self.limit, int(bill.now)
         if limit.calendar:
-            _, starts_at, ends_at = period_at(bill.now, bill.zone, limit.rate.span.unit)
+            label, starts_at, ends_at = period_at(bill.now, bill.zone, limit.rate.span.unit)
         else:
             starts_at = second - second % limit.seconds
-            ends_at = starts_at + limit.seconds
+            label, ends_at = str(starts_at), starts_at + limit.seconds
         self.window = ends_at - starts_at
         self.reset_after, self.wait = ends_at - second, ends_at - bill.now
-        bill.operations.append(Advance(f"{name}{starts_at}", 0, self.cost, self.count, ends_at + GRACE))
+        bill.operations.append(Advance(name + label, 0, self.cost, self.count, ends_at + GRACE))
 
     def read(self, seen: list[Any], taken: bool) -> bool:
         left = self.count - seen[self.place]

@@ -1,6 +1,10 @@
 """Whose count a route's limit is: the account's, an origin's, or that of a value in the request."""
 
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
 from hashlib import blake2b
+from uuid import UUID
 
 from comporta.engine.admission import Admission
 from comporta.operations import partition_of
@@ -38,8 +42,17 @@ def _value(per: Per, admission: Admission) -> str | None:
     if per.startswith("header."):
         return (admission.request.single(per[7:].encode()) or b"").strip().decode("latin-1")
     if per.startswith("path."):
-        # Applications read 007 as 7, and an identifier in any letter case.
-        value = admission.path_parameters.get(per[5:], "").casefold()
-        return value.lstrip("+0") if value.lstrip("+").isdigit() else value
+        return _as_read(admission.path_parameters.get(per[5:], ""))
     assert admission.standing
     return (admission.standing.caller.api_key_id or "") if per == "api_key" else ""
+
+
+def _as_read(text: str) -> str:
+    """One spelling for all that an application may take for the same number, UUID or name."""
+    text = text.strip().casefold()
+    with suppress(ArithmeticError):
+        if len(text) < 100 and (number := Decimal(text)).is_finite() and abs(number.adjusted()) < 100:
+            return str(Fraction(number))
+    with suppress(ValueError):
+        return UUID(text).hex
+    return text

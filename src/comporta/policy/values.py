@@ -147,7 +147,7 @@ def matching(pattern: str, rule: str) -> Callable[[object], str]:
 
 # These go into headers, so they are ASCII.
 name = matching(r"[A-Za-z0-9_.-]{1,64}", "have up to 64 letters without accents, digits, _, - or .")
-scope = matching(r"[!#-\[\]-~]{1,128}", "have up to 128 ASCII characters, with no spaces or quotes")
+scope = matching(r"[!#-+\--\[\]-~]{1,128}", "have up to 128 ASCII characters, and no space, comma or quote")
 path = matching(r"/[^\s?#{}*]*", 'be a plain path, such as "/v1/usage"')
 
 

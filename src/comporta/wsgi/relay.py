@@ -64,6 +64,7 @@ class Relay(HeldStart):
             yield chunk
 
     def close(self) -> None:
+        self._exchange.note_hang_up()  # if there is anything left to do
         try:
             while self._exchange.must_finish and next(self._chunks, None) is not None:
                 pass
