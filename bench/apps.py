@@ -37,7 +37,7 @@ def bare_asgi(limited=lambda handler: handler):
 
     app = FastAPI()
 
-    @app.api_route("/v1/items/{id}", methods=["GET", "POST"])
+    @app.api_route("/v1/{kind}/{id}", methods=["GET", "POST"])
     @limited
     async def item(request: Request, id: str):
         return JSONResponse({"id": id})

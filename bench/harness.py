@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -45,7 +46,7 @@ class Contender:
     name: str
     server: Server
     secrets: Sequence[str]
-    path: str = "/v1/items/%d"
+    path: str = "/v1/items/<1000000>"
     method: str = "GET"
     idempotent: bool = False
     refused: bool = False  # every answer is to be a refusal, instead of none
@@ -140,7 +141,7 @@ class Bench(ExitStack):
 
 
 def _answers(each: Contender) -> bool:
-    url = each.server.url + each.path.replace("%d", "1")
+    url = each.server.url + re.sub(r"<\d+>", "1", each.path)
     return httpx.request(
         each.method, url, headers={"x-api-key": each.secrets[0]}, timeout=30
     ).status_code in (200, 429)

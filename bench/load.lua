@@ -1,6 +1,8 @@
--- wrk script: each request has the next API key and a random item in its path.
+-- wrk script: each request has the next API key and, for each <N> in its path, a random number below N.
 local requests, secrets, sent = {}, {}, 0
 local method, path, prefix
+
+local function pick(count) return math.random(0, count - 1) end
 
 local function build(secret, number)
   local headers, body = {["X-API-Key"] = secret}, nil
@@ -8,7 +10,7 @@ local function build(secret, number)
     headers["Content-Type"], body = "application/json", '{"name": "item", "quantity": 3}'
     if prefix ~= "" then headers["Idempotency-Key"] = prefix .. number end
   end
-  return wrk.format(method, (path:gsub("%%d", function() return math.random(0, 999) end)), headers, body)
+  return wrk.format(method, (path:gsub("<(%d+)>", pick)), headers, body)
 end
 
 function init(args)

@@ -84,8 +84,19 @@ def accounts(bench: Bench) -> None:
 
 
 def routes(bench: Bench) -> None:
-    few, many = (ours(bench, f"{count:,} routes", "Redis", policy={"routes": count}) for count in (5, 1000))
-    unmonitored = ours(bench, "5 routes, no metrics or history", "Redis", env={"BENCH_UNMONITORED": 1})
+    few, many = (
+        ours(
+            bench,
+            f"{count:,} routes",
+            "Redis",
+            policy={"routes": count},
+            path=f"/v1/kind<{count - 1}>/<1000000>",
+        )
+        for count in (5, 1000)
+    )
+    unmonitored = ours(
+        bench, "5 routes, no metrics or history", "Redis", env={"BENCH_UNMONITORED": 1}, path=few.path
+    )
     bench.race("Routes and monitoring, on Redis", [few, many, unmonitored])
     ratio("1,000 routes, against 5", many.rates, few.rates)
     ratio("with metrics and history, against without", few.rates, unmonitored.rates)

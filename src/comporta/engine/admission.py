@@ -11,6 +11,7 @@ from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
 from comporta.engine import cors
 from comporta.engine.callers import Caller, Standing
+from comporta.engine.figures import LimitHeaders
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import SHORT_WAIT, Meter
 from comporta.engine.origins import Origin
@@ -45,24 +46,14 @@ class RequestInfo:
     caller: Caller | None
 
 
-@dataclass(slots=True)
-class _Aged:
-    """A meter's figures, once the application has taken its time."""
-
-    label: bytes
-    count: int
-    window: int
-    reset_after: int
-
-
 class Admission:
     standing: Standing | None = None
     meters: Sequence[Meter] = ()  # those that the headers show; `left` has their figures
-    decided_in = 0  # the second from which their times count
     # Set by a tariff, whose meters are shared and hold no one request's figures.
     remaining: tuple[int, ...] | None = None
-    limit_headers: list[Header] | None = None
+    limit_headers: LimitHeaders | None = None
     idempotency_key: bytes | None = None  # as it was sent
+    _as_of = 0
     tallied = False  # as admitted, so that a later refusal overturns that
     answer: Answer | None = None  # if set, the application is not called
     exchange: Exchange | None = None  # if set, the body or the outcome matters
@@ -109,21 +100,13 @@ class Admission:
 
     def response_headers(self, given: Iterable[Header]) -> list[Header]:
         """The application's headers with ours, which replace any of the same name."""
-        dialect = self.policy.dialect
-        ours, late = self.limit_headers, int(self._now()) - self.decided_in
-        if not self.meters:
-            ours = []
-        elif late > 0:
-            aged = [
-                _Aged(each.label, each.count, each.window, max(each.reset_after - late, 0))
-                for each in self.meters
-            ]
-            ours = dialect.limit_headers(aged)(self.left())
-        elif ours is None:
-            ours = dialect.limit_headers(self.meters)(self.left())
+        dialect, ours = self.policy.dialect, []
+        if self.meters:
+            writer = self.limit_headers or LimitHeaders(dialect, self.meters)
+            ours = writer.at(self._as_of or int(self._now()), self.remaining or self.left())
         dropped = dialect.replaced_headers if ours else (b"comporta-outcome",)
         if self.idempotency_key is not None:
-            ours = [*ours, (b"idempotency-key", self.idempotency_key)]
+            ours.append((b"idempotency-key", self.idempotency_key))
             dropped += (b"idempotency-key",)
         headers = []
         for header in given:
@@ -147,8 +130,8 @@ class Admission:
         headers = [(b"content-type", dialect.content_type), (b"cache-control", b"no-store"), *headers]
         if refusal.retry_after or status == 503:
             headers.append((b"retry-after", b"%d" % (refusal.retry_after or SHORT_WAIT)))
-        if status == 429:  # its figures stay those that Retry-After goes with
-            self.decided_in = int(self._now())
+        if status == 429 and self.meters:  # the figures stay those that Retry-After goes with
+            self._as_of = self.meters[0].second
         if status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         if cause == "store_unavailable":

@@ -60,7 +60,6 @@ class Engine:
                 if not self._store.ready:
                     yield PING
                 now = self.now()
-                admission.decided_in = int(now)
 
                 # 1. The origin. Where no API key has to be looked up, it travels with step 3.
                 if origin.denied or origin.spent:

@@ -29,7 +29,7 @@ class Bill:
     def add(self, limit: Limit, subject: str, cost: int) -> "Meter":
         meter = METERS[limit.algorithm]()
         meter.limit, meter.label, meter.count, meter.cost = limit, limit.label, limit.count, cost
-        meter.place = len(self.operations)
+        meter.place, meter.second = len(self.operations), int(self.now)
         meter.charge(self, subject + limit.counter)
         self.meters.append(meter)
         return meter
@@ -81,6 +81,7 @@ class Meter:
         "place",
         "remaining",
         "reset_after",
+        "second",
         "wait",
         "window",
     )
@@ -93,9 +94,14 @@ class Meter:
     window: int
     fits: bool
     remaining: int
+    second: int  # of the decision, from which `reset_after` counts
     reset_after: int
     wait: float  # until it would fit, in seconds; meant only if it does not
     lease: Lease | None = None
+
+    @property
+    def resets_at(self) -> int:
+        return self.second + self.reset_after
 
     @property
     def retry_after(self) -> int:
@@ -126,7 +132,7 @@ class FixedWindow(Meter):
     __slots__ = ()
 
     def charge(self, bill: Bill, name: str) -> None:
-        limit, second = self.limit, int(bill.now)
+        limit, second = self.limit, self.second
         if limit.calendar:
             label, starts_at, ends_at = period_at(bill.now, bill.zone, limit.rate.span.unit)
         else:
@@ -246,7 +252,7 @@ class Quota(Meter):
         periods = period_at(bill.now, bill.zone, "day"), period_at(bill.now, bill.zone, "month")
         self.period = periods[monthly]
         self.window = self.period.ends_at - self.period.starts_at
-        self.reset_after = self.period.ends_at - int(bill.now)
+        self.reset_after = self.period.ends_at - self.second
         self.counters = [
             Advance(name + label, 0, 0 if later else self.cost, UNBOUNDED, ends_at + self.USAGE_KEPT)
             for label, _, ends_at in periods

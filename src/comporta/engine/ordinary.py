@@ -2,23 +2,29 @@
 
 from datetime import tzinfo
 
+from comporta.bounded import BoundedCache
 from comporta.engine.admission import Admission
 from comporta.engine.callers import Standing
+from comporta.engine.figures import LimitHeaders
 from comporta.engine.tariffs import Tariff
 from comporta.operations import Change, Reply
 from comporta.policy import Policy
 from comporta.policy.limits import Limit
 from comporta.policy.routes import Route
 
+MAX_TERMS = 8192
+
 
 class Terms:
-    """Those of one route and one set of account limits, during one second."""
+    """Those of one route and one set of account limits, until a window turns."""
 
-    __slots__ = ("_account", "_headers", "_origin")
+    __slots__ = ("_account", "_headers", "_origin", "ends_at", "starts_at")
 
     def __init__(self, policy: Policy, origin: Tariff, account: Tariff) -> None:
         self._origin, self._account = origin, account
-        self._headers = policy.dialect.limit_headers(account.meters)
+        self._headers = LimitHeaders(policy.dialect, account.meters)
+        self.starts_at = origin.meters[0].second
+        self.ends_at = min(meter.resets_at for meter in (*origin.meters, *account.meters))
 
     def change(self, origin: str | None, standing: Standing) -> Change:
         operations = self._origin.charge(origin, []) if origin else []
@@ -33,16 +39,17 @@ class Terms:
             return False
         account = self._account
         first = len(seen) - len(account.room) - (standing.guard is not None)
-        admission.meters = account.meters
-        admission.remaining = remaining = account.remaining(seen[first:])
-        admission.limit_headers = self._headers(remaining)
+        admission.meters, admission.limit_headers = account.meters, self._headers
+        admission.remaining = account.remaining(seen[first:])
         return True
 
 
 class OrdinaryRequests:
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._second = policy, 0
-        self._terms: dict[tuple[Route, tuple[Limit, ...], tzinfo, int], Terms | None] = {}
+        self._policy = policy
+        self._terms: BoundedCache[tuple[Route, tuple[Limit, ...], tzinfo], Terms | None] = BoundedCache(
+            MAX_TERMS
+        )
 
     def terms(self, admission: Admission, standing: Standing, now: float) -> Terms | None:
         """None if the request needs more than a tariff."""
@@ -51,14 +58,14 @@ class OrdinaryRequests:
             return None
         if route.scope and route.scope not in standing.caller.scopes:
             return None
-        second = int(now)
-        if second != self._second:
-            self._terms, self._second = {}, second
-        terms, kind = self._terms, (route, standing.limits, standing.zone, second)
+        kind = route, standing.limits, standing.zone
         try:
-            return terms[kind]
+            terms = self._terms[kind]
+            if terms is None or terms.starts_at <= now < terms.ends_at:
+                return terms
         except KeyError:
-            return terms.setdefault(kind, self._work_out(route, standing, now))
+            pass
+        return self._terms.keep(kind, self._work_out(route, standing, now))
 
     def _work_out(self, route: Route, standing: Standing, now: float) -> Terms | None:
         policy, own = self._policy, route.limits[standing.caller.sandbox]

@@ -1,4 +1,4 @@
-"""Fixed windows charge every subject alike for a whole second, so their bill is worked out once.
+"""Fixed windows charge every subject alike until one of them turns, so their bill is worked out once.
 
 A tariff handles only the request that passes. Any other reply goes to the meters, whose bill has
 the same operations in the same order.
@@ -20,8 +20,6 @@ class Tariff:
     def __init__(self, charges: Sequence[tuple[Limit, int]], now: float, zone: tzinfo) -> None:
         bill = Bill(now, zone)
         self.meters = [bill.add(limit, "", cost) for limit, cost in charges]
-        for meter in self.meters:
-            meter.remaining = meter.count
         counters = cast(list[Advance], bill.operations)
         self._steps = [(each.name, each.step, each.ceiling, each.expires_at) for each in counters]
         self.room = [each.ceiling - each.step for each in counters]  # less what was seen, it is what remains

@@ -13,7 +13,7 @@ from comporta.engine.callers import Caller
 from comporta.operations import ABSENT, SHARED, Change, Get, Put
 from comporta.stores import Store
 
-Sighting = tuple[float, int, Caller]  # the share that is used, the seconds until it resets, and whose
+Sighting = tuple[float, int, Caller]  # the share that is used, when it resets, and whose
 
 MAX_CANDIDATES = 100
 _RECORD = SHARED + "nearest"
@@ -45,10 +45,10 @@ class Shortlist:
 
     def add(self, sightings: dict[tuple[str, str], Sighting], now: float) -> None:
         for name, sighting in heapq.nlargest(MAX_CANDIDATES, sightings.items(), key=lambda item: item[1][0]):
-            share, reset_after, caller = sighting
+            share, resets_at, caller = sighting
             quotas = dict(caller.quotas or {})  # an app's `identify` may have given any mapping
             caller = replace(caller, account=str(caller.account), scopes=(), quotas=quotas)
-            self._unsent["".join(name)] = Candidate(share, int(now) + reset_after + 1, caller)
+            self._unsent["".join(name)] = Candidate(share, resets_at + 1, caller)
         self._unsent = _fullest(self._unsent, now)
 
     def send(self, now: float) -> None:

@@ -84,7 +84,7 @@ class Tally:
         limit = meter.limit
         if remaining * 2 <= limit.capacity and (limit in standing.limits or limit.algorithm == "quota"):
             share = 1 - remaining / limit.capacity
-            self._sightings[standing.subject, limit.name] = share, meter.reset_after, standing.caller
+            self._sightings[standing.subject, limit.name] = share, meter.resets_at, standing.caller
 
     def take_totals(self) -> dict[Series, int]:
         """For one thread at a time. It also queues the accounts' own counts for `take_accounts`."""

@@ -67,6 +67,8 @@ class Grouper:
     async def _send(self, lane: _Lane) -> None:
         futures: list[asyncio.Future[Reply]] = []
         try:
+            if len(self._changes) > 1 and len(self._lanes) == 1:
+                await asyncio.sleep(0)  # under load one more turn fills the group, and a commit costs much
             while waiting := len(self._changes):
                 # Leave half for the other lane if it has yet to take its share.
                 shared = len(self._lanes) > 1 and waiting >= 2 * _WORTH_A_LANE and self._in_flight == 0

@@ -13,7 +13,7 @@ TABLES = {
     "records": "tag TEXT NOT NULL, expires_at INTEGER NOT NULL, value TEXT NOT NULL)",
 }
 
-MAX_REMEMBERED = 65_536
+MAX_REMEMBERED = 16_384  # a larger one costs more to churn than it saves
 
 _decode_holders = json.Decoder(Holders).decode
 _READ_COUNTERS = (
