@@ -84,21 +84,19 @@ def accounts(bench: Bench) -> None:
 
 
 def routes(bench: Bench) -> None:
-    few, many = (
-        ours(
-            bench,
-            f"{count:,} routes",
-            "Redis",
-            policy={"routes": count},
-            path=f"/v1/kind<{count - 1}>/<1000000>",
-        )
-        for count in (5, 1000)
+    def with_routes(name: str, count: int, called: int, **options) -> Contender:
+        path = f"/v1/kind<{called}>/<1000000>"
+        return ours(bench, name, "Redis", policy={"routes": count + 1}, path=path, **options)
+
+    few = with_routes("5 routes", 5, 5)
+    many, spread = (
+        with_routes("1,000 routes, 5 called", 1000, 5),
+        with_routes("1,000, all called", 1000, 1000),
     )
-    unmonitored = ours(
-        bench, "5 routes, no metrics or history", "Redis", env={"BENCH_UNMONITORED": 1}, path=few.path
-    )
-    bench.race("Routes and monitoring, on Redis", [few, many, unmonitored])
-    ratio("1,000 routes, against 5", many.rates, few.rates)
+    unmonitored = with_routes("5 routes, no metrics or history", 5, 5, env={"BENCH_UNMONITORED": 1})
+    bench.race("Routes and monitoring, on Redis", [few, many, spread, unmonitored], warm_up=2)
+    for each in (many, spread):
+        ratio(f"{each.name}, against 5", each.rates, few.rates)
     ratio("with metrics and history, against without", few.rates, unmonitored.rates)
 
 
