@@ -25,7 +25,12 @@ limit = "100000/minute"
 
 @contextmanager
 def _running(*command: object, folder: Path) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(list(map(str, command)), cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        (folder / "errors.log").open("a") as log,  # the peers' refusals would bury the table
+        subprocess.Popen(
+            list(map(str, command)), cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process,
+    ):
         try:
             yield process
         finally:

@@ -137,3 +137,24 @@ def test_changes_made_at_once_are_all_kept(store_url):
                 )
             )
         assert len(gate.accounts.get("acme").quotas) == 8
+
+
+@pytest.mark.parametrize(
+    "table",
+    [f"acme;{OLD};a b", f"acme\t{OLD}\ta b", f'Note,Scopes,Secret,Account\nadmin,"a,b",{OLD},acme'],
+    ids=["semicolons", "tabs", "named columns"],
+)
+def test_a_table_of_secrets_as_a_spreadsheet_saves_it(run, table):
+    run("accounts create acme")
+    assert [each["scopes"] for each in run("keys import --json", table.encode())] == [["a", "b"]]
+    assert run(f"keys revoke {OLD} --json")[0]["account"] == "acme"
+
+
+@pytest.mark.parametrize(
+    ("line", "table"), [("keys import", f"acme,{OLD},a,admin"), ("keys import acme", "account,secret,scopes")]
+)
+def test_a_stray_column_becomes_no_scope_and_a_row_no_secret(run, line, table):
+    run("accounts create acme")
+    with pytest.raises(SystemExit, match="line 1"):
+        run(line, table.encode())
+    assert run("keys list --json") == []

@@ -142,7 +142,7 @@ def test_curl_reads_the_413_of_an_upload_that_it_sends_whole(serve, tmp_path):
     ],
 )
 def test_a_bad_start_says_why(tmp_path, options, message):
-    (tmp_path / "comporta.toml").touch()
+    (tmp_path / "comporta.toml").write_text("# defaults")
     done = comporta_command(
         "serve", "--upstream", f"http://127.0.0.1:{free_port()}", *options, cwd=tmp_path, check=False
     )

@@ -99,6 +99,7 @@ def test_a_policy_saved_on_windows_loads_the_same(path, tmp_path):
         ('errors.account_limit.message = "{limt}"', "errors.account_limit.message", "Did you mean 'limit'"),
         ("[routes.GET /a]", "line 1", "straight quotes"),
         ("dialect = \u201cietf\u201d", "line 1", "straight quotes"),
+        ('dialect =\u00a0"ietf"', "line 1", "no-break spaces"),
         ("a = " + "[" * 5000, "", "too deeply"),
     ],
     ids=lambda text: text[:30],
@@ -153,3 +154,9 @@ _tables = st.recursive(
 def test_any_document_loads_or_gives_a_policy_error(document):
     with contextlib.suppress(PolicyError):
         assert "default" in Policy(**document).plans
+
+
+def test_an_empty_file_is_no_policy(tmp_path):
+    (path := tmp_path / "api.toml").write_text("\ufeff\r\n")
+    with pytest.raises(PolicyError, match="the file is empty"):
+        Policy.from_file(path)

@@ -25,8 +25,9 @@ class NewApiKey(NamedTuple):
 
 def check_secret(secret: str) -> str:
     # A fast hash protects only a secret that is too long to guess.
-    if not re.fullmatch(r"[!-~]{16,512}", secret):
-        raise AccountError("A secret has from 16 to 512 ASCII characters, with no spaces.")
+    # Commas and semicolons mean that a row of a table, or its titles, was taken for one.
+    if not re.fullmatch(r"[!-~]{16,512}", secret) or set(secret) & set(",;"):
+        raise AccountError("A secret has from 16 to 512 ASCII characters, with no space, comma or semicolon.")
     return secret
 
 

@@ -14,6 +14,8 @@ from comporta.errors import AccountError, ComportaError
 from comporta.gate import Gate
 from comporta.policy import values
 
+_Line = tuple[int, str, str, list[str]]  # its number, the account, the secret and the scopes
+
 
 def create_key(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
@@ -30,7 +32,7 @@ def rotate_key(arguments: Namespace) -> None:
 
 def import_keys(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
-        lines, options, imported = list(_read_lines(arguments)), _options(arguments, gate), []
+        lines, options, imported = _read_lines(arguments), _options(arguments, gate), []
         if not lines:
             raise ComportaError("There are no secrets in the input.")
         number = 0
@@ -49,26 +51,35 @@ def import_keys(arguments: Namespace) -> None:
         _show(gate, imported, arguments)
 
 
-def _read_lines(arguments: Namespace) -> Iterator[tuple[int, str, str, list[str]]]:
+def _read_lines(arguments: Namespace) -> list[_Line]:
     try:
         text = (arguments.file.read_bytes() if arguments.file else sys.stdin.buffer.read()).decode(
             "utf-8-sig"
         )
     except UnicodeDecodeError:
         raise ComportaError("The input's encoding is not UTF-8. Save it as UTF-8.") from None
-    for number, line in enumerate(text.splitlines(), 1):
-        if not line.strip(" \t,"):
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(" \t,;")]
+    if arguments.account:
+        return [(number, arguments.account, line.strip(), []) for number, line in lines]
+    return list(_read_table(lines)) if lines else []
+
+
+def _read_table(lines: list[tuple[int, str]]) -> Iterator[_Line]:
+    delimiter, columns = max(",;\t", key=lines[0][1].count), ["account", "secret", "scopes"]
+    for number, line in lines:
+        cells = [
+            cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        ]
+        if {"account", "secret"} <= set(titles := [cell.lower() for cell in cells]):
+            columns = titles
             continue
-        if arguments.account:
-            yield number, arguments.account, line.strip(), []
-            continue
-        account, *rest = (cell.strip() for cell in next(csv.reader([line], skipinitialspace=True)))
-        if not rest:
+        row = dict(zip(columns, cells, strict=False))
+        if not (row.get("account") and row.get("secret")) or any(cells[len(columns) :]):
             raise ComportaError(
-                f"line {number}: write ACCOUNT,SECRET with a comma, or name the account in the command."
+                f"line {number}: write ACCOUNT,SECRET,SCOPES with spaces between scopes, or name those columns"
+                " in a first line, or name the account in the command."
             )
-        if (account.lower(), rest[0].lower()) != ("account", "secret"):
-            yield number, account, rest[0], " ".join(rest[1:]).split()
+        yield number, row["account"], row["secret"], row.get("scopes", "").replace(",", " ").split()
 
 
 def list_keys(arguments: Namespace) -> None:

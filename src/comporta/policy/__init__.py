@@ -56,6 +56,8 @@ class Policy:
             return cls(**tomllib.loads(text))
         except tomllib.TOMLDecodeError as error:
             hint = 'Text goes in straight quotes, as in limit = "30/minute" and [routes."GET /path"].'
+            if "\N{NO-BREAK SPACE}" in text:
+                hint = "The file has no-break spaces, as pasted text does. Retype them as plain spaces."
             raise PolicyError(f"{name}: not valid TOML: {error}. {hint}") from None
         except RecursionError:
             raise PolicyError(f"{name}: its tables or lists nest too deeply.") from None
@@ -105,10 +107,13 @@ class Policy:
 
 def read_policy_file(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
         raise PolicyError(f"{path}: no such file. `comporta init` writes one.") from None
     except OSError as error:
         raise PolicyError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise PolicyError(f"{path}: its encoding is not UTF-8. Save it as UTF-8.") from None
+    if not text.strip():  # a copy that failed must not pass for a policy with no rules
+        raise PolicyError(f"{path}: the file is empty. To take every default, put a comment in it.")
+    return text
