@@ -76,8 +76,8 @@ def _read_table(lines: list[tuple[int, str]]) -> Iterator[_Line]:
         row = dict(zip(columns, cells, strict=False))
         if not (row.get("account") and row.get("secret")) or any(cells[len(columns) :]):
             raise ComportaError(
-                f"line {number}: write ACCOUNT,SECRET,SCOPES with spaces between scopes, or name those columns"
-                " in a first line, or name the account in the command."
+                f"line {number}: write ACCOUNT,SECRET,SCOPES with spaces between scopes, or name those"
+                " columns in a first line, or name the account in the command."
             )
         yield number, row["account"], row["secret"], row.get("scopes", "").replace(",", " ").split()
 
