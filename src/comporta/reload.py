@@ -26,8 +26,8 @@ class PolicyWatcher:
             return
         self._handled = text
         try:
-            if problem:
-                raise problem
+            if problem or not text.strip():
+                raise problem or PolicyError(f"{self._path}: the file is empty.")
             self._adopt(Policy.from_toml(text, str(self._path)))
         except PolicyError as error:
             _log.error("The running policy stays in force. %s", error)

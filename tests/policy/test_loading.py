@@ -156,7 +156,7 @@ def test_any_document_loads_or_gives_a_policy_error(document):
         assert "default" in Policy(**document).plans
 
 
-def test_an_empty_file_is_no_policy(tmp_path):
+def test_an_empty_file_says_so_and_opens_nothing(tmp_path, caplog):
     (path := tmp_path / "api.toml").write_text("\ufeff\r\n")
-    with pytest.raises(PolicyError, match="the file is empty"):
-        Policy.from_file(path)
+    assert not Policy.from_file(path).routes.fallback.public
+    assert "api.toml is empty" in caplog.text

@@ -1,5 +1,6 @@
 """The usage contract of an API, checked and compiled when it is loaded."""
 
+import logging
 import os
 import tomllib
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from comporta.policy.matching import RouteTable
 from comporta.policy.routes import Route, Surroundings, read_route
 from comporta.policy.table import Table
 from comporta.policy.templates import parse_route
+
+_log = logging.getLogger("comporta")
 
 _SETTINGS = (
     "dialect timezone store public origin plans sandbox limits quotas routes usage probes cors errors"
@@ -52,6 +55,8 @@ class Policy:
 
     @classmethod
     def from_toml(cls, text: str, name: str = "policy") -> "Policy":
+        if not text.strip():  # valid, but also what a failed copy leaves
+            _log.warning("%s is empty, so every setting has its default.", name)
         try:
             return cls(**tomllib.loads(text))
         except tomllib.TOMLDecodeError as error:
@@ -107,13 +112,10 @@ class Policy:
 
 def read_policy_file(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
         raise PolicyError(f"{path}: no such file. `comporta init` writes one.") from None
     except OSError as error:
         raise PolicyError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise PolicyError(f"{path}: its encoding is not UTF-8. Save it as UTF-8.") from None
-    if not text.strip():  # a copy that failed must not pass for a policy with no rules
-        raise PolicyError(f"{path}: the file is empty. To take every default, put a comment in it.")
-    return text
