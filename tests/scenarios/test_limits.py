@@ -466,3 +466,14 @@ def test_a_new_time_zone_keeps_what_was_used_of_a_daily_limit(start_on_edge):
     api.call("GET /a")
     api.gate.accounts.set("acme", timezone="Europe/Paris")
     assert api.call("GET /a").status_code == 429
+
+
+def test_the_slot_of_a_dead_worker_frees_itself(start):
+    api = start('routes."/a".limits.running = { concurrency = 1 }')
+    with api.holding(1, "GET /a"):
+        api.app.wait_for_calls(1)
+        api.gate.keeper._leases.clear()  # nobody renews it, as after kill -9
+        api.clock.advance(14)
+        assert api.call("GET /a").status_code == 429
+        api.clock.advance(1)
+        assert api.call("GET /a").status_code == 200
