@@ -26,6 +26,10 @@ class SteadyClock:
         self._latest_at = now
         return now
 
+    def start_over(self) -> None:
+        """Forget what was read so far, because the source was wrong until now."""
+        self._latest_at = 0.0
+
 
 class Period(NamedTuple):
     label: str  # 2027-01-02 for a day, 2027-01 for a month

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import logging
-import os
 import threading
 import time
 import weakref
@@ -14,6 +13,7 @@ from contextlib import suppress
 
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, run, run_async
+from comporta.forking import after_each_fork
 from comporta.operations import Change, Extend, Lease
 from comporta.stores import Store
 
@@ -147,14 +147,10 @@ def _keep(reference: "weakref.ref[Keeper]", stopped: threading.Event) -> None:
             del keeper
 
 
-_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+_keepers = after_each_fork(Keeper.after_fork)
 
 
-def _for_each_keeper(action: Callable[[Keeper], None]) -> None:
+@atexit.register
+def _stop_all() -> None:
     for keeper in list(_keepers):
-        action(keeper)
-
-
-atexit.register(_for_each_keeper, Keeper.stop)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _for_each_keeper(Keeper.after_fork))
+        keeper.stop()

@@ -34,10 +34,9 @@ class Registry:
         """Write durably, tell the workers and log it. False if a record was not as expected."""
         self._store.require_durability()
         now = self._store.now()
-        microseconds = int(now * 1e6)
         # The floor keeps revisions apart even if the store loses data and the account is made again.
-        revision = Advance(revision_name(account), microseconds, 1, UNBOUNDED, FOREVER)
-        newest_first = f"{UNBOUNDED - microseconds:016d}{secrets.token_hex(4)}"
+        revision = Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED, FOREVER)
+        newest_first = countdown(now) + secrets.token_hex(4)
         entry = encode(AuditEntry(now, self._actor, action, account, details))
         audit = Put(AUDIT_LOG + newest_first, None, "entry", entry, int(now) + _AUDIT_KEPT)
         return self._store.apply(Change([*operations, revision, audit], durable=True)).applied
@@ -50,6 +49,11 @@ def encode(record: object) -> str:
 def require_future(what: str, at: float | None, now: float) -> None:
     if at is not None and not now < at < _LATEST:
         raise AccountError(f"{what} must be in the future, and before the year 9000.")
+
+
+def countdown(at: float) -> str:
+    """Starts a name, so that its collection lists the newest first."""
+    return f"{UNBOUNDED - int(at * 1e6):016d}"
 
 
 def new_tag() -> str:

@@ -1,11 +1,11 @@
 """Work that may be slow, kept off the keeper's thread, which has leases to renew."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 
 from comporta.errors import StoreUnavailable
+from comporta.forking import after_each_fork
 
 _log = logging.getLogger("comporta")
 
@@ -17,15 +17,15 @@ class Errand:
 
     def __init__(self, name: str, step: Callable[[], bool]) -> None:
         self._name, self._step = name, step
-        self._reset()
+        self.start_afresh()
+        _errands.add(self)
 
-    def _reset(self) -> None:
-        self._process, self._stepping = os.getpid(), threading.Lock()
+    def start_afresh(self) -> None:
+        self._stepping = threading.Lock()  # after a fork, the parent's thread may have held the old one
         self._thread: threading.Thread | None = None
         self._nudged = threading.Event()
 
     def nudge(self) -> None:
-        self._survive_fork()
         if self._thread is None or not self._thread.is_alive():
             self._nudged = threading.Event()
             self._thread = threading.Thread(
@@ -40,13 +40,8 @@ class Errand:
         self._nudged.set()
 
     def run_now(self) -> None:
-        self._survive_fork()
         while self._take_step():
             pass
-
-    def _survive_fork(self) -> None:
-        if self._process != os.getpid():  # the parent's thread may have held the lock
-            self._reset()
 
     def _take_step(self) -> bool:
         with self._stepping:
@@ -63,3 +58,6 @@ class Errand:
                 _log.debug("%s", error)  # the requests that fail for it are logged
             except Exception:
                 _log.exception("Background work for alerts failed.")
+
+
+_errands = after_each_fork(Errand.start_afresh)

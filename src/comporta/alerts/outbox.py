@@ -9,9 +9,9 @@ from typing import Literal
 
 from msgspec import Struct, json, structs
 
-from comporta.accounts.registry import encode, new_tag
+from comporta.accounts.registry import countdown, encode, new_tag
 from comporta.errors import NotFound
-from comporta.operations import ABSENT, SHARED, UNBOUNDED, Change, Get, Names, Operation, Put
+from comporta.operations import ABSENT, SHARED, Change, Get, Names, Operation, Put
 from comporta.stores import Store
 
 # Longer than any period, because an event's record is also what stops a second one.
@@ -49,10 +49,8 @@ class Outbox:
         """Queue an event, unless one with this id has been queued before."""
         now = self.now()
         event = Event(event_id, now, body, dict.fromkeys(endpoints, Delivery("pending", due_at=now)))
-        listed = Put(_NEWEST_FIRST + _countdown(now) + event_id, None, "listed", "", event.expires_at)
-        if self._write(ABSENT, event, [listed]):
-            # Redis keeps listing a name after its record has expired.
-            self._remove(_NEWEST_FIRST, self._names(_NEWEST_FIRST, _countdown(now - KEPT_FOR), _PAGE))
+        listed = Put(_NEWEST_FIRST + countdown(now) + event_id, None, "listed", "", event.expires_at)
+        self._write(ABSENT, event, [listed])
 
     def recent(self) -> Iterator[Event]:
         """The events that are kept, newest first."""
@@ -128,7 +126,3 @@ def _places(event: Event) -> list[Put]:
 
 def _stamp(at: float) -> str:
     return f"{int(at * 1e6):0{_STAMP}d}"
-
-
-def _countdown(at: float) -> str:
-    return f"{UNBOUNDED - int(at * 1e6):0{_STAMP}d}"

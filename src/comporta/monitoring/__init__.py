@@ -3,11 +3,10 @@
 Each worker tallies in memory and adds its counts to the store's, so the figures are those of the fleet.
 """
 
-import os
 import threading
-import weakref
 
 from comporta.engine.hooks import Hooks
+from comporta.forking import after_each_fork
 from comporta.keeper import Keeper
 from comporta.monitoring.ledger import ACCOUNTS_PER_FLUSH, Ledger
 from comporta.monitoring.nearest import Shortlist
@@ -56,13 +55,4 @@ class Monitor:
             self.flush()
 
 
-_monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for monitor in list(_monitors):
-        monitor.start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+_monitors = after_each_fork(Monitor.start_afresh)

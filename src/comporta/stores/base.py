@@ -18,18 +18,12 @@ TIMEOUT = 0.7
 PING = Change([Get(SHARED + "ping")])
 
 
-class _StoreClock(SteadyClock):
-    def start_over(self) -> None:
-        """Forget what was read so far, because it came from a clock that was not the store's."""
-        self._latest_at = 0.0
-
-
 class Store(ABC):
     ready = True  # False until the store's clock is known
     shared = True  # between processes
 
     def __init__(self, clock: Clock | None) -> None:
-        self._clock = _StoreClock(clock or time.time)
+        self._clock = SteadyClock(clock or time.time)
         self.now = self._clock.now
         _open_stores.add(self)
 
