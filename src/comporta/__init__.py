@@ -8,8 +8,8 @@ from comporta.errors import AccountError, ComportaError, NotFound, PolicyError, 
 if TYPE_CHECKING:
     from comporta import asgi, wsgi
     from comporta.engine.admission import RequestInfo
-    from comporta.engine.callers import Caller
     from comporta.engine.calls import Decision
+    from comporta.engine.principals import Caller
     from comporta.engine.usage import Usage
     from comporta.gate import Gate, caller_of
     from comporta.policy import Policy
@@ -34,7 +34,7 @@ __all__ = [
 
 # Loaded on first use, so that the client needs none of the server.
 _HOMES = {
-    "Caller": "engine.callers",
+    "Caller": "engine.principals",
     "Decision": "engine.calls",
     "Gate": "gate",
     "Policy": "policy",

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from itertools import islice
 from typing import NamedTuple
 
-from comporta.engine.callers import Standing
+from comporta.engine.principals import Principal
 from comporta.operations import Advance, Change
 from comporta.stores import Store
 
@@ -15,13 +15,13 @@ _DAY = timedelta(days=1)
 
 
 def daily_use(
-    store: Store, standings: Iterable[Standing], first: date, last: date, today: date
-) -> Iterator[tuple[Standing, str, date, int]]:
+    store: Store, principals: Iterable[Principal], first: date, last: date, today: date
+) -> Iterator[tuple[Principal, str, date, int]]:
     """Each account, quota and day from `first` to `last` that has any use."""
     latest = today + 2 * _DAY  # an account's own time zone may be this far ahead of the policy's
-    for month, day, used in _days_with_use(store, _months(standings, first, min(last, latest), latest)):
+    for month, day, used in _days_with_use(store, _months(principals, first, min(last, latest), latest)):
         if first <= day <= last:
-            yield month.standing, month.quota, day, used
+            yield month.principal, month.quota, day, used
 
 
 def days_of_month(day: date) -> list[date]:
@@ -31,23 +31,23 @@ def days_of_month(day: date) -> list[date]:
 class _Month(NamedTuple):
     """One account's use of one quota in one month."""
 
-    standing: Standing
+    principal: Principal
     quota: str
     days: list[date]  # those that have begun
 
     def reads(self, with_days: bool) -> list[Advance]:
         """The month's counter, and then those of its days."""
-        counter = self.standing.subject + self.standing.quota(self.quota).counter
+        counter = self.principal.subject + self.principal.quota(self.quota).counter
         labels = [str(self.days[0])[:7], *map(str, self.days if with_days else ())]
         return [Advance(counter + label) for label in labels]
 
 
-def _months(standings: Iterable[Standing], first: date, last: date, latest: date) -> Iterator[_Month]:
+def _months(principals: Iterable[Principal], first: date, last: date, latest: date) -> Iterator[_Month]:
     starts = sorted({(first + offset * _DAY).replace(day=1) for offset in range((last - first).days + 1)})
     months = [[day for day in days_of_month(start) if day <= latest] for start in starts]
-    for standing in standings:
-        for quota in standing.policy.quotas:
-            yield from (_Month(standing, quota, days) for days in months)
+    for principal in principals:
+        for quota in principal.policy.quotas:
+            yield from (_Month(principal, quota, days) for days in months)
 
 
 def _days_with_use(store: Store, months: Iterator[_Month]) -> Iterator[tuple[_Month, date, int]]:

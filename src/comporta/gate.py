@@ -17,15 +17,15 @@ from comporta.clock import Clock
 from comporta.engine import usage
 from comporta.engine.admission import ADMISSION
 from comporta.engine.admit import Engine, Responder
-from comporta.engine.callers import Caller, Identify, Standing, standing_of
 from comporta.engine.calls import Calls, Decision, Limits, allowed_by, change_by
 from comporta.engine.hooks import Hooks
+from comporta.engine.principals import Caller, Identify, Principal, principal_of
 from comporta.engine.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
 from comporta.errors import NotFound, PolicyError, StoreUnavailable, StoreUnfit
 from comporta.flow import Flow, run, run_async
-from comporta.keeper import Keeper
+from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
 from comporta.operations import Change, Get
 from comporta.policy import Policy, read_policy_file
@@ -73,8 +73,8 @@ class Gate:
         except StoreUnavailable as error:
             _log.warning("The store cannot answer yet: %s", error)
         self.store, self.identify = store, identify
-        self.keeper, self.hooks, self.responders = Keeper(store), Hooks(), dict(RESPONDERS)
-        self.monitor = Monitor(store, self.keeper, self.hooks)
+        self.housekeeper, self.hooks, self.responders = Housekeeper(store), Hooks(), dict(RESPONDERS)
+        self.monitor = Monitor(store, self.housekeeper, self.hooks)
         self._spool, self._serving = Spool(), serving
         self.alerts: Alerts | None = None  # until a policy asks for them
         self._adopt(policy)
@@ -95,7 +95,7 @@ class Gate:
 
     def follow(self, file: Path, text: str) -> None:
         """Adopt the file's policy whenever it differs from `text`."""
-        self.keeper.jobs.append(PolicyWatcher(file.absolute(), text, self.reload))
+        self.housekeeper.jobs.append(PolicyWatcher(file.absolute(), text, self.reload))
 
     def reload(self, policy: Policy) -> None:
         """Enforce another policy from the next request on. What was used stays used."""
@@ -111,7 +111,7 @@ class Gate:
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy = policy
         self._calls = Calls(policy, self.store)
-        self.engine = Engine(policy, self.store, self.keeper, spool, self.hooks, responders)
+        self.engine = Engine(policy, self.store, self.housekeeper, spool, self.hooks, responders)
 
     def _page_responders(self, policy: Policy) -> dict[str, Responder]:
         if policy.docs.path is None:
@@ -127,13 +127,13 @@ class Gate:
         if policy.alerts and self.alerts is None:
             from comporta.alerts import Alerts
 
-            self.alerts = Alerts(self.store, self.keeper, self.hooks)
+            self.alerts = Alerts(self.store, self.housekeeper, self.hooks)
         if self.alerts and self._serving:
             self.alerts.deliver_to(policy.alerts)
 
     def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         """Spend `cost` from every limit, or from none."""
-        if self.keeper.running and (tariff := self._calls.tariff(limits, cost)):
+        if self.housekeeper.running and (tariff := self._calls.tariff(limits, cost)):
             reply = self.store.apply(change_by(tariff, subject))
             if reply.applied:
                 return allowed_by(tariff, reply)
@@ -165,7 +165,7 @@ class Gate:
         return AsyncGate(self)
 
     def close(self) -> None:
-        self.keeper.stop()
+        self.housekeeper.stop()
         self.store.close()
 
     def __enter__(self) -> Self:
@@ -175,27 +175,27 @@ class Gate:
         self.close()
 
     def _run(self, flow: Flow[T]) -> T:
-        if not self.keeper.running:
-            self.keeper.start()
+        if not self.housekeeper.running:
+            self.housekeeper.start()
         return run(flow, self.store)
 
-    def standing(self, account: str | Caller, sandbox: bool = False) -> Flow[Standing]:
+    def principal(self, account: str | Caller, sandbox: bool = False) -> Flow[Principal]:
         if isinstance(account, Caller):
-            return Standing(self.policy, account)
+            return Principal(self.policy, account)
         (record,) = (yield Change([Get(record_name(tidy_name(account)))])).seen
         if record:
-            return standing_of(self.policy, json.decode(record[1], type=Account), self.store.now(), sandbox)
+            return principal_of(self.policy, json.decode(record[1], type=Account), self.store.now(), sandbox)
         if self.identify is None:
             raise NotFound(f"There is no account {account!r}. For one that your app keeps, pass a Caller.")
-        return Standing(self.policy, Caller(account, sandbox=sandbox))
+        return Principal(self.policy, Caller(account, sandbox=sandbox))
 
     def _usage(self, account: str | Caller, sandbox: bool) -> Flow[Usage]:
-        standing = yield from self.standing(account, sandbox)
-        return (yield from usage.read_usage(standing, self.store.now()))
+        principal = yield from self.principal(account, sandbox)
+        return (yield from usage.read_usage(principal, self.store.now()))
 
     def _record_rejection(self, account: str | Caller, code: str, sandbox: bool) -> Flow[list[str]]:
-        standing = yield from self.standing(account, sandbox)
-        return (yield from usage.record_rejection(standing, code, self.store.now(), self.hooks))
+        principal = yield from self.principal(account, sandbox)
+        return (yield from usage.record_rejection(principal, code, self.store.now(), self.hooks))
 
 
 class AsyncGate:
@@ -204,7 +204,7 @@ class AsyncGate:
 
     async def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         gate = self._gate
-        if gate.keeper.running and (tariff := gate._calls.tariff(limits, cost)):
+        if gate.housekeeper.running and (tariff := gate._calls.tariff(limits, cost)):
             reply = await gate.store.submit(change_by(tariff, subject))
             if reply.applied:
                 return allowed_by(tariff, reply)
@@ -229,8 +229,8 @@ class AsyncGate:
 
     def _run(self, flow: Flow[T]) -> Awaitable[T]:
         gate = self._gate
-        if not gate.keeper.running:
-            gate.keeper.start()
+        if not gate.housekeeper.running:
+            gate.housekeeper.start()
         return run_async(flow, gate.store)
 
 
@@ -240,7 +240,7 @@ def caller_of(request: Any) -> Caller:
     admission = next((each for each in carriers if each is not None), request).get(ADMISSION)
     if admission is None:
         raise LookupError("This request did not pass through GateMiddleware.")
-    if admission.standing is None:
+    if admission.principal is None:
         raise LookupError(f"The route {admission.route.name!r} is public, so it has no caller.")
-    caller: Caller = admission.standing.caller
+    caller: Caller = admission.principal.caller
     return caller

@@ -98,6 +98,7 @@ class Change(Struct, array_like=True, gc=False):
     lead: int = 0
     peek: bool = False  # decide, and write nothing
     durable: bool = False  # on disk before the reply
+    replicated: bool = False  # on a replica too, where there is one, so that a failover cannot undo it
 
 
 class Reply(Struct, array_like=True, gc=False):

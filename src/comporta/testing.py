@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
-from comporta.engine.callers import Identify
 from comporta.engine.calls import Calls, Decision, Limits
+from comporta.engine.principals import Identify
 from comporta.errors import AccountExists, StoreUnavailable
 from comporta.flow import Flow, Sleep
 from comporta.gate import Gate
@@ -103,4 +103,4 @@ class MemoryGate(Gate):
             yield
         finally:
             self._switchable.down = False
-            self.keeper.run_now()
+            self.housekeeper.run_now()

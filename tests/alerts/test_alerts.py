@@ -152,9 +152,9 @@ def test_an_endpoint_that_hangs_holds_up_nothing_else(open_gate, receiver):
         '[alerts]\ntimeout = "60s"\n' + receiver.endpoint("slow", "/trickle") + receiver.endpoint()
     )
     queue(gate, "slow", "ops")
-    gate.keeper.start()
+    gate.housekeeper.start()
     eventually(lambda: len(receiver.received) == 2 and delivery(gate).state == "delivered")
-    gate.keeper.run_now()
+    gate.housekeeper.run_now()
     assert delivery(gate, "slow").result == ""
 
 

@@ -63,7 +63,7 @@ class Rig(ExitStack):
         self.policy.write_text(POLICY)
         with ExitStack() as started:
             self.gate = started.enter_context(Gate.from_file(self.policy, store=self._store, reload=False))
-            self.gate.keeper.start()  # so that it follows a failover
+            self.gate.housekeeper.start()  # so that it follows a failover
             self.upstream = started.enter_context(Upstream())
             url = f"http://127.0.0.1:{self.upstream.port}"
             self.gateways = [

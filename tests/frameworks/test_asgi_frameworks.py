@@ -138,9 +138,9 @@ def test_a_stream_is_finished_and_replayed_after_its_caller_hangs_up(site, gate,
 @each_site
 def test_the_gate_settles_at_shutdown(site, gate, work, cleanup, serve):
     serve(site(gate, work), gate, lifespan="on").get(ITEM)
-    assert gate.keeper.running
+    assert gate.housekeeper.running
     cleanup.close()
-    assert not gate.keeper.running
+    assert not gate.housekeeper.running
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def samples(gate):
 
 
 def history(gate, span="1h", account=None):
-    subject = run(gate.standing(account), gate.store).subject if account else ""
+    subject = run(gate.principal(account), gate.store).subject if account else ""
     points = read_history(gate.store, SPANS[span], subject).values()
     return [{name: count for name, count in each.items() if count} for each in points if any(each.values())]
 
@@ -40,7 +40,7 @@ def history(gate, span="1h", account=None):
 def a_second_passes(clock, *gates):
     clock.advance(1)
     for gate in gates:
-        gate.keeper.run_now()
+        gate.housekeeper.run_now()
 
 
 def test_each_request_is_counted_by_its_route_and_outcome(start_on_edge, clock):
@@ -108,7 +108,7 @@ def test_a_forked_worker_counts_its_own_requests_only(tmp_path, clock):
 
 def test_a_worker_that_stops_leaves_its_counts():
     with MemoryGate() as gate:
-        gate.keeper.start()
+        gate.housekeeper.start()
         admit(gate)
     assert samples(gate)["admitted_total *"] == 1
 
@@ -166,7 +166,7 @@ def test_a_flood_leaves_nothing_for_each_origin_and_history_expires():
         admit(gate, None, f"/{number}", f"2001:db8:{number:x}::1")
     a_second_passes(gate.clock, gate)
     gate.clock.advance(31 * 86400)
-    gate.keeper.run_now()
+    gate.housekeeper.run_now()
     assert len(list(gate.store.dump())) == 2  # the total, and its name in the index
     assert samples(gate)["refused_total unauthenticated * admission 401"] == 1000
 

@@ -40,7 +40,7 @@ def test_a_flood_is_sampled_and_hides_no_other_cause(make_api, lines, clock):
     api.statuses(LINES_PER_SECOND + 15, "GET /", secret="a-mistyped-secret")
     api.statuses(2, "GET /")
     clock.advance(1)
-    api.gate.keeper.run_now()
+    api.gate.housekeeper.run_now()
     api.call("GET /", secret=None)
     assert [(line["event"], line["cause"], line.get("count")) for line in lines()] == [
         *[("refused", "unauthenticated", None)] * LINES_PER_SECOND,

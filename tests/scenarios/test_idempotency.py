@@ -91,7 +91,7 @@ def test_duplicates_get_409_however_long_the_first_runs(start):
     with api.holding(20, "POST /a", key="k") as attempts:
         eventually(lambda: sum(attempt.done() for attempt in attempts) == 19)
         api.clock.advance(25 * 3600)
-        api.gate.keeper.run_now()
+        api.gate.housekeeper.run_now()
         running = api.call("POST /a", key="k")
         assert (code(running), running.headers["retry-after"]) == ("request_in_progress", "1")
     assert sorted(attempt.result().status_code for attempt in attempts) == [200] + [409] * 19
@@ -166,7 +166,7 @@ def test_a_stale_owner_cannot_overwrite(start):
     api = start('routes."POST /a".on_unknown = "rerun"')
     with api.holding(1, "POST /a", {"x-status": "202"}, key="k") as (stale,):
         api.app.wait_for_calls(1)
-        api.gate.keeper._leases.clear()  # as if its worker had frozen
+        api.gate.housekeeper._leases.clear()  # as if its worker had frozen
         api.clock.advance(60)
         assert api.call("POST /a", {"x-status": "201"}, key="k").status_code == 201
     assert (stale.result().status_code, api.call("POST /a", key="k").status_code) == (202, 201)
@@ -200,7 +200,7 @@ def test_at_the_storage_bound_old_bodies_go_and_keys_stay(start):
     api = start('idempotency = { max_stored = "32kB", max_keys = 50 }\nplans.default = "999/minute"')
     for number in range(50):
         api.call("POST /a", {"x-size": "1000"}, key=f"k{number}")
-    api.gate.keeper.run_now()
+    api.gate.housekeeper.run_now()
     assert sum(len(each.value) for each in api.gate.store.dump() if "responses/" in each.name) <= 32_000
     statuses = [api.call("POST /a", key=f"k{number}").status_code for number in range(50)]
     assert statuses == sorted(statuses, reverse=True)
@@ -242,7 +242,7 @@ def test_a_store_that_fails_during_settling_changes_no_answer(start, monkeypatch
     assert api.call("POST /a", {"x-status": "422"}, key="k").status_code == 422
     monkeypatch.undo()
     api.clock.advance(60)
-    api.gate.keeper.run_now()
+    api.gate.housekeeper.run_now()
     assert (api.call("POST /a", key="k").status_code, api.used("q")) == (422, 0)
 
 

@@ -343,7 +343,7 @@ def test_a_concurrency_limit_frees_its_slots(start):
         refused = api.call("GET /a")
         assert (code(refused), refused.headers["retry-after"]) == ("rate_limit_exceeded", "1")
         api.clock.advance(3600)
-        api.gate.keeper.run_now()
+        api.gate.housekeeper.run_now()
         assert api.call("GET /a").status_code == 429
     assert api.statuses(3, "GET /a", {"x-fail": "1"}) == [500] * 3
     assert api.call("GET /a").status_code == 200
@@ -472,7 +472,7 @@ def test_the_slot_of_a_dead_worker_frees_itself(start):
     api = start('routes."/a".limits.running = { concurrency = 1 }')
     with api.holding(1, "GET /a"):
         api.app.wait_for_calls(1)
-        api.gate.keeper._leases.clear()  # nobody renews it, as after kill -9
+        api.gate.housekeeper._leases.clear()  # nobody renews it, as after kill -9
         api.clock.advance(14)
         assert api.call("GET /a").status_code == 429
         api.clock.advance(1)

@@ -126,7 +126,7 @@ def test_a_spent_month_still_refuses_on_the_31st(start):
     api.clock.set("2030-01-01T00:00:00Z")
     api.call("POST /a")
     api.clock.set("2030-01-31T23:00:00Z")
-    api.gate.keeper.run_now()
+    api.gate.housekeeper.run_now()
     refused = api.call("POST /a")
     assert (code(refused), refused.headers["retry-after"]) == ("monthly_quota_exceeded", "3600")
     api.clock.advance(3600)

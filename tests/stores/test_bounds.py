@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from comporta import StoreUnavailable
-from comporta.keeper import MAX_RETRIES
+from comporta.housekeeper import MAX_RETRIES
 from comporta.operations import Advance, Change, Extend, Lease
 from comporta.stores.grouping import MAX_WAITING
 from comporta.testing import MemoryGate
@@ -35,9 +35,9 @@ def test_the_refusals_of_an_outage_do_not_crowd_out_an_outcome():
     with MemoryGate() as gate:
         lease = Lease("{abc}held", "ran", 1, 1, gate.clock() + 15)
         gate.store.apply(Change([lease]))
-        gate.keeper.renew(lease, 15)
-        gate.keeper.retry(Change([Extend(lease.name, lease.owner, 0, True), Advance("{abc}used", 0, 1)]))
+        gate.housekeeper.renew(lease, 15)
+        gate.housekeeper.retry(Change([Extend(lease.name, lease.owner, 0, True), Advance("{abc}used", 0, 1)]))
         for number in range(MAX_RETRIES + 1):
-            gate.keeper.retry(Change([Extend(lease.name, f"refused-{number}", 0, True)]))
-        gate.keeper.run_now()
+            gate.housekeeper.retry(Change([Extend(lease.name, f"refused-{number}", 0, True)]))
+        gate.housekeeper.run_now()
         assert gate.store.apply(Change([Advance("{abc}used")])).seen == [1]

@@ -67,7 +67,7 @@ def test_a_step_backwards_reopens_no_window(store_url, clock):
         assert taken(gate, 1) == 1
         clock.advance(10)
         assert taken(gate, 9) == 5
-        gate.keeper.run_now()
+        gate.housekeeper.run_now()
         clock.advance(-10)
         assert taken(gate, 9) == 0
 
@@ -79,7 +79,7 @@ def test_a_worker_that_starts_after_the_step_finds_the_old_window_spent(kind, em
     with Gate(store=url, clock=clock) as gate:
         assert taken(gate, 9) == 5
         clock.advance(50)
-        gate.keeper.run_now()
+        gate.housekeeper.run_now()
     clock.advance(-50)
     with Gate(store=url, clock=clock) as gate:
         assert taken(gate, 9) == 0

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET, UnsetType, json, structs
 
 from comporta.accounts.registry import Registry, checked, encode, new_tag, require_future
-from comporta.engine.callers import standing_of
+from comporta.engine.principals import principal_of
 from comporta.engine.records import ACCOUNT_INDEX, AUDIT_LOG, Account, AuditEntry, record_name
 from comporta.engine.usage import clear_allowances
 from comporta.errors import AccountError, AccountExists, NotFound
@@ -108,7 +108,7 @@ class Accounts(Registry):
         """Give back the account's request limits, and with `quotas` what it used in the current periods."""
         account, policy, now = self.get(name), self._policy(), self._store.now()
         operations = run(
-            clear_allowances(standing_of(policy, account, now, sandbox), now, quotas), self._store
+            clear_allowances(principal_of(policy, account, now, sandbox), now, quotas), self._store
         )
         self._write(account.name, "account.reset", {"sandbox": sandbox, "quotas": quotas}, operations)
 

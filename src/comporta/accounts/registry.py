@@ -39,7 +39,9 @@ class Registry:
         newest_first = countdown(now) + secrets.token_hex(4)
         entry = encode(AuditEntry(now, self._actor, action, account, details))
         audit = Put(AUDIT_LOG + newest_first, None, "entry", entry, int(now) + _AUDIT_KEPT)
-        return self._store.apply(Change([*operations, revision, audit], durable=True)).applied
+        return self._store.apply(
+            Change([*operations, revision, audit], durable=True, replicated=True)
+        ).applied
 
 
 def encode(record: object) -> str:

@@ -50,8 +50,8 @@ def admin_app(gate: Gate, token: str | None = None) -> Starlette:
     def guarded(path: str, handlers: Mapping[str, Handler]) -> Route:
         async def handle(request: Request) -> Response:
             admin_token.require(request)
-            if not gate.keeper.running:  # it follows the policy's file
-                gate.keeper.start()
+            if not gate.housekeeper.running:  # it follows the policy's file
+                gate.housekeeper.start()
             response = await handlers["GET" if request.method == "HEAD" else request.method](request)
             response.headers.update(_HEADERS)
             return response

@@ -10,7 +10,7 @@ from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
 from comporta.engine import records
-from comporta.engine.callers import standing_of
+from comporta.engine.principals import principal_of
 from comporta.errors import AccountError, NotFound
 from comporta.gate import Gate
 
@@ -129,13 +129,13 @@ def _settings(change: docs.AccountChange) -> dict[str, Any]:
 
 def _account(gate: Gate, account: records.Account) -> docs.Account:
     now = gate.store.now()
-    standing = standing_of(gate.policy, account, now, sandbox=False)
+    principal = principal_of(gate.policy, account, now, sandbox=False)
     return docs.Account(
         name=account.name,
         plan=account.plan,
-        effective_limit=str(standing.limits[0]),
-        limit=standing.caller.limit,
-        quotas=dict(standing.caller.quotas or {}),
+        effective_limit=str(principal.limits[0]),
+        limit=principal.caller.limit,
+        quotas=dict(principal.caller.quotas or {}),
         overrides_end_at=instant_of(account.overrides_end_at) if account.is_overridden(now) else None,
         timezone=account.timezone,
         suspended=account.suspended,

@@ -13,5 +13,5 @@ def serving_admin(
 ) -> AbstractContextManager[str]:
     """In a thread, so that it can share a gate whose store is in memory. Yields its URL."""
     app = admin_app(gate, token)
-    gate.keeper.start()  # in a supervisor nothing else would, and the policy's changes would go unseen
+    gate.housekeeper.start()  # in a supervisor nothing else would, and the policy's changes would go unseen
     return serving(app, listener, lifespan="off", ws="none", server_header=False, timeout_graceful_shutdown=2)

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
-from comporta.engine.callers import Caller, Standing
 from comporta.engine.meters import Bill, Quota
+from comporta.engine.principals import Caller, Principal
 from comporta.engine.usage import read_days, read_quotas
 from comporta.errors import NotFound
 from comporta.flow import run
@@ -21,14 +21,14 @@ endpoint = Endpoints()
 def list_plans(gate: Gate) -> docs.Plans:
     """List the policy's plans, and the scopes that its routes ask for."""
     policy = gate.policy
-    standings = [Standing(policy, Caller("", plan)) for plan in policy.plans]
+    principals = [Principal(policy, Caller("", plan)) for plan in policy.plans]
     plans = [
         docs.Plan(
             each.plan.name,
             {limit.name: str(limit) for limit in each.limits},
             {name: str(each.quota(name)) for name in policy.quotas},
         )
-        for each in standings
+        for each in principals
     ]
     scopes = sorted({route.scope for route in policy.routes.routes if route.scope})
     return docs.Plans(plans, scopes, policy.sandbox is not None)
@@ -37,17 +37,17 @@ def list_plans(gate: Gate) -> docs.Plans:
 @endpoint("GET /api/account/usage")
 def read_usage(gate: Gate, query: docs.UsageQuery) -> docs.Usage:
     """Read what an account has used of its limits and quotas, now and on each day."""
-    standing = _standing(gate, query)
-    today = datetime.fromtimestamp(gate.store.now(), standing.zone).date()
-    days = run(read_days(standing, today - timedelta(days=query.days - 1), today), gate.store)
-    allowances = _allowances(gate, standing)
-    return docs.Usage(standing.caller.account, query.environment, str(standing.zone), allowances, days)
+    principal = _principal(gate, query)
+    today = datetime.fromtimestamp(gate.store.now(), principal.zone).date()
+    days = run(read_days(principal, today - timedelta(days=query.days - 1), today), gate.store)
+    allowances = _allowances(gate, principal)
+    return docs.Usage(principal.caller.account, query.environment, str(principal.zone), allowances, days)
 
 
 @endpoint("GET /api/account/traffic")
 def read_account_traffic(gate: Gate, query: docs.AccountTrafficQuery) -> docs.Traffic:
     """Read an account's requests by the minute for an hour, or by the UTC day for 30 days."""
-    return _traffic(gate, SPANS[query.span], _standing(gate, query).subject)
+    return _traffic(gate, SPANS[query.span], _principal(gate, query).subject)
 
 
 @endpoint("GET /api/traffic")
@@ -65,27 +65,27 @@ def list_nearest(gate: Gate, query: docs.NearestQuery) -> docs.Nearest:
     for caller in {(each.caller.account, each.caller.sandbox): each.caller for each in candidates}.values():
         stored = caller.api_key_id is not None
         with suppress(NotFound):
-            standing = run(gate.standing(caller.account if stored else caller, caller.sandbox), gate.store)
-            fullest = max(_allowances(gate, standing), key=_share)
+            principal = run(gate.principal(caller.account if stored else caller, caller.sandbox), gate.store)
+            fullest = max(_allowances(gate, principal), key=_share)
             if _share(fullest) >= 0.5:
-                plan = standing.plan.name
+                plan = principal.plan.name
                 found.append(docs.NearAccount(caller.account, plan, caller.environment, stored, fullest))
     found.sort(key=lambda each: (-_share(each.allowance), each.account))
     return docs.Nearest(found[: query.limit])
 
 
-def _standing(gate: Gate, query: docs.NamedEnvironment) -> Standing:
-    return run(gate.standing(query.name, query.environment == "sandbox"), gate.store)
+def _principal(gate: Gate, query: docs.NamedEnvironment) -> Principal:
+    return run(gate.principal(query.name, query.environment == "sandbox"), gate.store)
 
 
 def _share(allowance: docs.Allowance) -> float:
     return allowance.used / allowance.capacity
 
 
-def _allowances(gate: Gate, standing: Standing) -> list[docs.Allowance]:
-    bill = Bill(gate.store.now(), standing.zone)
-    for limit in standing.limits:
-        bill.add(limit, standing.subject, 1)
+def _allowances(gate: Gate, principal: Principal) -> list[docs.Allowance]:
+    bill = Bill(gate.store.now(), principal.zone)
+    for limit in principal.limits:
+        bill.add(limit, principal.subject, 1)
     run(bill.decide(peek=True), gate.store)
     return [
         docs.Allowance(
@@ -96,7 +96,7 @@ def _allowances(gate: Gate, standing: Standing) -> list[docs.Allowance]:
             used=meter.used if isinstance(meter, Quota) else meter.limit.capacity - meter.remaining,
             reset_after=meter.reset_after,
         )
-        for meter in [*bill.meters, *run(read_quotas(standing, bill.now), gate.store)]
+        for meter in [*bill.meters, *run(read_quotas(principal, bill.now), gate.store)]
     ]
 
 

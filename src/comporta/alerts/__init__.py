@@ -8,7 +8,7 @@ from comporta.alerts.outbox import Outbox
 from comporta.alerts.watch import Watch
 from comporta.alerts.webhook import Sender
 from comporta.engine.hooks import Hooks
-from comporta.keeper import Keeper
+from comporta.housekeeper import Housekeeper
 from comporta.policy.alerts import AlertRules
 from comporta.stores import Store
 
@@ -16,12 +16,12 @@ from comporta.stores import Store
 class Alerts:
     """One gate's part in the fleet's alerts. It lasts across reloads."""
 
-    def __init__(self, store: Store, keeper: Keeper, hooks: Hooks) -> None:
+    def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks) -> None:
         self.outbox = Outbox(store)
         self._confirming = Errand("comporta-alerts", Watch(store, self.outbox, hooks).confirm)
         self._couriers: list[Errand] = []
-        keeper.jobs.append(self._nudge)
-        keeper.last_jobs.append(self._stop)
+        housekeeper.jobs.append(self._nudge)
+        housekeeper.last_jobs.append(self._stop)
 
     def deliver_to(self, rules: AlertRules | None) -> None:
         """Raises PolicyError, and changes nothing, if a secret or the library is missing."""

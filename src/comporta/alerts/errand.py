@@ -1,4 +1,4 @@
-"""Work that may be slow, kept off the keeper's thread, which has leases to renew."""
+"""Work that may be slow, kept off the housekeeper's thread, which has leases to renew."""
 
 import logging
 import threading

@@ -8,9 +8,9 @@ from comporta.alerts.outbox import Outbox
 from comporta.bounded import BoundedCache
 from comporta.clock import Period
 from comporta.engine.admission import Admission
-from comporta.engine.callers import Standing
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import Quota
+from comporta.engine.principals import Principal
 from comporta.engine.subjects import digest_of
 from comporta.engine.usage import read_quotas
 from comporta.errors import StoreUnavailable
@@ -33,30 +33,30 @@ class _Use(NamedTuple):
 class Watch:
     def __init__(self, store: Store, outbox: Outbox, hooks: Hooks) -> None:
         self._store, self._outbox = store, outbox
-        self._suspected: BoundedCache[_Use, Standing] = BoundedCache(_MOST_REMEMBERED)
+        self._suspected: BoundedCache[_Use, Principal] = BoundedCache(_MOST_REMEMBERED)
         self._queued: BoundedCache[tuple[_Use, int], bool] = BoundedCache(_MOST_REMEMBERED)
         hooks.quota_used.append(self._on_unit_kept)
         # Any later request makes up for a worker that died before it could queue the event.
         hooks.admitted.append(self._on_request)
         hooks.refused.append(self._on_request)
 
-    def _on_unit_kept(self, standing: Standing, quota: Quota, at_most: int) -> None:
+    def _on_unit_kept(self, principal: Principal, quota: Quota, at_most: int) -> None:
         # A rejection that is recorded outside a request holds nothing, so its figure bounds nothing.
-        self._suspect(standing, quota, at_most if quota.cost else quota.count)
+        self._suspect(principal, quota, at_most if quota.cost else quota.count)
 
     def _on_request(self, admission: Admission, _refusal: object = None) -> None:
-        if admission.route.quotas and admission.standing:
+        if admission.route.quotas and admission.principal:
             for meter in admission.meters:
                 if isinstance(meter, Quota):
-                    self._suspect(admission.standing, meter, meter.settled + meter.held)
+                    self._suspect(admission.principal, meter, meter.settled + meter.held)
 
-    def _suspect(self, standing: Standing, quota: Quota, used: int) -> None:
-        use = _Use(standing.subject, quota.limit.name, quota.period)
-        if self._unannounced(standing, use, used, quota.count):
-            self._suspected.keep(use, standing)
+    def _suspect(self, principal: Principal, quota: Quota, used: int) -> None:
+        use = _Use(principal.subject, quota.limit.name, quota.period)
+        if self._unannounced(principal, use, used, quota.count):
+            self._suspected.keep(use, principal)
 
-    def _unannounced(self, standing: Standing, use: _Use, used: int, limit: int) -> list[int]:
-        rules = standing.policy.alerts
+    def _unannounced(self, principal: Principal, use: _Use, used: int, limit: int) -> list[int]:
+        rules = principal.policy.alerts
         return [
             threshold
             for threshold in (rules.thresholds if rules else ())
@@ -67,37 +67,37 @@ class Watch:
         """Look once at each suspicion. Returns False, since those that remain must wait for requests."""
         for use in list(self._suspected):
             # Taken out first, so that a unit that is kept meanwhile brings another look.
-            if standing := self._suspected.pop(use, None):
+            if principal := self._suspected.pop(use, None):
                 try:
-                    self._confirm(use, standing)
+                    self._confirm(use, principal)
                 except StoreUnavailable:
-                    self._suspected.keep(use, standing)  # at the back: its shard may be the only one down
+                    self._suspected.keep(use, principal)  # at the back: its shard may be the only one down
                     raise
         return False
 
-    def _confirm(self, use: _Use, standing: Standing) -> None:
-        quotas = run(read_quotas(standing, use.period.starts_at), self._store)  # the period may be over
+    def _confirm(self, use: _Use, principal: Principal) -> None:
+        quotas = run(read_quotas(principal, use.period.starts_at), self._store)  # the period may be over
         quota = next(each for each in quotas if each.limit.name == use.quota)
-        for threshold in self._unannounced(standing, use, quota.settled, quota.count):
+        for threshold in self._unannounced(principal, use, quota.settled, quota.count):
             event_id = "evt_" + digest_of(f"{use.subject}{use.quota}:{use.period.label}:{threshold}")
-            assert standing.policy.alerts
-            endpoints = [endpoint.name for endpoint in standing.policy.alerts.endpoints]
-            self._outbox.add(event_id, self._body(standing, quota, threshold), endpoints)
+            assert principal.policy.alerts
+            endpoints = [endpoint.name for endpoint in principal.policy.alerts.endpoints]
+            self._outbox.add(event_id, self._body(principal, quota, threshold), endpoints)
             self._queued.keep((use, threshold), True)
         # An earlier request that is still running saw a lower figure, and will raise no suspicion itself.
-        self._suspect(standing, quota, quota.settled + quota.held)
+        self._suspect(principal, quota, quota.settled + quota.held)
 
-    def _body(self, standing: Standing, quota: Quota, threshold: int) -> str:
+    def _body(self, principal: Principal, quota: Quota, threshold: int) -> str:
         data = {
-            "account": str(standing.caller.account),
-            "plan": standing.plan.name,
-            "environment": standing.caller.environment,
+            "account": str(principal.caller.account),
+            "plan": principal.plan.name,
+            "environment": principal.caller.environment,
             "quota": quota.limit.name,
             "period": quota.period.label,
             "threshold": threshold,
             "used": quota.settled,
             "limit": quota.count,
-            "resets_at": datetime.fromtimestamp(quota.period.ends_at, standing.zone).isoformat(),
+            "resets_at": datetime.fromtimestamp(quota.period.ends_at, principal.zone).isoformat(),
         }
         timestamp = datetime.fromtimestamp(self._store.now(), UTC).isoformat(timespec="seconds")
         return json.dumps({"type": EVENT_TYPE, "timestamp": timestamp, "data": data})

@@ -8,7 +8,7 @@ from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answ
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
 from comporta.engine.admission import ADMISSION
-from comporta.engine.callers import Identify
+from comporta.engine.principals import Identify
 from comporta.engine.request import Refusal, Request
 from comporta.flow import run_async
 from comporta.gate import Gate
@@ -23,14 +23,14 @@ class GateMiddleware:
         self._identify = identify or gate.identify
         self._root_path = own_root_path(app) if root_path is None else root_path
         self._locate = locator_for(app)
-        gate.keeper.start()
+        gate.housekeeper.start()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
         gate, kind = self.gate, scope["type"]
         if kind == "lifespan":
             return await self._lifespan(scope, receive, send)
-        if not gate.keeper.running:
-            gate.keeper.start()
+        if not gate.housekeeper.running:
+            gate.housekeeper.start()
 
         path, raw_path = scope["path"], scope.get("raw_path")
         if root := self._root_path or scope.get("root_path", ""):

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell
-from comporta.engine.callers import standing_of
+from comporta.engine.principals import principal_of
 from comporta.engine.records import Account
 from comporta.errors import ComportaError
 from comporta.gate import Gate
@@ -81,10 +81,10 @@ def _print_accounts(gate: Gate, accounts: Iterable[Account]) -> None:
     now = gate.store.now()
 
     def row(account: Account) -> list[object]:
-        standing = standing_of(gate.policy, account, now, sandbox=False)
+        principal = principal_of(gate.policy, account, now, sandbox=False)
         plan = account.plan if account.plan in gate.policy.plans else f"default ({account.plan} is gone)"
-        limit = f"{standing.limits[0]}{' (override)' * bool(standing.caller.limit)}"
-        quotas = ", ".join(f"{name}={quota}" for name, quota in standing.overrides.items())
+        limit = f"{principal.limits[0]}{' (override)' * bool(principal.caller.limit)}"
+        quotas = ", ".join(f"{name}={quota}" for name, quota in principal.overrides.items())
         until = iso(account.overrides_end_at) if account.is_overridden(now) else None
         return [account.name, plan, limit, quotas, until, "suspended" if account.suspended else "active"]
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from comporta.cli.common import iso, open_gate, print_json, print_table
 from comporta.cli.rules import body_caps, counted_per
-from comporta.engine.callers import Standing, standing_of
+from comporta.engine.principals import Principal, principal_of
 from comporta.engine.records import Account
 from comporta.errors import ComportaError
 from comporta.openapi.refusals import honours_idempotency_keys
@@ -41,14 +41,14 @@ def explain(arguments: Namespace) -> None:
     if match is None:
         raise ComportaError(f"{method} {path} gets 400: this path can be read in more than one way.")
     route, stated = match[0], tomllib.loads(read_policy_file(arguments.policy))
-    live, standing = (standing_of(policy, account, now, each) for each in (False, arguments.sandbox))
-    rules = list(_Explainer(stated, account, live, standing, route).rules(method))
-    notes = list(_notes(account, standing, route))
+    live, principal = (principal_of(policy, account, now, each) for each in (False, arguments.sandbox))
+    rules = list(_Explainer(stated, account, live, principal, route).rules(method))
+    notes = list(_notes(account, principal, route))
     about = {
         "account": account.name,
-        "plan": standing.plan.name,
-        "environment": standing.caller.environment,
-        "timezone": str(standing.zone),
+        "plan": principal.plan.name,
+        "environment": principal.caller.environment,
+        "timezone": str(principal.zone),
     }
     name = None if route is policy.routes.fallback else route.name
     if arguments.json:
@@ -72,12 +72,12 @@ def _read_request(text: str) -> tuple[str, str]:
     return words[0].upper(), words[1].strip().partition("?")[0]
 
 
-def _notes(account: Account, standing: Standing, route: Route) -> Iterator[str]:
+def _notes(account: Account, principal: Principal, route: Route) -> Iterator[str]:
     if route.public:
         return
     if account.suspended:
         yield "The account is suspended, so this request gets 403."
-    if account.plan != standing.plan.name:
+    if account.plan != principal.plan.name:
         yield f"The account's plan {account.plan} is gone from the policy, so it has the default plan."
 
 
@@ -85,11 +85,11 @@ class _Explainer:
     """Lists the rules in the order of checks. `stated` is the policy as its file has it."""
 
     def __init__(
-        self, stated: Mapping[str, Any], account: Account, live: Standing, standing: Standing, route: Route
+        self, stated: Mapping[str, Any], account: Account, live: Principal, principal: Principal, route: Route
     ) -> None:
         self._stated, self._account, self._route = stated, account, route
-        self._live, self._standing, self._policy = live, standing, standing.policy
-        self._sandbox = standing.caller.sandbox and not route.public  # a public route reads no API key
+        self._live, self._principal, self._policy = live, principal, principal.policy
+        self._sandbox = principal.caller.sandbox and not route.public  # a public route reads no API key
 
     def rules(self, method: str) -> Iterator[Rule]:
         route = self._route
@@ -121,20 +121,20 @@ class _Explainer:
                 yield Rule("size", name, cap, self._of_route(*name.split(".")), "", sandbox)
 
     def _account_limits(self) -> Iterator[Rule]:
-        standing, cost = self._standing, self._route.account_cost
-        for live, limit in zip(self._live.limits, standing.limits, strict=True):
-            source = "plan", standing.plan.name
-            if limit.name == "default" and standing.caller.limit:
+        principal, cost = self._principal, self._route.account_cost
+        for live, limit in zip(self._live.limits, principal.limits, strict=True):
+            source = "plan", principal.plan.name
+            if limit.name == "default" and principal.caller.limit:
                 source = self._override()
-            elif self._source("plans", standing.plan.name) == "default":
+            elif self._source("plans", principal.plan.name) == "default":
                 source = "default", ""
             rule = f"{limit} per account" + f", cost {cost}" * (cost > 1 and limit.algorithm != "concurrency")
             yield Rule("limit", limit.name, rule, *source, self._division(live, limit))
 
     def _quota(self, name: str) -> Rule:
-        standing, quota = self._standing, self._standing.quota(name)
-        source = ("plan", standing.plan.name) if name in standing.plan.quotas else ("policy", "")
-        source = self._override() if name in standing.overrides else source
+        principal, quota = self._principal, self._principal.quota(name)
+        source = ("plan", principal.plan.name) if name in principal.plan.quotas else ("policy", "")
+        source = self._override() if name in principal.overrides else source
         rule = (
             f"{quota}, counting {', '.join(sorted(quota.counts))}"
             if quota.counts

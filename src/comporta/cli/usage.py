@@ -9,8 +9,8 @@ from datetime import date, datetime, timedelta
 
 from comporta.billing import daily_use, days_of_month
 from comporta.cli.common import open_gate, print_json, print_table
-from comporta.engine.callers import standing_of
 from comporta.engine.meters import Quota
+from comporta.engine.principals import principal_of
 from comporta.errors import ComportaError
 
 _HEADER = "account,plan,environment,quota,date,timezone,used\r\n"
@@ -54,16 +54,16 @@ def _export(arguments: Namespace) -> None:
         accounts = (
             gate.accounts.find() if arguments.account is None else [gate.accounts.get(arguments.account)]
         )
-        standings = (standing_of(policy, account, now, arguments.sandbox) for account in accounts)
+        principals = (principal_of(policy, account, now, arguments.sandbox) for account in accounts)
 
         assert isinstance(sys.stdout, io.TextIOWrapper)
         sys.stdout.reconfigure(encoding="utf-8", newline="")
         sys.stdout.write("\N{BYTE ORDER MARK}" + _HEADER)  # without the mark, Excel garbles accents
         # The name comes first and in quotes, so it stays whole where cells are split at semicolons.
         writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-        for standing, quota, day, used in daily_use(gate.store, standings, first, last, today):
-            caller = standing.caller
-            texts = caller.account, caller.plan, caller.environment, quota, str(day), str(standing.zone)
+        for principal, quota, day, used in daily_use(gate.store, principals, first, last, today):
+            caller = principal.caller
+            texts = caller.account, caller.plan, caller.environment, quota, str(day), str(principal.zone)
             writer.writerow([*map(_never_a_formula, texts), used])
 
 

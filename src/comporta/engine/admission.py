@@ -10,11 +10,11 @@ from comporta.clock import Clock
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
 from comporta.engine import cors
-from comporta.engine.callers import Caller, Standing
 from comporta.engine.figures import LimitHeaders
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import SHORT_WAIT, Meter
 from comporta.engine.origins import Origin
+from comporta.engine.principals import Caller, Principal
 from comporta.engine.request import CallerGone, Headers, Refusal, Request
 from comporta.policy import Policy
 from comporta.policy.routes import Route
@@ -47,7 +47,7 @@ class RequestInfo:
 
 
 class Admission:
-    standing: Standing | None = None
+    principal: Principal | None = None
     meters: Sequence[Meter] = ()  # those that the headers show; `left` has their figures
     # Set by a tariff, whose meters are shared and hold no one request's figures.
     remaining: tuple[int, ...] | None = None
@@ -76,7 +76,7 @@ class Admission:
         return dict(zip(self.route.template.parameters, self.arguments, strict=False))
 
     def info(self) -> RequestInfo:
-        request, caller = self.request, self.standing.caller if self.standing else None
+        request, caller = self.request, self.principal.caller if self.principal else None
         query, headers = request.query.decode("latin-1"), Headers(request.headers)
         return RequestInfo(
             request.method, request.path, query, headers, self.path_parameters, self.origin.address, caller

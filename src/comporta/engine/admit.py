@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping
 from comporta.bodies import Spool
 from comporta.engine import cors
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.callers import Callers, Identify
 from comporta.engine.charges import Charges
 from comporta.engine.exchange import Exchange
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import Bill
 from comporta.engine.ordinary import OrdinaryRequests
 from comporta.engine.origins import Origins
+from comporta.engine.principals import Callers, Identify
 from comporta.engine.request import Refusal, Request
+from comporta.engine.routing import find_route
 from comporta.engine.settlement import Leases, Settlement
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.policy import Policy
-from comporta.policy.matching import Match
 from comporta.stores.base import PING, Store
 
 Responder = Callable[[Admission, float], Flow[Answer]]
@@ -49,10 +49,7 @@ class Engine:
 
     def admit(self, request: Request, identify: Identify | None) -> Flow[Admission]:
         policy, origin = self.policy, self._origins.of(request)
-        if request.method == "POST" or request.mounted_at:
-            match = self._match_with_care(request)
-        else:
-            match = policy.routes.match(request.method, request.path, request.raw_path)
+        match = find_route(policy.routes, request)
         route, arguments = match or (policy.routes.fallback, [])
         admission = Admission(policy, self._hooks, request, origin, route, arguments, self.now)
         try:
@@ -64,10 +61,10 @@ class Engine:
                 # 1. The origin. Where no API key has to be looked up, it travels with step 3.
                 if origin.denied or origin.spent:
                     self._screen(admission, now)
-                standing = None if route.public or identify else self._callers.recall(request, now)
+                principal = None if route.public or identify else self._callers.recall(request, now)
                 preflight = request.method == "OPTIONS" and request.is_preflight
                 uncounted = not origin.unlimited
-                if not (standing or route.public) or not match or preflight or policy.origin.limit.shadow:
+                if not (principal or route.public) or not match or preflight or policy.origin.limit.shadow:
                     yield from self._count_origin(admission, now)
                     uncounted = False
                     if not match:
@@ -79,21 +76,21 @@ class Engine:
 
                 while True:
                     # 2. Authentication.
-                    if standing is None and not route.public:
-                        standing = yield from self._callers.authenticate(request, identify, now)
-                    admission.standing, reply = standing, None
+                    if principal is None and not route.public:
+                        principal = yield from self._callers.authenticate(request, identify, now)
+                    admission.principal, reply = principal, None
 
                     # 3 and 4. Request limits, idempotency and quotas, as one decision.
-                    if standing and (ordinary := self._ordinary.terms(admission, standing, now)):
-                        reply = yield ordinary.change(origin.subject if uncounted else None, standing)
-                        if ordinary.admits(admission, standing, reply):
+                    if principal and (ordinary := self._ordinary.terms(admission, principal, now)):
+                        reply = yield ordinary.change(origin.subject if uncounted else None, principal)
+                        if ordinary.admits(admission, principal, reply):
                             break
                     charges = Charges(admission, self._leases)
                     if (yield from charges.take(now, uncounted, reply)):
                         # 5. The body, the application and settling.
                         yield from self._open_exchange(admission, charges)
                         break
-                    standing, uncounted = None, False  # the account has changed since it was read
+                    principal, uncounted = None, False  # the account has changed since it was read
 
                 for hook in self._hooks.admitted:
                     hook(admission)
@@ -107,17 +104,6 @@ class Engine:
             self._log_outage(error)
             admission.answer = admission.refuse(Refusal("store_unavailable"))
         return admission
-
-    def _match_with_care(self, request: Request) -> Match | None:
-        routes, headers = self.policy.routes, request.headers
-        also = ""
-        if request.method == "POST":  # many frameworks let a POST stand for another method
-            override = headers.get(b"x-http-method-override") or headers.get(b"x-http-method")
-            also = (override or headers.get(b"x-method-override", b"")).decode("latin-1").strip().upper()
-        match = routes.match(request.method, request.path, request.raw_path, also)
-        if request.mounted_at and match and match[0] is routes.fallback:
-            return routes.match(request.method, request.mounted_at + request.path, None, also)
-        return match
 
     def _screen(self, admission: Admission, now: float) -> None:
         """Refuse what the store need not be asked about."""

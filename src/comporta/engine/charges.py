@@ -29,28 +29,28 @@ class Charges:
     def take(self, now: float, with_origin: bool, had: Reply | None) -> Flow[bool]:
         """Take all of the charges or raise a Refusal. False if the caller has to be looked up again."""
         admission = self._admission
-        policy, standing, route = admission.policy, admission.standing, admission.route
+        policy, principal, route = admission.policy, admission.principal, admission.route
         limits = self._limits()
         try:
             self._check(limits)
         except Refusal as refusal:
             self.refusal, self.claim = refusal, None
             limits = [(limit, subject, 1) for limit, subject, _ in limits]
-        claim, guard = self.claim, standing and standing.guard
+        claim, guard = self.claim, principal and principal.guard
 
         while True:
             bill = Bill(now, policy.timezone, policy.timeouts.lease)
             origin = bill.add(policy.origin.limit, admission.origin.subject, 1) if with_origin else None
             lead, shadows = len(bill.operations), False
-            bill.zone = standing.zone if standing else bill.zone
+            bill.zone = principal.zone if principal else bill.zone
             for limit, subject, cost in limits:
                 if limit.shadow:
                     shadows = True
                 else:
                     bill.add(limit, subject, cost)
-            if standing and route.quotas:
+            if principal and route.quotas:
                 for name in route.quotas:
-                    bill.add(quota := standing.quota(name), standing.subject, self._quota_cost(quota))
+                    bill.add(quota := principal.quota(name), principal.subject, self._quota_cost(quota))
             shown = bill.meters[with_origin:]
             if claim:
                 claim.add_to(bill)
@@ -68,7 +68,7 @@ class Charges:
             if guard and reply.seen[-1] != guard.ceiling:
                 if reply.applied:  # the store has lost data since the account was read
                     yield Change(undoing(bill.operations[lead:]))
-                admission.standing = None
+                admission.principal = None
                 if origin:
                     admission.meters = [origin]
                 return False
@@ -101,11 +101,11 @@ class Charges:
 
     def _limits(self) -> list[Charge]:
         admission = self._admission
-        standing, route, limits = admission.standing, admission.route, []
-        if standing:
-            for limit in standing.limits:
-                limits.append((limit, standing.subject, route.account_cost))
-        for limit in route.limits[standing is not None and standing.caller.sandbox]:
+        principal, route, limits = admission.principal, admission.route, []
+        if principal:
+            for limit in principal.limits:
+                limits.append((limit, principal.subject, route.account_cost))
+        for limit in route.limits[principal is not None and principal.caller.sandbox]:
             try:
                 if subject := subject_of(limit, admission):
                     limits.append((limit, subject, route.cost))
@@ -116,15 +116,15 @@ class Charges:
     def _check(self, limits: list[Charge]) -> None:
         """Whatever the headers alone can refuse."""
         admission = self._admission
-        standing, route, request = admission.standing, admission.route, admission.request
-        if standing:
-            if standing.suspended:
+        principal, route, request = admission.principal, admission.route, admission.request
+        if principal:
+            if principal.suspended:
                 raise Refusal("account_suspended")
-            if route.scope and route.scope not in standing.caller.scopes:
+            if route.scope and route.scope not in principal.caller.scopes:
                 raise Refusal("insufficient_scope", scope=route.scope)
             if request.method in ("POST", "PATCH") and route.idempotency != "off":
                 if (given := request.single(b"idempotency-key")) is not None:
-                    self.claim = Claim(admission, standing.subject, parse_key(given))
+                    self.claim = Claim(admission, principal.subject, parse_key(given))
                     admission.idempotency_key = given.strip()
                 elif route.idempotency == "required":
                     raise Refusal("idempotency_key_required")
@@ -136,9 +136,9 @@ class Charges:
             _require_room([*limits, *self._costed_quotas(route.cost)])
 
     def _costed_quotas(self, cost: int) -> list[Charge]:
-        standing = self._admission.standing
-        quotas = [standing.quota(name) for name in self._admission.route.quotas] if standing else []
-        return [(quota, standing.subject, cost) for quota in quotas if standing and not quota.counts]
+        principal = self._admission.principal
+        quotas = [principal.quota(name) for name in self._admission.route.quotas] if principal else []
+        return [(quota, principal.subject, cost) for quota in quotas if principal and not quota.counts]
 
     def _quota_cost(self, quota: Limit) -> int:
         if self.claim and self.claim.known:
@@ -168,7 +168,7 @@ class Charges:
     def top_up(self, cost: int, now: float) -> Flow[list[Meter]]:
         """The batch has been counted: charge the rest of its cost. Returns the new leases."""
         admission, first = self._admission, self._bill
-        own = admission.route.limits[bool(admission.standing and admission.standing.caller.sandbox)]
+        own = admission.route.limits[bool(admission.principal and admission.principal.caller.sandbox)]
         costed = [(limit, subject, cost) for limit, subject, _ in self._limits() if limit in own]
         costed = [each for each in costed if each[0].algorithm != "concurrency"]
         costed += [] if self.claim and self.claim.known else self._costed_quotas(cost)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from comporta.engine.admission import Admission
-    from comporta.engine.callers import Standing
     from comporta.engine.meters import Meter, Quota
+    from comporta.engine.principals import Principal
     from comporta.engine.request import Refusal
 
 
@@ -21,4 +21,4 @@ class Hooks:
     # A shadow limit would have refused.
     shadowed: list[Callable[[Admission, Meter], None]] = field(default_factory=list)
     # A unit was kept. The number includes the units that others held when it was taken.
-    quota_used: list[Callable[[Standing, Quota, int], None]] = field(default_factory=list)
+    quota_used: list[Callable[[Principal, Quota, int], None]] = field(default_factory=list)

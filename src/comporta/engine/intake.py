@@ -21,8 +21,8 @@ _INLINE_INSPECTION = 4096  # bytes of JSON that take less time to check than a t
 
 
 def body_rules(admission: Admission) -> BodyRules | None:
-    both, standing = admission.route.body, admission.standing
-    return both[standing is not None and standing.caller.sandbox] if both else None
+    both, principal = admission.route.body, admission.principal
+    return both[principal is not None and principal.caller.sandbox] if both else None
 
 
 def check_declared_body(admission: Admission) -> None:
@@ -116,8 +116,8 @@ class Intake:
 
     @property
     def _owner(self) -> str:
-        standing = self._admission.standing
-        return f"account:{standing.caller.account}" if standing else self._admission.origin.subject
+        principal = self._admission.principal
+        return f"account:{principal.caller.account}" if principal else self._admission.origin.subject
 
     def next_chunk(self) -> Flow[tuple[bytes, bool]]:
         if body := self._spooled:

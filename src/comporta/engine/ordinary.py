@@ -4,8 +4,8 @@ from datetime import tzinfo
 
 from comporta.bounded import BoundedCache
 from comporta.engine.admission import Admission
-from comporta.engine.callers import Standing
 from comporta.engine.figures import LimitHeaders
+from comporta.engine.principals import Principal
 from comporta.engine.tariffs import Tariff
 from comporta.operations import Change, Reply
 from comporta.policy import Policy
@@ -26,19 +26,19 @@ class Terms:
         self.starts_at = origin.meters[0].second
         self.ends_at = min(meter.resets_at for meter in (*origin.meters, *account.meters))
 
-    def change(self, origin: str | None, standing: Standing) -> Change:
+    def change(self, origin: str | None, principal: Principal) -> Change:
         operations = self._origin.charge(origin, []) if origin else []
-        self._account.charge(standing.subject, operations)
-        if standing.guard:
-            operations.append(standing.guard)
+        self._account.charge(principal.subject, operations)
+        if principal.guard:
+            operations.append(principal.guard)
         return Change(operations, 1 if origin else 0)
 
-    def admits(self, admission: Admission, standing: Standing, reply: Reply) -> bool:
+    def admits(self, admission: Admission, principal: Principal, reply: Reply) -> bool:
         seen = reply.seen
-        if not reply.applied or (standing.guard and seen[-1] != standing.guard.ceiling):
+        if not reply.applied or (principal.guard and seen[-1] != principal.guard.ceiling):
             return False
         account = self._account
-        first = len(seen) - len(account.room) - (standing.guard is not None)
+        first = len(seen) - len(account.room) - (principal.guard is not None)
         admission.meters, admission.limit_headers = account.meters, self._headers
         admission.remaining = account.remaining(seen[first:])
         return True
@@ -51,30 +51,30 @@ class OrdinaryRequests:
             MAX_TERMS
         )
 
-    def terms(self, admission: Admission, standing: Standing, now: float) -> Terms | None:
+    def terms(self, admission: Admission, principal: Principal, now: float) -> Terms | None:
         """None if the request needs more than a tariff."""
         route, request = admission.route, admission.request
-        if standing.suspended or b"idempotency-key" in request.headers:
+        if principal.suspended or b"idempotency-key" in request.headers:
             return None
-        if route.scope and route.scope not in standing.caller.scopes:
+        if route.scope and route.scope not in principal.caller.scopes:
             return None
-        kind = route, standing.limits, standing.zone
+        kind = route, principal.limits, principal.zone
         try:
             terms = self._terms[kind]
             if terms is None or terms.starts_at <= now < terms.ends_at:
                 return terms
         except KeyError:
             pass
-        return self._terms.keep(kind, self._work_out(route, standing, now))
+        return self._terms.keep(kind, self._work_out(route, principal, now))
 
-    def _work_out(self, route: Route, standing: Standing, now: float) -> Terms | None:
-        policy, own = self._policy, route.limits[standing.caller.sandbox]
+    def _work_out(self, route: Route, principal: Principal, now: float) -> Terms | None:
+        policy, own = self._policy, route.limits[principal.caller.sandbox]
         if route.quotas or route.body or route.idempotency == "required":
             return None
         origin = [(policy.origin.limit, 1)]
-        account = [(limit, route.account_cost) for limit in standing.limits] + [
+        account = [(limit, route.account_cost) for limit in principal.limits] + [
             (limit, route.cost) for limit in own
         ]
         if not Tariff.covers(origin + account) or any(limit.per != ("account",) for limit in own):
             return None
-        return Terms(policy, Tariff(origin, now, policy.timezone), Tariff(account, now, standing.zone))
+        return Terms(policy, Tariff(origin, now, policy.timezone), Tariff(account, now, principal.zone))

@@ -16,6 +16,15 @@ SECRET_PREFIX = b"cmp_"
 _OUR_SECRET = re.compile(rb"cmp_(?:live|test)_([0-9a-f]{3})")
 
 
+class Overrides(Struct, frozen=True):
+    """An account's own values, as they stand at one moment."""
+
+    limit: str | None = None
+    limits: dict[str, str] = {}  # of the plan's named limits
+    quotas: dict[str, str] = {}
+    change_at: float | None = None  # when the first of them ends
+
+
 class Account(Struct, omit_defaults=True):
     name: str
     plan: str
@@ -28,6 +37,11 @@ class Account(Struct, omit_defaults=True):
 
     def is_overridden(self, now: float) -> bool:
         return self.overrides_end_at is None or now < self.overrides_end_at
+
+    def overrides_at(self, now: float) -> Overrides:
+        if not self.is_overridden(now):
+            return Overrides()
+        return Overrides(self.limit, {}, self.quotas, self.overrides_end_at)
 
 
 class ApiKey(Struct, omit_defaults=True):

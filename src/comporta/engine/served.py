@@ -12,8 +12,8 @@ _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")
 
 
 def _usage(admission: Admission, now: float) -> Flow[Answer]:
-    assert admission.standing
-    usage = yield from read_usage(admission.standing, now)
+    assert admission.principal
+    usage = yield from read_usage(admission.principal, now)
     return admission.respond(
         200, _JSON, json.dumps(usage.document(admission.policy.dialect.language)).encode()
     )

@@ -65,8 +65,8 @@ class Settlement:
             kept = not counts.isdisjoint(codes) if counts else succeeded
             yield from self._apply(Change(hold.settle(kept)), [hold.lease])
             for hook in admission.hooks.quota_used if kept else ():
-                assert admission.standing
-                hook(admission.standing, hold, hold.settled + hold.held + hold.cost)
+                assert admission.principal
+                hook(admission.principal, hold, hold.settled + hold.held + hold.cost)
 
     def free_slots(self) -> Flow[None]:
         slots, self.slots = self.slots, []

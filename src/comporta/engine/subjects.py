@@ -13,19 +13,19 @@ from comporta.policy.limits import Limit, Per
 
 def subject_of(limit: Limit, admission: Admission) -> str | None:
     """The start of the counter's name. None if a function says that the limit does not apply."""
-    standing, per = admission.standing, limit.per or ()
-    if standing is None:
+    principal, per = admission.principal, limit.per or ()
+    if principal is None:
         if per == ("origin",):
             return admission.origin.subject
     elif per == ("account",):
-        return standing.subject
+        return principal.subject
     found = [_value(each, admission) for each in per]
     if None in found:
         return None
     digest = digest_of(ascii(found))
-    if standing is not None and ("account" in per or "api_key" in per):
-        return f"{standing.subject}{digest}:"
-    return f"{partition_of(digest)}{standing.caller.environment if standing else 'live'}:{digest}:"
+    if principal is not None and ("account" in per or "api_key" in per):
+        return f"{principal.subject}{digest}:"
+    return f"{partition_of(digest)}{principal.caller.environment if principal else 'live'}:{digest}:"
 
 
 def digest_of(text: str) -> str:
@@ -43,8 +43,8 @@ def _value(per: Per, admission: Admission) -> str | None:
         return (admission.request.single(per[7:].encode()) or b"").strip().decode("latin-1")
     if per.startswith("path."):
         return _as_read(admission.path_parameters.get(per[5:], ""))
-    assert admission.standing
-    return (admission.standing.caller.api_key_id or "") if per == "api_key" else ""
+    assert admission.principal
+    return (admission.principal.caller.api_key_id or "") if per == "api_key" else ""
 
 
 def _as_read(text: str) -> str:

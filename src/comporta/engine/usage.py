@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from typing import Any, cast
 
-from comporta.engine.callers import Standing
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import Bill, Quota
+from comporta.engine.principals import Principal
 from comporta.flow import Flow
 from comporta.operations import UNBOUNDED, Advance, Change, Operation
 
@@ -52,38 +52,38 @@ class Usage:
         return {**dict(zip(head, about, strict=True)), quotas: listed}
 
 
-def read_quotas(standing: Standing, now: float) -> Flow[list[Quota]]:
-    bill = Bill(now, standing.zone)
-    for name in standing.policy.quotas:
-        bill.add(standing.quota(name), standing.subject, 0)
+def read_quotas(principal: Principal, now: float) -> Flow[list[Quota]]:
+    bill = Bill(now, principal.zone)
+    for name in principal.policy.quotas:
+        bill.add(principal.quota(name), principal.subject, 0)
     if bill.meters:
         yield from bill.decide(peek=True)
     return cast(list[Quota], bill.meters)
 
 
-def read_usage(standing: Standing, now: float) -> Flow[Usage]:
+def read_usage(principal: Principal, now: float) -> Flow[Usage]:
     quotas = tuple(
         QuotaUsage(
             meter.limit.name,
             meter.count,
             meter.limit.rate.span.unit,
             meter.remaining,
-            datetime.fromtimestamp(meter.period.ends_at, standing.zone),
+            datetime.fromtimestamp(meter.period.ends_at, principal.zone),
             meter.used_today,
             meter.used_this_month,
         )
-        for meter in (yield from read_quotas(standing, now))
+        for meter in (yield from read_quotas(principal, now))
     )
-    caller = standing.caller
-    return Usage(caller.account, standing.plan.name, caller.environment, str(standing.zone), quotas)
+    caller = principal.caller
+    return Usage(caller.account, principal.plan.name, caller.environment, str(principal.zone), quotas)
 
 
-def read_days(standing: Standing, first: date, last: date) -> Flow[dict[str, dict[date, int]]]:
+def read_days(principal: Principal, first: date, last: date) -> Flow[dict[str, dict[date, int]]]:
     """What each quota counted on each day from `first` to `last`."""
     days = [first + timedelta(days=offset) for offset in range((last - first).days + 1)]
-    names = list(standing.policy.quotas)
+    names = list(principal.policy.quotas)
     reads: list[Operation] = [
-        Advance(f"{standing.subject}{standing.quota(name).counter}{day.isoformat()}")
+        Advance(f"{principal.subject}{principal.quota(name).counter}{day.isoformat()}")
         for name in names
         for day in days
     ]
@@ -91,15 +91,15 @@ def read_days(standing: Standing, first: date, last: date) -> Flow[dict[str, dic
     return {name: {day: next(seen) for day in days} for name in names}
 
 
-def record_rejection(standing: Standing, code: str, now: float, hooks: Hooks) -> Flow[list[str]]:
+def record_rejection(principal: Principal, code: str, now: float, hooks: Hooks) -> Flow[list[str]]:
     meters = [
-        meter for meter in (yield from read_quotas(standing, now)) if code.lower() in meter.limit.counts
+        meter for meter in (yield from read_quotas(principal, now)) if code.lower() in meter.limit.counts
     ]
     if meters:
         yield Change([operation for meter in meters for operation in meter.move(1)])
     for meter in meters:
         for hook in hooks.quota_used:
-            hook(standing, meter, meter.used + 1)
+            hook(principal, meter, meter.used + 1)
     return [meter.limit.name for meter in meters]
 
 
@@ -109,11 +109,11 @@ def clearing(bill: Bill) -> list[Operation]:
     return [Advance(each.name, 0, -UNBOUNDED, UNBOUNDED, each.expires_at) for each in counters]
 
 
-def clear_allowances(standing: Standing, now: float, quotas: bool) -> Flow[list[Operation]]:
-    bill = Bill(now, standing.zone)
-    for limit in standing.limits:
-        bill.add(limit, standing.subject, 1)
+def clear_allowances(principal: Principal, now: float, quotas: bool) -> Flow[list[Operation]]:
+    bill = Bill(now, principal.zone)
+    for limit in principal.limits:
+        bill.add(limit, principal.subject, 1)
     operations = clearing(bill)
-    for meter in (yield from read_quotas(standing, now)) if quotas else ():
+    for meter in (yield from read_quotas(principal, now)) if quotas else ():
         operations += meter.move(-meter.settled)  # the month loses what the day does
     return operations

@@ -52,7 +52,7 @@ def _nominated(connection: bytes) -> Collection[bytes]:
 
 def to_upstream(admission: Admission, given: list[Header], secure: bool) -> list[Header]:
     """All but Host and the body's framing."""
-    request, standing = admission.request, admission.standing
+    request, principal = admission.request, admission.principal
     nominated = _nominated(request.headers[b"connection"]) if b"connection" in request.headers else ()
     headers = []
     for header in given:
@@ -67,11 +67,11 @@ def to_upstream(admission: Admission, given: list[Header], secure: bool) -> list
     headers.append((b"x-forwarded-for", admission.origin.address.encode()))
     if not (request.from_proxy and b"x-forwarded-proto" in request.headers):
         headers.append((b"x-forwarded-proto", b"https" if secure else b"http"))
-    if standing:
+    if principal:
         headers += (
-            (b"comporta-account", _as_header(standing.caller.account)),
-            (b"comporta-plan", _as_header(standing.plan.name)),
-            (b"comporta-environment", b"sandbox" if standing.caller.sandbox else b"live"),
+            (b"comporta-account", _as_header(principal.caller.account)),
+            (b"comporta-plan", _as_header(principal.plan.name)),
+            (b"comporta-environment", b"sandbox" if principal.caller.sandbox else b"live"),
         )
     return headers
 
@@ -82,7 +82,7 @@ def _is_api_key(admission: Admission, name: bytes, value: bytes) -> bool:
     if token is None:
         return False
     return token.startswith(SECRET_PREFIX) or (
-        admission.standing is not None and token == admission.request.secret
+        admission.principal is not None and token == admission.request.secret
     )
 
 

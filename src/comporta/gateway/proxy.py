@@ -24,7 +24,7 @@ class Proxy:
             return
         admission: Admission = scope[ADMISSION]
         url, sandbox = self._url, admission.policy.sandbox
-        if sandbox and sandbox.upstream and admission.standing and admission.standing.caller.sandbox:
+        if sandbox and sandbox.upstream and admission.principal and admission.principal.caller.sandbox:
             url = sandbox.upstream
         upstream = self._upstreams.get(url)
         if upstream is None:

@@ -7,7 +7,7 @@ import threading
 
 from comporta.engine.hooks import Hooks
 from comporta.forking import after_each_fork
-from comporta.keeper import Keeper
+from comporta.housekeeper import Housekeeper
 from comporta.monitoring.ledger import ACCOUNTS_PER_FLUSH, Ledger
 from comporta.monitoring.nearest import Shortlist
 from comporta.monitoring.refusal_log import RefusalLog
@@ -19,15 +19,15 @@ _ACCOUNTS_ON_STOPPING = 2000
 
 
 class Monitor:
-    def __init__(self, store: Store, keeper: Keeper, hooks: Hooks) -> None:
+    def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks) -> None:
         self._store, self._tally, self._log = store, Tally(), RefusalLog(store.now)
         self.start_afresh()
         hooks.admitted.append(self._tally.admitted)
         hooks.refused += [self._tally.refused, self._log.refused]
         hooks.shadowed += [self._tally.shadowed, self._log.shadowed]
         hooks.quota_used.append(self._tally.quota_used)
-        keeper.jobs.append(self._flush_if_due)
-        keeper.last_jobs += [self._log.turn_over, lambda: self.flush(_ACCOUNTS_ON_STOPPING)]
+        housekeeper.jobs.append(self._flush_if_due)
+        housekeeper.last_jobs += [self._log.turn_over, lambda: self.flush(_ACCOUNTS_ON_STOPPING)]
         _monitors.add(self)
 
     def start_afresh(self) -> None:

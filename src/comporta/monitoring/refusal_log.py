@@ -54,7 +54,7 @@ class RefusalLog:
             return self._seen[event, cause] <= LINES_PER_SECOND
 
     def _write_request(self, event: str, admission: Admission, refusal: Refusal) -> None:
-        caller, status = admission.standing and admission.standing.caller, CAUSES[refusal.cause].status
+        caller, status = admission.principal and admission.principal.caller, CAUSES[refusal.cause].status
         self._write(
             _LEVELS[event],
             event,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from comporta.dialects.causes import CAUSES
 from comporta.engine.admission import Admission
-from comporta.engine.callers import Standing
 from comporta.engine.meters import Meter, Quota
+from comporta.engine.principals import Principal
 from comporta.engine.request import Refusal
 from comporta.monitoring.nearest import Sighting
 
@@ -46,45 +46,45 @@ class Tally:
         # Every line here shows in throughput. An append needs no lock, and counting in bulk is cheaper.
         admission.tallied = True
         self._new_routes.append(admission.route.name)
-        if (standing := admission.standing) is not None:
-            self._new_subjects.append(standing.subject)
+        if (principal := admission.principal) is not None:
+            self._new_subjects.append(principal.subject)
             left, place = admission.remaining or admission.left(), 0
             for meter in admission.meters:
                 if left[place] * 2 <= meter.count:
                     with self._lock:
-                        self._sight(standing, meter, left[place])
+                        self._sight(principal, meter, left[place])
                 place += 1  # noqa: SIM113
 
     def refused(self, admission: Admission, refusal: Refusal) -> None:
-        overturned, standing = admission.tallied, admission.standing
+        overturned, principal = admission.tallied, admission.principal
         admission.tallied = False
         series = Series("overturned" if overturned else "refused", admission.route.name, refusal.cause)
         with self._lock:
             self._others[series] += 1
-            if standing is not None:
-                accounts, name = self._refused_accounts, (standing.subject, outcome_of(refusal.cause))
+            if principal is not None:
+                accounts, name = self._refused_accounts, (principal.subject, outcome_of(refusal.cause))
                 if name in accounts or len(accounts) < MAX_WAITING_ACCOUNTS:
                     accounts[name] = accounts.get(name, 0) + 1
                     if overturned:
                         admitted = self._admitted_accounts
-                        admitted[standing.subject] = admitted.get(standing.subject, 0) - 1
+                        admitted[principal.subject] = admitted.get(principal.subject, 0) - 1
                 for meter, remaining in zip(admission.meters, admission.left(), strict=False):
-                    self._sight(standing, meter, remaining)
+                    self._sight(principal, meter, remaining)
 
     def shadowed(self, admission: Admission, meter: Meter) -> None:
         with self._lock:
             self._others[Series("shadowed", admission.route.name, meter.limit.name)] += 1
 
-    def quota_used(self, standing: Standing, quota: Quota, used: int) -> None:
+    def quota_used(self, principal: Principal, quota: Quota, used: int) -> None:
         if quota.limit.counts:  # the others were seen when they were admitted
             with self._lock:
-                self._sight(standing, quota, quota.count - used)
+                self._sight(principal, quota, quota.count - used)
 
-    def _sight(self, standing: Standing, meter: Meter, remaining: int) -> None:
+    def _sight(self, principal: Principal, meter: Meter, remaining: int) -> None:
         limit = meter.limit
-        if remaining * 2 <= limit.capacity and (limit in standing.limits or limit.algorithm == "quota"):
+        if remaining * 2 <= limit.capacity and (limit in principal.limits or limit.algorithm == "quota"):
             share = 1 - remaining / limit.capacity
-            self._sightings[standing.subject, limit.name] = share, meter.resets_at, standing.caller
+            self._sightings[principal.subject, limit.name] = share, meter.resets_at, principal.caller
 
     def take_totals(self) -> dict[Series, int]:
         """For one thread at a time. It also queues the accounts' own counts for `take_accounts`."""

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterator
 
 from comporta.clock import Clock, SteadyClock
-from comporta.errors import StoreUnfit
+from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import SHARED, Advance, Change, Get, Names, Put, Reply
 
 FORMAT_VERSION = 1
@@ -34,6 +34,16 @@ class Store(ABC):
     @abstractmethod
     def submit(self, change: Change) -> Awaitable[Reply]:
         """Like `apply`, together with the other changes of this turn of the event loop."""
+
+    def apply_each(self, changes: list[Change]) -> list[Reply | StoreUnavailable]:
+        """Like `apply` for each change, in as few trips as the store can. A failure stays with its shard."""
+        results: list[Reply | StoreUnavailable] = []
+        for change in changes:
+            try:
+                results.append(self.apply(change))
+            except StoreUnavailable as error:
+                return results + [error] * (len(changes) - len(results))
+        return results
 
     @abstractmethod
     def dump(self) -> Iterator[Advance | Put]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import ADMISSION
-from comporta.engine.callers import Identify
+from comporta.engine.principals import Identify
 from comporta.flow import run
 from comporta.gate import Gate
 from comporta.wsgi.environ import CallerInput, answer_body, request_of, start_answer
@@ -16,12 +16,12 @@ class GateMiddleware:
     def __init__(self, app: WSGIApplication, *, gate: Gate, identify: Identify | None = None) -> None:
         self.app, self.gate = app, gate
         self._identify = identify or gate.identify
-        gate.keeper.start()
+        gate.housekeeper.start()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         gate = self.gate
-        if not gate.keeper.running:  # threads do not survive a fork
-            gate.keeper.start()
+        if not gate.housekeeper.running:  # threads do not survive a fork
+            gate.housekeeper.start()
         request = request_of(environ)
         admission = environ[ADMISSION] = run(gate.engine.admit(request, self._identify), gate.store)
         if admission.answer:

@@ -53,7 +53,7 @@ Identity = Caller | str | None
 Identify = Callable[[Mapping[str, str]], Identity | Awaitable[Identity]]
 
 
-class Standing:
+class Principal:
     """A caller's allowances under one policy."""
 
     __slots__ = (
@@ -99,25 +99,25 @@ def _overridden(limit: Limit, text: str, divide_by: int) -> Limit:
     return limit.overridden(divided(rate, divide_by))
 
 
-def standing_of(
+def principal_of(
     policy: Policy, account: Account, now: float, sandbox: bool, api_key: ApiKey | None = None
-) -> Standing:
-    overridden = account.is_overridden(now)
+) -> Principal:
+    overrides = account.overrides_at(now)
     caller = Caller(
         account.name,
         policy.plan(account.plan).name,
         api_key.scopes if api_key else (),
         sandbox,
         api_key.id if api_key else None,
-        account.limit if overridden else None,
-        (account.quotas or None) if overridden else None,
+        overrides.limit,
+        overrides.quotas or None,
         account.timezone,
     )
-    standing = Standing(policy, caller)
-    standing.suspended = account.suspended
-    ends = (account.overrides_end_at if overridden else None, api_key.expires_at if api_key else None)
-    standing.until = min(filter(None, ends), default=inf)
-    return standing
+    principal = Principal(policy, caller)
+    principal.suspended = account.suspended
+    ends = (overrides.change_at, api_key.expires_at if api_key else None)
+    principal.until = min(filter(None, ends), default=inf)
+    return principal
 
 
 class Callers:
@@ -125,29 +125,29 @@ class Callers:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._cache: BoundedCache[bytes, Standing] = BoundedCache(MAX_CACHED_API_KEYS)
+        self._cache: BoundedCache[bytes, Principal] = BoundedCache(MAX_CACHED_API_KEYS)
 
-    def recall(self, request: Request, now: float) -> Standing | None:
-        standing = self._cache.get(blake2s(request.secret or b"").digest())  # the quickest sound hash
-        return standing if standing is not None and now < standing.until else None
+    def recall(self, request: Request, now: float) -> Principal | None:
+        principal = self._cache.get(blake2s(request.secret or b"").digest())  # the quickest sound hash
+        return principal if principal is not None and now < principal.until else None
 
-    def authenticate(self, request: Request, identify: Identify | None, now: float) -> Flow[Standing]:
+    def authenticate(self, request: Request, identify: Identify | None, now: float) -> Flow[Principal]:
         if identify is None:
-            standing = yield from self._look_up(request.secret or b"", now)
+            principal = yield from self._look_up(request.secret or b"", now)
         else:
             found: Identity = yield Call(lambda: identify(Headers(request.headers)))
             if found and not isinstance(found, Caller | str):
                 raise TypeError(
                     f"identify must return an account's name, a Caller or None, not {type(found)}."
                 )
-            standing = (
-                Standing(self._policy, Caller(found) if isinstance(found, str) else found) if found else None
+            principal = (
+                Principal(self._policy, Caller(found) if isinstance(found, str) else found) if found else None
             )
-        if standing is None or (standing.caller.sandbox and self._policy.sandbox is None):
+        if principal is None or (principal.caller.sandbox and self._policy.sandbox is None):
             raise Refusal("unauthenticated")
-        return standing
+        return principal
 
-    def _look_up(self, secret: bytes, now: float) -> Flow[Standing | None]:
+    def _look_up(self, secret: bytes, now: float) -> Flow[Principal | None]:
         digest, key_id = blake2s(secret).digest(), records.id_of(secret)
         self._cache.pop(digest, None)
         pointer = secret and (yield Change([Get(records.pointer_name(key_id))])).seen[0]
@@ -168,6 +168,6 @@ class Callers:
             or api_key.state(now) != "active"
         ):
             return None
-        standing = standing_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
-        standing.guard = Advance(revision_name, ceiling=revision)
-        return self._cache.keep(digest, standing) if self._policy.sandbox or not api_key.sandbox else None
+        principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
+        principal.guard = Advance(revision_name, ceiling=revision)
+        return self._cache.keep(digest, principal) if self._policy.sandbox or not api_key.sandbox else None

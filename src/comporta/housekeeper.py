@@ -25,7 +25,7 @@ _AT_ONCE = 2000
 _STOP_AFTER = 1.0  # how long stopping goes on trying a store that fails
 
 
-class Keeper:
+class Housekeeper:
     """Renews leases, retries settling, and runs the periodic `jobs`."""
 
     def __init__(self, store: Store) -> None:
@@ -33,7 +33,7 @@ class Keeper:
         self.jobs: list[Callable[[], None]] = []
         self.last_jobs: list[Callable[[], None]] = []  # run once, on stopping
         self.after_fork()
-        _keepers.add(self)
+        _housekeepers.add(self)
 
     def after_fork(self) -> None:
         self.running = False
@@ -68,7 +68,9 @@ class Keeper:
             if not self.running:
                 self.running, self._stopped = True, threading.Event()
                 arguments = weakref.ref(self), self._stopped  # a gate that is dropped takes its thread along
-                threading.Thread(target=_keep, args=arguments, name="comporta-keeper", daemon=True).start()
+                threading.Thread(
+                    target=_keep, args=arguments, name="comporta-housekeeper", daemon=True
+                ).start()
 
     def stop(self) -> None:
         """Stop the thread, after one more try at what is unsettled."""
@@ -140,17 +142,17 @@ class Keeper:
                 _log.exception("Background work failed.")
 
 
-def _keep(reference: "weakref.ref[Keeper]", stopped: threading.Event) -> None:
+def _keep(reference: "weakref.ref[Housekeeper]", stopped: threading.Event) -> None:
     with asyncio.Runner() as runner:
-        while not stopped.wait(ROUND_AFTER) and (keeper := reference()):
-            keeper._round(runner)
-            del keeper
+        while not stopped.wait(ROUND_AFTER) and (housekeeper := reference()):
+            housekeeper._round(runner)
+            del housekeeper
 
 
-_keepers = after_each_fork(Keeper.after_fork)
+_housekeepers = after_each_fork(Housekeeper.after_fork)
 
 
 @atexit.register
 def _stop_all() -> None:
-    for keeper in list(_keepers):
-        keeper.stop()
+    for housekeeper in list(_housekeepers):
+        housekeeper.stop()
