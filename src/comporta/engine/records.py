@@ -34,6 +34,7 @@ class Account(Struct, omit_defaults=True):
     overrides_end_at: float | None = None
     timezone: str | None = None
     suspended: bool = False
+    external: bool = False  # named by the application, whose last word is its plan
 
     def is_overridden(self, now: float) -> bool:
         return self.overrides_end_at is None or now < self.overrides_end_at
