@@ -1,47 +1,56 @@
-"""A worker's background thread. It runs even while the application blocks the event loop."""
+"""A worker's background thread. It runs even while the application blocks the event loop.
 
-import asyncio
+It has no event loop of its own: under gevent it is a greenlet, and every request would see that loop.
+"""
+
 import atexit
 import logging
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from comporta.errors import StoreUnavailable
-from comporta.flow import Flow, run, run_async
-from comporta.forking import after_each_fork
+from comporta.flow import Flow, run
+from comporta.forking import ProcessLock, after_each_fork, forks_unannounced, notice_fork
 from comporta.operations import Change, Extend, Lease
 from comporta.stores import Store
 
 _log = logging.getLogger("comporta")
 
 ROUND_AFTER = 0.25
-MAX_RETRIES = 10_000  # beyond it the oldest is dropped, and its lease lapses as a dead worker's does
-_AT_ONCE = 2000
-_STOP_AFTER = 1.0  # how long stopping goes on trying a store that fails
+# Beyond these the oldest is dropped, and its lease lapses as a dead worker's does.
+MAX_RETRIES = 10_000
+MAX_DEFERRED = 50_000
+MAX_FLOWS = 1000
+_AT_ONCE = 250  # changes in one trip: requests wait behind it
+_PAUSE = 0.0005  # between trips, so that they get their turn
+_FILE_RESTS_AFTER = 0.05  # a changed policy is adopted once it has been seen twice
+_GIVE_UP_AFTER = 1.0  # how long a round, or stopping, goes on trying a store that fails
 
 
 class Housekeeper:
-    """Renews leases, retries settling, and runs the periodic `jobs`."""
+    """Renews leases, applies what was left for later, and runs the periodic `jobs`."""
 
     def __init__(self, store: Store) -> None:
+        notice_fork()
         self._store = store
         self.jobs: list[Callable[[], None]] = []
         self.last_jobs: list[Callable[[], None]] = []  # run once, on stopping
+        self._working, self._starting = ProcessLock(), ProcessLock()
+        self._held_back = False
         self.after_fork()
         _housekeepers.add(self)
 
     def after_fork(self) -> None:
         self.running = False
         self._leases: dict[str, tuple[Lease, float]] = {}
-        self._work: deque[Callable[[], Flow[None]]] = deque(maxlen=MAX_RETRIES)
+        self._retries: deque[Change] = deque(maxlen=MAX_RETRIES)
+        self._deferred: deque[Change] = deque(maxlen=MAX_DEFERRED)
+        self._flows: deque[Callable[[], Flow[None]]] = deque(maxlen=MAX_FLOWS)
         self._stopped = threading.Event()
-        self._lock = threading.Lock()
-        self._starting = threading.Lock()
 
     def renew(self, lease: Lease, seconds: float) -> None:
         self._leases[lease.owner] = lease, seconds
@@ -49,90 +58,92 @@ class Housekeeper:
     def forget(self, lease: Lease) -> None:
         self._leases.pop(lease.owner, None)
 
-    def retry(self, change: Change) -> None:
-        def apply() -> Flow[None]:
-            yield change
+    def defer(self, change: Change) -> None:
+        """Apply a change in the next round, and again until the store answers. It must be safe to repeat."""
+        self._deferred.append(change)
 
+    def retry(self, change: Change) -> None:
+        """Like `defer`, for a change that has failed. Deferred changes never crowd it out."""
         # Each 503 of an outage gives back what it most likely never took. Those must not crowd out
         # the outcomes of requests that ran, whose leases are the ones being renewed.
         ran = any(isinstance(each, Extend) and each.owner in self._leases for each in change.operations)
-        if ran or len(self._work) < MAX_RETRIES // 2:
-            self.later(apply)
+        if ran or len(self._retries) < MAX_RETRIES // 2:
+            self._retries.append(change)
 
     def later(self, work: Callable[[], Flow[None]]) -> None:
         """Run a flow in the background, and again until the store answers."""
-        self._work.append(work)
+        self._flows.append(work)
 
     def start(self) -> None:
+        notice_fork()
+        if forks_unannounced():  # a thread that held the interpreter's lock at the fork would hang the worker
+            self._held_back = True
+            return
         with self._starting:
-            if not self.running:
-                self.running, self._stopped = True, threading.Event()
-                arguments = weakref.ref(self), self._stopped  # a gate that is dropped takes its thread along
-                threading.Thread(
-                    target=_keep, args=arguments, name="comporta-housekeeper", daemon=True
-                ).start()
+            if self.running:
+                return
+            if self._held_back:  # nobody has followed the policy's file since the master read it
+                self._held_back = False
+                self._run_jobs([*self.jobs, partial(time.sleep, _FILE_RESTS_AFTER), *self.jobs])
+            self.running, self._stopped = True, threading.Event()
+            arguments = weakref.ref(self), self._stopped  # a gate that is dropped takes its thread along
+            threading.Thread(target=_keep, args=arguments, name="comporta-housekeeper", daemon=True).start()
 
     def stop(self) -> None:
         """Stop the thread, after one more try at what is unsettled."""
+        notice_fork()
         with self._starting:
             was_running, self.running = self.running, False
             self._stopped.set()
-        with self._lock:
+        with self._working:
+            failure = self._catch_up()
             self._run_jobs(self.last_jobs if was_running else [])
-            gives_up_at, failure = time.monotonic() + _STOP_AFTER, None
-            for _ in range(len(self._work)):
-                work = self._work.popleft()
-                try:
-                    run(work(), self._store)
-                except StoreUnavailable as error:  # the next may be for a shard that answers
-                    failure = error
-                    self._work.append(work)
-                    if time.monotonic() > gives_up_at:
-                        break
             if failure:
-                _log.error("%d requests are left unsettled: %s", len(self._work), failure)
+                unsettled = len(self._retries) + len(self._deferred) + len(self._flows)
+                _log.error("%d requests are left unsettled: %s", unsettled, failure)
 
     def run_now(self) -> None:
         """Do one round and wait for it. With a fake clock, this stands in for time passing."""
+        with self._working:
+            self._run_jobs([self._renew_leases, self._catch_up, self._store.tend, *self.jobs])
 
-        def one_round() -> None:
-            with asyncio.Runner() as runner:
-                self._round(runner)
-
-        with ThreadPoolExecutor(1) as thread:  # this thread may be running an event loop
-            thread.submit(one_round).result()
-
-    def _round(self, runner: asyncio.Runner) -> None:
-        with self._lock:
-            now = self._store.now()
-            due = [each for each in list(self._leases.values()) if each[0].until - now < each[1] * 2 / 3]
-            if due or self._work:
-                runner.run(self._catch_up(due, now))
-            self._run_jobs([self._store.tend, *self.jobs])
-
-    async def _catch_up(self, due: list[tuple[Lease, float]], now: float) -> None:
-        # All at once, so that they share round trips and a dead shard holds up no other.
-        work = [self._work.popleft() for _ in range(min(len(self._work), _AT_ONCE))]
-        await asyncio.gather(*map(self._attempt, work))
+    def _renew_leases(self) -> None:
+        now = self._store.now()
+        due = [each for each in list(self._leases.values()) if each[0].until - now < each[1] * 2 / 3]
         for start in range(0, len(due), _AT_ONCE):
-            await asyncio.gather(
-                *(self._extend(lease, now + seconds) for lease, seconds in due[start : start + _AT_ONCE])
-            )
+            some = due[start : start + _AT_ONCE]
+            changes = [Change([Extend(lease.name, lease.owner, now + seconds)]) for lease, seconds in some]
+            for (lease, seconds), result in zip(some, self._store.apply_each(changes), strict=True):
+                if not isinstance(result, StoreUnavailable):
+                    lease.until = now + seconds
 
-    async def _attempt(self, work: Callable[[], Flow[None]]) -> None:
-        try:
-            await run_async(work(), self._store)
-        except StoreUnavailable:
-            self._work.append(work)
-        except Exception:
-            _log.exception("Background work failed.")
+    def _catch_up(self) -> StoreUnavailable | None:
+        """Try once all that is waiting. What fails goes to the back: the next may be for a live shard."""
+        gives_up_at, failure = time.monotonic() + _GIVE_UP_AFTER, None
+        for queue in (self._retries, self._deferred):
+            for left in range(len(queue), 0, -_AT_ONCE):
+                changes = [queue.popleft() for _ in range(min(left, _AT_ONCE))]
+                for change, result in zip(changes, self._store.apply_each(changes), strict=True):
+                    if isinstance(result, StoreUnavailable):
+                        failure = result
+                        queue.append(change)
+                if failure and time.monotonic() > gives_up_at:
+                    break
+                time.sleep(_PAUSE)
+        for _ in range(len(self._flows)):
+            if failure and time.monotonic() > gives_up_at:
+                break
+            work = self._flows.popleft()
+            try:
+                run(work(), self._store)
+            except StoreUnavailable as error:
+                failure = error
+                self._flows.append(work)
+            except Exception:
+                _log.exception("Background work failed.")
+        return failure
 
-    async def _extend(self, lease: Lease, until: float) -> None:
-        with suppress(StoreUnavailable):
-            await self._store.submit(Change([Extend(lease.name, lease.owner, until)]))
-            lease.until = until
-
-    def _run_jobs(self, jobs: list[Callable[[], None]]) -> None:
+    def _run_jobs(self, jobs: Iterable[Callable[[], object]]) -> None:
         for job in jobs:
             try:
                 job()
@@ -143,10 +154,9 @@ class Housekeeper:
 
 
 def _keep(reference: "weakref.ref[Housekeeper]", stopped: threading.Event) -> None:
-    with asyncio.Runner() as runner:
-        while not stopped.wait(ROUND_AFTER) and (housekeeper := reference()):
-            housekeeper._round(runner)
-            del housekeeper
+    while not stopped.wait(ROUND_AFTER) and (housekeeper := reference()):
+        housekeeper.run_now()
+        del housekeeper
 
 
 _housekeepers = after_each_fork(Housekeeper.after_fork)

@@ -3,10 +3,8 @@
 Each worker tallies in memory and adds its counts to the store's, so the figures are those of the fleet.
 """
 
-import threading
-
 from comporta.engine.hooks import Hooks
-from comporta.forking import after_each_fork
+from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring.ledger import ACCOUNTS_PER_FLUSH, Ledger
 from comporta.monitoring.nearest import Shortlist
@@ -21,6 +19,7 @@ _ACCOUNTS_ON_STOPPING = 2000
 class Monitor:
     def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks) -> None:
         self._store, self._tally, self._log = store, Tally(), RefusalLog(store.now)
+        self._flushing = ProcessLock()
         self.start_afresh()
         hooks.admitted.append(self._tally.admitted)
         hooks.refused += [self._tally.refused, self._log.refused]
@@ -35,7 +34,6 @@ class Monitor:
         self._tally.clear()
         self._log.clear()
         self._ledger, self._shortlist = Ledger(self._store), Shortlist(self._store)
-        self._flushing = threading.Lock()
         self._flushed_at = self._store.now()
 
     def flush(self, accounts: int = ACCOUNTS_PER_FLUSH) -> None:

@@ -1,11 +1,13 @@
 """What every store offers."""
 
-import os
 import time
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
 
+from comporta import forking
 from comporta.clock import Clock, SteadyClock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import SHARED, Advance, Change, Get, Names, Put, Reply
@@ -17,6 +19,8 @@ TIMEOUT = 0.7
 
 PING = Change([Get(SHARED + "ping")])
 
+_CONNECTING = ("apply", "apply_each", "check", "require_durability")
+
 
 class Store(ABC):
     ready = True  # False until the store's clock is known
@@ -25,7 +29,22 @@ class Store(ABC):
     def __init__(self, clock: Clock | None) -> None:
         self._clock = SteadyClock(clock or time.time)
         self.now = self._clock.now
-        _open_stores.add(self)
+        forking.notice_fork()
+        forking.connected.add(self)
+        if forking.forks_unannounced():
+            for name in _CONNECTING:
+                setattr(self, name, partial(self._call_until_forked, getattr(self, name)))
+
+    def _call_until_forked(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Leave no connection open for a worker to inherit. In the worker, step out of the way."""
+        if forking.forks_unannounced():
+            with closing(self):
+                return method(*arguments)
+        forking.notice_fork()
+        for name in _CONNECTING:
+            with suppress(AttributeError):  # another thread came first
+                delattr(self, name)
+        return method(*arguments)
 
     @abstractmethod
     def apply(self, change: Change) -> Reply:
@@ -86,26 +105,3 @@ def require_known_format(version: int, where: str) -> None:
         raise StoreUnfit(
             f"{where} has format {version}, and this Comporta reads up to {FORMAT_VERSION}. Upgrade Comporta."
         )
-
-
-_open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_forking: list[Store] = []
-
-
-def _before_fork() -> None:
-    for store in list(_open_stores):
-        store.before_fork()
-        _forking.append(store)
-
-
-def _after_fork(in_child: bool) -> None:
-    while _forking:
-        _forking.pop().after_fork(in_child)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(in_child=False),
-        after_in_child=lambda: _after_fork(in_child=True),
-    )
