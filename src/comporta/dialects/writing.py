@@ -12,6 +12,8 @@ from comporta.dialects.wording import Wording
 Header = tuple[bytes, bytes]
 
 DIALECTS = ("ietf", "ietf-pt-br", "x-ratelimit")
+# What an application reports to Comporta. No caller gets them.
+REPORT_HEADERS = (b"comporta-outcome", b"comporta-cost")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 _UNITS_PT = {"second": "segundo", "minute": "minuto", "hour": "hora", "day": "dia", "month": "mês"}
@@ -41,10 +43,31 @@ HeaderWriter = Callable[[tuple[int, ...]], list[Header]]
 """Given what remains of each allowance. All else is written beforehand, and serves many requests."""
 
 
+def _ietf_policy(allowance: Figures) -> bytes:
+    unit = getattr(allowance, "unit", None)
+    counted = b';qu="%b"' % unit.encode() if unit else b""
+    return b'"%b";q=%d%b;w=%d' % (allowance.label, allowance.count, counted, allowance.window)
+
+
 def ietf_headers(allowances: Sequence[Figures]) -> HeaderWriter:
-    policy = b", ".join([b'"%b";q=%d;w=%d' % (each.label, each.count, each.window) for each in allowances])
+    policy = b", ".join([_ietf_policy(each) for each in allowances])
     state = b", ".join([b'"%b";r=%%d;t=%d' % (each.label, each.reset_after) for each in allowances])
     return lambda remaining: [(b"ratelimit-policy", policy), (b"ratelimit", state % remaining)]
+
+
+def ietf_headers_with_draft_12(allowances: Sequence[Figures]) -> HeaderWriter:
+    """Draft 12 calls `r` and `t` `a` and `w`. A reader ignores the parameters that it does not know."""
+    policy = b", ".join([_ietf_policy(each) for each in allowances])
+    state = b", ".join(
+        [
+            b'"%b";r=%%d;t=%d;a=%%d;w=%d' % (each.label, each.reset_after, each.reset_after)
+            for each in allowances
+        ]
+    )
+    return lambda remaining: [
+        (b"ratelimit-policy", policy),
+        (b"ratelimit", state % tuple([left for left in remaining for _ in range(2)])),
+    ]
 
 
 def x_ratelimit_headers(allowances: Sequence[Figures]) -> HeaderWriter:
@@ -64,19 +87,20 @@ def x_ratelimit_headers(allowances: Sequence[Figures]) -> HeaderWriter:
 
 
 class Dialect:
-    def __init__(self, name: str, base_url: str = "") -> None:
+    def __init__(self, name: str, base_url: str = "", draft_12: bool = False) -> None:
         self.name = name
         self.language = "pt" if name == "ietf-pt-br" else "en"
         self.problems = name != "x-ratelimit"
         self.errors_url = base_url.rstrip("/") + ("/erros/" if self.language == "pt" else "/errors/")
         self.content_type = b"application/problem+json" if self.problems else b"application/json"
-        self.limit_headers = ietf_headers if self.problems else x_ratelimit_headers
+        ietf = ietf_headers_with_draft_12 if draft_12 else ietf_headers
+        self.limit_headers = ietf if self.problems else x_ratelimit_headers
         self.limit_header_names = (
             (b"ratelimit-policy", b"ratelimit")
             if self.problems
             else (b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset")
         )
-        self.replaced_headers: tuple[bytes, ...] = (*self.limit_header_names, b"comporta-outcome")
+        self.replaced_headers: tuple[bytes, ...] = (*self.limit_header_names, *REPORT_HEADERS)
         self.error_body = lru_cache(256)(self._error_body)  # a flood is refused in the same words
         self.wordings: dict[str, Wording] = {}
         for cause_name, cause in CAUSES.items():
