@@ -17,7 +17,7 @@ _log = logging.getLogger("comporta")
 
 
 def serve(arguments: Namespace) -> None:
-    upstream = checked("--upstream", values.upstream, arguments.upstream)
+    upstream = checked("--upstream", values.each(values.upstream), arguments.upstream)[0]
     if arguments.admin_port == arguments.port:
         raise ComportaError("--admin-port must differ from --port.")
     server.serve(
