@@ -8,9 +8,18 @@ from typing import IO, Annotated, Literal
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from comporta.engine.records import ACCOUNT_INDEX
+from comporta.accounts import deletion, merging
+from comporta.accounts.registry import logged, new_tag, revised
+from comporta.engine.records import (
+    ACCOUNT_INDEX,
+    DELETED_ACCOUNTS,
+    Account,
+    AuditEntry,
+    record_name,
+    split_name,
+)
 from comporta.errors import ComportaError, StoreUnavailable
-from comporta.operations import ABSENT, FOREVER, UNBOUNDED, Advance, Change, Operation, Put
+from comporta.operations import ABSENT, FOREVER, UNBOUNDED, Advance, Change, Get, Operation, Put
 from comporta.stores import Store
 from comporta.stores.base import FORMAT_VERSION, PING, require_known_format
 
@@ -74,24 +83,78 @@ def write_backup(store: Store, file: IO[bytes]) -> Contents:
 
 
 def load_backup(store: Store, file: IO[bytes], *, merge: bool = False) -> Contents:
-    """Add a backup to a store. A record that is there stays, and a counter keeps the higher value."""
+    """Add a backup to a store. A counter keeps the higher value.
+
+    A record that is there stays, but takes the backup's revocation, expiry, suspension or deletion.
+    """
     store.require_durability()
     if not merge and next(store.names(ACCOUNT_INDEX, page=1), None):
         raise BackupError("The store already has accounts. To add the backup to them, use --merge.")
     contents = Contents()
     with tempfile.TemporaryFile() as copy:  # a pipe cannot be read twice, and a file could change
         shutil.copyfileobj(file, copy)
-        for _ in _read(copy):  # all of it is checked before any is written
-            pass
         try:
-            for batch in _batches(_living(_read(copy), store, contents)):
-                _add(store, batch)
+            deletions = _Deletions(store)
+            for entry in _read(copy):  # all of it is checked before any is written
+                deletions.notice(entry)
+            deletions.carry_out()
+            for batch in _batches(_living(filter(deletions.spares, _read(copy)), store, contents)):
+                _add(store, batch, merge)
             store.apply(Change(PING.operations, durable=True))  # one sync for all
         except StoreUnavailable as error:
             raise BackupError(
                 f"The import stopped part of the way. Run it again with --merge. {error}"
             ) from error
     return contents
+
+
+class _Deletions:
+    """Accounts that were deleted on one side, and that the other side still has."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._in_store = {each.name: each.deleted_at or 0 for each in deletion.deleted_accounts(store)}
+        self._in_backup: dict[str, float] = {}
+
+    def notice(self, entry: _Entry) -> None:
+        if not isinstance(entry, _Record):
+            return
+        if entry.name.startswith(DELETED_ACCOUNTS):
+            deleted = json.decode(entry.value, type=Account)
+            self._in_backup[deleted.name] = deleted.deleted_at or 0
+        elif self._in_store and split_name(entry.name)[1] == "record":
+            account = json.decode(entry.value, type=Account)
+            if account.name in self._in_store and account.created_at > self._in_store[account.name]:
+                self._in_backup.setdefault(account.name, self._in_store[account.name])  # it was made again
+
+    def carry_out(self) -> None:
+        """Delete from the store what the backup knows to be deleted."""
+        store, now = self._store, self._store.now()
+        names = {
+            name
+            for name, deleted_at in self._in_backup.items()
+            if deleted_at > self._in_store.get(name, 0)
+            for value in store.values([record_name(name)])
+            if json.decode(value, type=Account).created_at <= deleted_at
+        }
+        if names:
+            deletion.empty_accounts(store, names)
+        for name in names:
+            entry = logged(AuditEntry(now, "import", "account.delete", name, {}))
+            store.apply(Change([*deletion.unlisting(name), revised(name, now), entry], replicated=True))
+
+    def spares(self, entry: _Entry) -> bool:
+        """False for a record that would undo a deletion in the store."""
+        if not self._in_store or not isinstance(entry, _Record):
+            return True
+        account, record = split_name(entry.name)
+        if entry.tag == "pointer":
+            account = entry.value
+        elif entry.name.startswith(ACCOUNT_INDEX):
+            account = entry.name.removeprefix(ACCOUNT_INDEX)
+        if account is None or deletion.outlives_account(record):
+            return True
+        return self._in_store.get(account, 0) <= self._in_backup.get(account, 0)
 
 
 def _as_entry(dumped: Advance | Put) -> _Entry:
@@ -150,7 +213,43 @@ def _batches(entries: Iterable[_Entry]) -> Iterator[list[Operation]]:
     yield list(batch.values())
 
 
-def _add(store: Store, operations: list[Operation]) -> None:
-    while operations and not (reply := store.apply(Change(operations))).applied:
-        looked_at = zip(operations, reply.seen, strict=True)
-        operations = [each for each, saw in looked_at if not (isinstance(each, Put) and saw)]
+def _add(store: Store, operations: list[Operation], merge: bool) -> None:
+    puts = [each for each in operations if isinstance(each, Put)]
+    backed_up = {put.name: put.value for put in puts}
+    while True:
+        seen = store.apply(Change([Get(put.name) for put in puts])).seen if puts and merge else []
+        stored = {put.name: record for put, record in zip(puts, seen, strict=False) if record}
+        changes = [each for each in operations if each.name not in stored]
+        notices: list[Operation] = []
+        for name, (tag, value) in stored.items():
+            if (result := merging.merged(name, value, backed_up[name])) is not None:
+                changes.append(Put(name, tag, new_tag(), result))
+                notices.append(_logged_merge(name, value, result, store.now()))
+        if merge:  # workers may remember these accounts as they were
+            accounts = {split_name(each.name)[0] for each in changes if merging.decides_access(each.name)}
+            revisions = {
+                each.name: each for each in (revised(name, store.now()) for name in accounts if name)
+            }
+            changes = [*(each for each in changes if each.name not in revisions), *revisions.values()]
+        if not changes or store.apply(Change([*changes, *notices], replicated=bool(notices))).applied:
+            return
+        merge = True  # something is there after all
+
+
+def _logged_merge(name: str, old: str, new: str, now: float) -> Put:
+    before, after = json.decode(old), json.decode(new)
+    changed = [
+        each for each in ("suspended", "expires_at", "revoked_at") if before.get(each) != after.get(each)
+    ]
+    account = split_name(name)[0]
+    details = {each: after[each] for each in ("id" if account else "name", *changed) if each in after}
+    return logged(
+        AuditEntry(
+            now,
+            "import",
+            "backup.merge",
+            account or "",
+            details,
+            {each: before.get(each) for each in changed},
+        )
+    )

@@ -105,9 +105,11 @@ def test_the_audit_log_pages_through_changes_from_every_source(admin, clock):
         {
             "at": "2030-01-15T12:00:01Z",
             "actor": "admin",
+            "who": "COMPORTA_ADMIN_TOKEN",
             "action": "account.set",
             "account": "acme",
             "details": {"limit": "9/minute"},
+            "before": {"limit": None},
         }
     ]
     rest = admin.get("/api/audit", params={"after": first["next"]}).json()
@@ -136,3 +138,48 @@ def test_accounts_that_the_application_keeps_can_be_nearest(make_api, store):
         TestClient(admin_app(api.gate, TOKEN)).get("/api/nearest", headers=AUTHORIZED).json()["accounts"]
     )
     assert (found["account"], found["stored"], found["allowance"]["rate"]) == ("theirs", False, "2/minute")
+
+
+def test_a_rotation_keeps_the_end_unless_one_is_given(admin):
+    old = admin.post("/api/account/keys", params=ACME, json={"expires_at": "2031-01-01T00:00:00Z"}).json()
+    bodies = {}, {"expires_at": "2032-01-01T00:00:00Z"}, {"expires_at": None}
+    ends = [admin.post(f"/api/keys/{old['id']}/rotate", json=body).json()["expires_at"] for body in bodies]
+    assert ends == ["2031-01-01T00:00:00Z", "2032-01-01T00:00:00Z", None]
+
+
+def test_each_override_has_its_own_end(admin, clock):
+    admin.patch("/api/account", params=ACME, json={"limit": "500/hour"})
+    dated = {"overrides_end_at": "2030-01-15T13:00:00Z"}
+    admin.patch("/api/account", params=ACME, json={"quotas": {"reports": "9/day"}} | dated)
+    assert admin.patch("/api/account", params=ACME, json={"quotas": {"reports": None}} | dated).is_success
+    clock.advance(3600)
+    assert admin.get("/api/account", params=ACME).json()["effective_limit"] == "500/hour"
+
+
+def test_names_are_found_and_ordered_as_a_person_would(api, admin):
+    ordered = ["acme", "Água", "Bjørn", "João", "shop 9", "Shop 10", "zeta"]
+    for name in ordered[:0:-1]:
+        api.gate.accounts.create(name)
+
+    def page(**query):
+        found = admin.get("/api/accounts", params={"order": "natural", "limit": 3} | query).json()
+        return found["previous"], [each["name"] for each in found["accounts"]], found["next"]
+
+    assert page() == page(before="João") == (None, ordered[:3], "Bjørn")
+    assert page(after="Bjørn") == page(before="zeta") == ("João", ordered[3:6], "Shop 10")
+    assert page(after="Shop 10") == ("zeta", ["zeta"], None)
+    assert (page(search="joao")[1], page(search="BJORN ")[1]) == (["João"], ["Bjørn"])
+    assert admin.get("/api/accounts/look-alikes", params={"name": " SHOP  9"}).json() == {"names": ["shop 9"]}
+
+
+def test_the_audit_log_of_one_account_outlives_it(api, admin, clock):
+    api.account("other")
+    for change in ({"plan": "business"}, {"plan": "default"}):
+        clock.advance(1)
+        admin.patch("/api/account", params=ACME, json=change)
+    clock.advance(1)
+    assert admin.delete("/api/account", params=ACME).is_success
+    assert admin.get("/api/account", params=ACME).status_code == 404
+    entries = admin.get("/api/audit?account=acme").json()["entries"]
+    assert [each["account"] for each in entries] == ["acme"] * 5
+    assert (entries[1]["before"], entries[1]["details"]) == ({"plan": "business"}, {"plan": "default"})

@@ -2,13 +2,21 @@
 
 import io
 import json
+import os
+import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from comporta import Gate
+from comporta.accounts.registry import encode
 from comporta.cli import main
+from comporta.engine.records import ACCOUNT_INDEX, Account, ApiKey, api_keys_of, record_name
+from comporta.operations import Change, Put
 from tests.support.processes import FISCAL
 
 OLD = "legacy-secret-0123456789"
@@ -36,13 +44,8 @@ def test_the_life_of_an_account_and_its_api_keys(run, store_url, monkeypatch):
     monkeypatch.setenv("COMPORTA_STORE", store_url)
     run("accounts create acme --plan Empresarial")
     run("accounts set acme --limit 120/MIN --quota empresas_dia=200/day --until 7d")
-    assert run("accounts list").splitlines()[1].split()[:5] == [
-        "acme",
-        "empresarial",
-        "120/minute",
-        "(override)",
-        "empresas_dia=200/day",
-    ]
+    row = r"acme +empresarial +120/minute until 2\S+ \(override\) +empresas_dia=200/day until 2\S+ +active"
+    assert re.fullmatch(row, run("accounts list").splitlines()[1])
     changed = run("--json accounts set acme --limit none --quota empresas_dia=none")
     assert (changed["limit"], changed["quotas"], changed["overrides_end_at"]) == (None, {}, None)
 
@@ -94,7 +97,12 @@ def test_secrets_that_callers_hold_are_imported(run):
         ("accounts set acme --quota empresas_dia=5/minute", "a day or a month"),
         ("accounts set acme --limit 5/s --until 01/02/2040", "2030-12-31"),
         ("accounts set acme --limit 5/s --until 2001-01-01", "in the future"),
-        ("accounts set acme --until 7d", "--limit or --quota"),
+        ("accounts set acme --until 7d", "a limit or a quota"),
+        ("accounts set acme --limit tpm=5/minute", "'tpm' is not known"),
+        ("accounts set acme --limit 5/minute --limit 6/minute", "given twice"),
+        ("accounts delete acne", "no account 'acne'"),
+        ("tokens create a/b --role viewer", "letters, digits"),
+        ("tokens revoke nobody", "no active admin token"),
         ("accounts list --store memory://", "inside one process"),
         ("accounts list --policy missing.toml", "comporta init"),
         ("keys create acme --expires 9999-12-31T23:59:59-03:00", "before the year 9000"),
@@ -158,3 +166,112 @@ def test_a_stray_column_becomes_no_scope_and_a_row_no_secret(run, line, table):
     with pytest.raises(SystemExit, match="line 1"):
         run(line, table.encode())
     assert run("keys list --json") == []
+
+
+@pytest.mark.parametrize(
+    "top",
+    ["sep=;\r\n", '\ufeff"sep=;"\n', "API keys, March, 2030\n\n", "sep=;\nOur API keys;;\nMade by;Ana;\n"],
+)
+def test_a_title_or_a_separator_hint_above_the_columns_is_passed_over(run, top):
+    run("accounts create acme")
+    table = f'{top}Account;Secret;Scopes;Note\nacme;{OLD};a b;"two\nlines"'
+    assert [each["scopes"] for each in run("keys import --json", table.encode())] == [["a", "b"]]
+
+
+def test_a_title_with_no_columns_named_is_pointed_at(run):
+    run("accounts create acme")
+    with pytest.raises(SystemExit, match=r"line 2 .* If it is a title"):
+        run("keys import", f"sep=,\nOur API keys\nacme,{OLD}".encode())
+    assert len(run("keys import acme --json", f"sep=;\nSecret\n{OLD}".encode())) == 1
+
+
+def test_an_import_drops_no_end_and_no_environment(run):
+    run("accounts create acme")
+    table = f"account,secret,environment,Expires at\nacme,{OLD},Sandbox,2090-01-01T00:00Z\nacme,{OLD}x,,"
+    assert [
+        (each["environment"], each["expires_at"]) for each in run("keys import --json", table.encode())
+    ] == [
+        ("sandbox", "2090-01-01T00:00:00+00:00"),
+        ("live", None),
+    ]
+    with pytest.raises(SystemExit, match="with its own settings"):
+        run("keys import acme --expires 7d", f"{OLD}x".encode())
+    with pytest.raises(SystemExit, match="line 1: the column 'revoked'"):
+        run("keys import", f"account,secret,revoked\nacme,{OLD}y,yes".encode())
+
+
+def test_a_rotation_keeps_the_end_unless_one_is_given(run):
+    run("accounts create acme")
+    old = run("keys create acme --expires 2090-01-01T00:00Z --json")
+    ends = [
+        run(f"keys rotate {old['id']} --json {option}")["expires_at"]
+        for option in ("", "--expires 2080-01-01T00:00Z", "--expires none")
+    ]
+    assert ends == [old["expires_at"], "2080-01-01T00:00:00+00:00", None]
+
+
+def test_an_end_is_for_the_overrides_given_with_it(run):
+    Path("comporta.toml").write_text(
+        'quotas.q = "1/day"\nplans.default = {limit = "5/s", limits.tpm = "9/s"}'
+    )
+    run("accounts create acme --limit 500/hour --limit TPM=50000/minute")
+    account = run("accounts set acme --quota q=9/day --until 2090-01-01T00:00Z --json")
+    assert [tuple(each.values()) for each in account["overrides"]] == [
+        ("limit", "default", "500/hour", None),
+        ("limit", "tpm", "50000/minute", None),
+        ("quota", "q", "9/day", "2090-01-01T00:00:00+00:00"),
+    ]
+
+
+def test_a_look_alike_and_an_unused_scope_are_pointed_out(run, capsys):
+    run("accounts create João")
+    main(["accounts", "create", "joao"])
+    main(["keys", "create", "joao", "--scope", "typo"])
+    told = capsys.readouterr().err
+    assert "looks like 'João'" in told
+    assert "asks for the scope 'typo'" in told
+
+
+def test_tokens_deletion_and_the_audit_log(run, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "ana")
+    assert run("tokens create prometheus --role metrics").startswith("cmp_admin_")
+    run("tokens revoke prometheus")
+    assert [each["state"] for each in run("tokens list --json")] == ["revoked"]
+    run("accounts create acme --limit 5/minute")
+    run("accounts set acme --limit 9/minute --suspended")
+    run("accounts delete acme")
+    assert run("accounts list --json") == []
+    _, deleted, changed, _ = run("audit acme").splitlines()
+    assert "account.delete" in deleted
+    assert re.search(
+        "ana .command. +acme +account.set +suspended: no -> yes; limit: 5/minute -> 9/minute", changed
+    )
+    assert len(run("audit --json")) == 5
+
+
+@pytest.mark.parametrize("line", ["accounts list --json", "accounts list", "keys list --json"])
+def test_a_listing_takes_no_more_memory_for_more_accounts(line):
+    def peak(numbers):
+        with Gate.from_file() as gate:
+            puts = []
+            for name in map("customer-{:06}".format, numbers):
+                puts += [
+                    Put(ACCOUNT_INDEX + name, None, "listed"),
+                    Put(record_name(name), None, "new", encode(Account(name, "default", 1e9))),
+                    Put(api_keys_of(name) + "id", None, "new", encode(ApiKey("id", name, "", 1e9))),
+                ]
+            gate.store.apply(Change(puts))
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+            tracemalloc.start()
+            main(line.split())
+            most = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        return most
+
+    assert peak(range(2000)) * 1.3 > peak(range(2000, 5000))
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"comporta {version('comporta')}\n"

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from math import inf
+from typing import Any, NamedTuple
 
-from msgspec import json, structs
+from msgspec import UNSET, UnsetType, json, structs
 
-from comporta.accounts.accounts import read_account
-from comporta.accounts.registry import Registry, checked, encode, new_tag, require_future
+from comporta.accounts.accounts import read_account, read_api_keys
+from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag, require_future
 from comporta.engine import records
 from comporta.engine.records import ApiKey
 from comporta.errors import AccountError, NotFound
 from comporta.operations import ABSENT, Change, Get, Operation, Put
-from comporta.policy import values
+from comporta.policy import Policy, values
+
+_SORTED_AT_ONCE = 10_000
 
 
 class NewApiKey(NamedTuple):
@@ -31,6 +34,11 @@ def check_secret(secret: str) -> str:
     return secret
 
 
+def policy_scopes(policy: Policy) -> list[str]:
+    """The scopes that the policy itself asks for."""
+    return sorted({route.scope for route in policy.routes.routes if route.scope})
+
+
 class Keys(Registry):
     def create(
         self,
@@ -42,7 +50,9 @@ class Keys(Registry):
     ) -> NewApiKey:
         account = read_account(self._store, account)[1].name
         secret = records.new_secret(account, sandbox)
-        return NewApiKey(secret, self._add("key.create", account, secret, scopes, sandbox, expires_at))
+        return NewApiKey(
+            secret, self._add("key.create", self._new(account, secret, scopes, sandbox, expires_at))
+        )
 
     def import_secret(
         self,
@@ -55,16 +65,10 @@ class Keys(Registry):
     ) -> ApiKey:
         """Accept a secret that a caller already holds. Importing it again changes nothing."""
         account = read_account(self._store, account)[1].name
-        return self._add("key.import", account, check_secret(secret), scopes, sandbox, expires_at)
+        return self._add("key.import", self._new(account, check_secret(secret), scopes, sandbox, expires_at))
 
-    def _add(
-        self,
-        action: str,
-        account: str,
-        secret: str,
-        scopes: Iterable[str],
-        sandbox: bool,
-        expires_at: float | None,
+    def _new(
+        self, account: str, secret: str, scopes: Iterable[str], sandbox: bool, expires_at: float | None
     ) -> ApiKey:
         now = self._store.now()
         if sandbox and self._policy().sandbox is None:
@@ -75,29 +79,24 @@ class Keys(Registry):
         ]
         scopes = tuple(sorted(set(checked("scope", values.each(values.scope), listed))))
         key_id, digest = records.id_of(secret.encode()), records.digest_of(secret.encode())
-        api_key = ApiKey(key_id, account, digest, now, scopes, sandbox, expires_at)
+        return ApiKey(key_id, account, digest, now, scopes, sandbox, expires_at)
 
-        pointer = records.pointer_name(key_id)
-        owners = self._store.values([pointer])
-        if owners and owners != [account]:
-            raise AccountError(f"That secret is already the API key {key_id} of {owners[0]!r}.")
-        operations: list[Operation] = [
-            Put(pointer, "pointer" if owners else ABSENT, "pointer", account),
-            Put(records.api_keys_of(account) + key_id, ABSENT, new_tag(), encode(api_key)),
-        ]
-        if self._write(account, action, {"id": key_id, "scopes": scopes, "sandbox": sandbox}, operations):
-            return api_key
-        known = self.get(key_id)
-        if (known.account, known.scopes, known.sandbox, known.state(now)) != (
-            account,
-            scopes,
-            sandbox,
-            "active",
-        ):
-            raise AccountError(
-                f"That secret is already the {known.state(now)} API key {key_id}, with its own settings."
-            )
+    def _add(self, action: str, new: ApiKey) -> ApiKey:
+        if self._write(new.account, action, _audited(new), self._adding(new)):
+            return new
+        known = self.get(new.id)
+        state, rights = known.state(new.created_at), (known.account, known.scopes, known.sandbox)
+        outlasts = (known.expires_at or inf) > (new.expires_at or inf)
+        if state != "active" or rights != (new.account, new.scopes, new.sandbox) or outlasts:
+            raise AccountError(f"That secret is already the {state} API key {new.id}, with its own settings.")
         return known
+
+    def _adding(self, new: ApiKey) -> list[Operation]:
+        pointer = records.pointer_name(new.id)
+        owners = self._store.values([pointer])
+        if owners and owners != [new.account]:
+            raise AccountError(f"That secret is already the API key {new.id} of {owners[0]!r}.")
+        return [Put(pointer, "pointer" if owners else ABSENT, "pointer", new.account), _put(new, ABSENT)]
 
     def _read(self, id_or_secret: str) -> tuple[str, ApiKey]:
         given = id_or_secret.strip()
@@ -107,20 +106,17 @@ class Keys(Registry):
                 (record,) = self._store.apply(Change([Get(records.api_keys_of(account) + key_id)])).seen
                 if record:
                     return record[0], json.decode(record[1], type=ApiKey)
-        raise NotFound("There is no API key with that id or secret. `comporta keys list` shows the ids.")
+        raise NotFound("There is no API key with that id or secret.")
 
     def get(self, id_or_secret: str) -> ApiKey:
         return self._read(id_or_secret)[1]
 
     def find(self, account: str | None = None) -> Iterator[ApiKey]:
-        """The API keys of one account, or of all."""
+        """The API keys of one account, or of all. An account's come oldest first, 10,000 at a time."""
         named = account is not None and [read_account(self._store, account)[1].name]
         for name in named or self._store.names(records.ACCOUNT_INDEX):
-            collection = records.api_keys_of(name)
-            found = self._store.values([collection + key_id for key_id in self._store.names(collection)])
-            yield from sorted(
-                (json.decode(value, type=ApiKey) for value in found), key=lambda each: each.created_at
-            )
+            for some in in_batches(read_api_keys(self._store, name), _SORTED_AT_ONCE):
+                yield from sorted(some, key=lambda each: each.created_at)
 
     def revoke(self, id_or_secret: str) -> ApiKey:
         now = self._store.now()
@@ -131,21 +127,51 @@ class Keys(Registry):
     def expire(self, id_or_secret: str, at: float | None) -> ApiKey:
         """Set when an API key stops working. None means never."""
         require_future("An API key's expiry", at, 0)  # one in the past ends it now
-        return self._edit(id_or_secret, "key.expire", lambda old: structs.replace(old, expires_at=at))
 
-    def rotate(self, id_or_secret: str, overlap: float = 86400) -> NewApiKey:
-        """Make an API key with the same rights. The old one works for `overlap` seconds more at most."""
-        old, now = self.get(id_or_secret), self._store.now()
-        if old.state(now) != "active":
-            raise AccountError(f"The API key {old.id} is {old.state(now)}. Create a new one.")
-        new = self.create(old.account, old.scopes, sandbox=old.sandbox)
-        self.expire(old.id, min(now + overlap, old.expires_at or now + overlap))
-        return new
+        def edit(old: ApiKey) -> ApiKey:
+            if old.revoked_at is not None:
+                raise AccountError(f"The API key {old.id} is revoked for good. Create a new one.")
+            return structs.replace(old, expires_at=at, expiry_set_at=self._store.now(), replaced_by=None)
+
+        return self._edit(id_or_secret, "key.expire", edit)
+
+    def rotate(
+        self, id_or_secret: str, overlap: float = 86400, *, expires_at: float | UnsetType | None = UNSET
+    ) -> NewApiKey:
+        """Make an API key with the same rights and end. The old one has `overlap` seconds more at most."""
+        while True:
+            (tag, old), now = self._read(id_or_secret), self._store.now()
+            if old.state(now) != "active":
+                raise AccountError(f"The API key {old.id} is {old.state(now)}. Create a new one.")
+            secret = records.new_secret(old.account, old.sandbox)
+            ends_at = self._own_end(old) if expires_at is UNSET else expires_at
+            new = self._new(old.account, secret, old.scopes, old.sandbox, ends_at)
+            overlap_ends_at = min(now + overlap, old.expires_at or inf)
+            ending = structs.replace(old, expires_at=overlap_ends_at, expiry_set_at=now, replaced_by=new.id)
+            details = _audited(new) | {"replaces": old.id, "old_expires_at": overlap_ends_at}
+            if self._write(old.account, "key.rotate", details, [_put(ending, tag), *self._adding(new)]):
+                return NewApiKey(secret, new)
+
+    def _own_end(self, api_key: ApiKey) -> float | None:
+        """The end of an API key that was rotated before is only that of its overlap."""
+        while api_key.replaced_by:
+            api_key = self.get(api_key.replaced_by)
+        return api_key.expires_at
 
     def _edit(self, id_or_secret: str, action: str, edit: Callable[[ApiKey], ApiKey]) -> ApiKey:
         while True:
             tag, old = self._read(id_or_secret)
-            new = edit(old)
-            record = Put(records.api_keys_of(new.account) + new.id, tag, new_tag(), encode(new))
-            if self._write(new.account, action, {"id": new.id, "expires_at": new.expires_at}, [record]):
+            new, now = edit(old), self._store.now()
+            before, after = ({"state": each.state(now), "expires_at": each.expires_at} for each in (old, new))
+            before = {name: value for name, value in before.items() if value != after[name]}
+            details = {"id": new.id} | {name: after[name] for name in before}
+            if self._write(new.account, action, details, [_put(new, tag)], before):
                 return new
+
+
+def _put(api_key: ApiKey, expected: str) -> Put:
+    return Put(records.api_keys_of(api_key.account) + api_key.id, expected, new_tag(), encode(api_key))
+
+
+def _audited(api_key: ApiKey) -> dict[str, Any]:
+    return {name: getattr(api_key, name) for name in ("id", "scopes", "sandbox", "expires_at")}

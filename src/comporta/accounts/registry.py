@@ -1,9 +1,11 @@
-"""What managing accounts and managing API keys have in common."""
+"""What managing accounts, API keys and admin tokens have in common."""
 
 import copy
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any, Self, TypeVar
+from zlib import crc32
 
 from msgspec import json
 
@@ -23,25 +25,51 @@ class Registry:
     def __init__(self, store: Store, policy: Callable[[], Policy]) -> None:
         self._store, self._policy = store, policy
         self._actor = "python"
+        self._who: str | None = None
 
-    def acting_as(self, actor: str) -> Self:
-        """The same registry, with another name in the audit log."""
+    def acting_as(self, actor: str, who: str | None = None) -> Self:
+        """The same registry, with another way and another person in the audit log."""
         registry = copy.copy(self)
-        registry._actor = actor
+        registry._actor, registry._who = actor, who
         return registry
 
-    def _write(self, account: str, action: str, details: dict[str, Any], operations: list[Operation]) -> bool:
+    def _write(
+        self,
+        account: str | None,
+        action: str,
+        details: dict[str, Any],
+        operations: list[Operation],
+        before: dict[str, Any] | None = None,
+    ) -> bool:
         """Write durably, tell the workers and log it. False if a record was not as expected."""
         self._store.require_durability()
         now = self._store.now()
-        # The floor keeps revisions apart even if the store loses data and the account is made again.
-        revision = Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED, FOREVER)
-        newest_first = countdown(now) + secrets.token_hex(4)
-        entry = encode(AuditEntry(now, self._actor, action, account, details))
-        audit = Put(AUDIT_LOG + newest_first, None, "entry", entry, int(now) + _AUDIT_KEPT)
-        return self._store.apply(
-            Change([*operations, revision, audit], durable=True, replicated=True)
-        ).applied
+        entry = AuditEntry(now, self._actor, action, account or "", details, before or {}, self._who)
+        revision = [] if account is None else [revised(account, now)]
+        change = Change([*operations, *revision, logged(entry)], durable=True, replicated=True)
+        return self._store.apply(change).applied
+
+
+def revised(account: str, now: float) -> Advance:
+    """Makes every worker read the account and its API keys again."""
+    # The floor keeps revisions apart even if the store loses data and the account is made again.
+    return Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED, FOREVER)
+
+
+def logged(entry: AuditEntry) -> Put:
+    name = AUDIT_LOG + countdown(entry.at) + secrets.token_hex(4) + audit_mark(entry.account)
+    return Put(name, None, "entry", encode(entry), int(entry.at) + _AUDIT_KEPT)
+
+
+def audit_mark(account: str) -> str:
+    """Ends the name of an account's entries, so that they are found without reading the others."""
+    return f".{crc32(account.encode(errors='replace')):08x}"
+
+
+def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def encode(record: object) -> str:

@@ -1,31 +1,62 @@
-"""The admin token. It travels in a header, never in a cookie, so no other site can have it sent."""
+"""Who may do what. A token travels in a header, never in a cookie, so no other site can have it sent."""
 
 import hmac
 import os
 import re
-from hashlib import sha256
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from comporta.accounts.tokens import ROLES, SECRET_PREFIX, Tokens
+from comporta.admin.documents import Bearer
+from comporta.engine.records import digest_of
 from comporta.engine.request import bearer_token
-from comporta.errors import ComportaError
+from comporta.errors import ComportaError, StoreUnavailable
+from comporta.gate import Gate
 
 MIN_LENGTH = 24
 
+_VARIABLE = "COMPORTA_ADMIN_TOKEN"
 
-class AdminToken:
-    def __init__(self, token: str | None) -> None:
-        token = (os.environ.get("COMPORTA_ADMIN_TOKEN", "") if token is None else token).strip()
+
+class Access:
+    def __init__(self, gate: Gate, token: str | None) -> None:
+        token = (os.environ.get(_VARIABLE, "") if token is None else token).strip()
         if not re.fullmatch(f"[!-~]{{{MIN_LENGTH},}}", token):
             raise ComportaError(
                 f"The admin API needs a token of at least {MIN_LENGTH} ASCII characters, with no spaces."
-                " Make one with: export COMPORTA_ADMIN_TOKEN=$(openssl rand -hex 32)"
+                f" Make one with: export {_VARIABLE}=$(openssl rand -hex 32)"
             )
-        self._digest = sha256(token.encode()).digest()  # so that the comparison hides its length too
+        self._digest = digest_of(token.encode())  # so that the comparison hides its length too
+        self._tokens = Tokens(gate.store, lambda: gate.policy)
+        self._last_valid: dict[str, Bearer] = {}  # by digest, and no more than were ever created
 
-    def require(self, request: Request) -> None:
+    async def require(self, request: Request, role: str) -> Bearer:
         given = bearer_token(dict(request.headers.raw).get(b"authorization", b"")) or b""
-        if not hmac.compare_digest(sha256(given).digest(), self._digest):
-            detail = "Send the admin token in Authorization: Bearer."
+        if hmac.compare_digest(digest_of(given), self._digest):
+            return Bearer(_VARIABLE, "operator")
+        named = given.startswith(SECRET_PREFIX.encode())
+        bearer = await run_in_threadpool(self._named, given, role) if named else None
+        if not bearer:
+            detail = "Send an admin token in Authorization: Bearer."
             raise HTTPException(401, detail, {"www-authenticate": "Bearer"})
+        if ROLES.index(bearer.role) < ROLES.index(role):
+            raise HTTPException(
+                403, f"This needs the role {role}, and {bearer.name} has the role {bearer.role}."
+            )
+        return bearer
+
+    def _named(self, secret: bytes, role: str) -> Bearer | None:
+        digest = digest_of(secret)
+        try:
+            token = self._tokens.authenticate(secret)
+        except StoreUnavailable:
+            if role == "metrics" and digest in self._last_valid:  # the metrics are what reports the outage
+                return self._last_valid[digest]
+            raise
+        if token is None:
+            self._last_valid.pop(digest, None)
+            return None
+        bearer = self._last_valid[digest] = Bearer(token.name, token.role)
+        return bearer

@@ -15,19 +15,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from comporta.admin import managing, watching
-from comporta.admin.access import AdminToken
-from comporta.admin.documents import Problem
+from comporta.admin import managing, operators, watching
+from comporta.admin.access import Access
+from comporta.admin.documents import Bearer, Problem
 from comporta.admin.endpoints import Endpoint
 from comporta.admin.openapi import openapi_document
 from comporta.errors import AccountError, AccountExists, NotFound, StoreUnavailable
 from comporta.gate import Gate
 from comporta.monitoring import prometheus
 
-Handler = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Request, Bearer], Awaitable[Response]]
 
 MAX_BODY = 65_536
-ENDPOINTS = [*managing.endpoint, *watching.endpoint]
+ENDPOINTS = [*managing.endpoint, *operators.endpoint, *watching.endpoint]
 
 _CONSOLE = Path(__file__).with_name("console")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -44,30 +44,31 @@ _HEADERS = {
 
 
 def admin_app(gate: Gate, token: str | None = None) -> Starlette:
-    """An ASGI application that works under any prefix. The token defaults to COMPORTA_ADMIN_TOKEN."""
-    admin_token = AdminToken(token)
+    """An ASGI application for any prefix. `token` is an operator's, by default COMPORTA_ADMIN_TOKEN."""
+    access = Access(gate, token)
 
-    def guarded(path: str, handlers: Mapping[str, Handler]) -> Route:
+    def guarded(path: str, handlers: Mapping[str, tuple[str, Handler]]) -> Route:
         async def handle(request: Request) -> Response:
-            admin_token.require(request)
+            role, handler = handlers["GET" if request.method == "HEAD" else request.method]
+            bearer = await access.require(request, role)
             if not gate.housekeeper.running:  # it follows the policy's file
                 gate.housekeeper.start()
-            response = await handlers["GET" if request.method == "HEAD" else request.method](request)
+            response = await handler(request, bearer)
             response.headers.update(_HEADERS)
             return response
 
         return Route(path, handle, methods=list(handlers))
 
-    async def metrics(request: Request) -> Response:
+    async def metrics(request: Request, bearer: Bearer) -> Response:
         return Response(await run_in_threadpool(_metrics, gate), media_type=prometheus.CONTENT_TYPE)
 
-    async def openapi(request: Request) -> Response:
+    async def openapi(request: Request, bearer: Bearer) -> Response:
         return JSONResponse(openapi_document(ENDPOINTS, request.scope.get("root_path", "")))
 
-    paths: defaultdict[str, dict[str, Handler]] = defaultdict(dict)
-    paths["/metrics"]["GET"], paths["/api/openapi.json"]["GET"] = metrics, openapi
+    paths: defaultdict[str, dict[str, tuple[str, Handler]]] = defaultdict(dict)
+    paths["/metrics"]["GET"], paths["/api/openapi.json"]["GET"] = ("metrics", metrics), ("viewer", openapi)
     for endpoint in ENDPOINTS:
-        paths[endpoint.path][endpoint.method] = _handler(gate, endpoint)
+        paths[endpoint.path][endpoint.method] = endpoint.role, _handler(gate, endpoint)
     routes = [guarded(path, handlers) for path, handlers in paths.items()]
     routes += [_console_file(file) for file in _CONSOLE.iterdir() if file.suffix in _MEDIA_TYPES]
     return Starlette(routes=routes, exception_handlers=dict.fromkeys([HTTPException, *_STATUSES], _problem))
@@ -89,11 +90,13 @@ def _metrics(gate: Gate) -> bytes:
 
 
 def _handler(gate: Gate, endpoint: Endpoint) -> Handler:
-    async def handle(request: Request) -> Response:
+    async def handle(request: Request, bearer: Bearer) -> Response:
         # Of the path's parameters, only ours: the prefix that we are mounted under may have its own.
         arguments = {
             name: value for name, value in request.path_params.items() if f"{{{name}}}" in endpoint.path
         }
+        if endpoint.takes_bearer:
+            arguments["bearer"] = bearer
         if endpoint.query:
             arguments["query"] = _read_query(request, endpoint.query)
         if endpoint.body:

@@ -10,6 +10,7 @@ Rate = Annotated[str, Meta(description="COUNT/PERIOD", examples=["120/minute"])]
 PageSize = Annotated[int, Meta(ge=1, le=500)]
 Cursor = Annotated[str, Meta(description="The `next` of the page before.")]
 Environment = Literal["live", "sandbox"]
+Role = Literal["metrics", "viewer", "operator"]
 
 
 def instant_of(at: float | None) -> datetime | None:
@@ -26,7 +27,15 @@ class Paging(Given):
 
 
 class Search(Paging):
-    search: Annotated[str, Meta(description="A part of the name, in any letter case.")] = ""
+    search: Annotated[str, Meta(description="A part of the name, whatever its letter case and accents.")] = ""
+    order: Annotated[
+        Literal["bytes", "natural"], Meta(description="`natural` is a person's order, and reads every name.")
+    ] = "bytes"
+    before: Annotated[str, Meta(description="In the natural order, the `previous` of the page after.")] = ""
+
+
+class AuditQuery(Paging):
+    account: str | None = None
 
 
 class Named(Given):
@@ -55,10 +64,14 @@ class NearestQuery(Given):
 
 
 class AccountChange(Given, kw_only=True):
-    """What is left out stays as it is. Null removes an override."""
+    """What is left out stays as it is. Null removes an override.
+
+    `overrides_end_at` is the end of the overrides given with it, or alone of all that are in force.
+    """
 
     plan: str | UnsetType = UNSET
     limit: Rate | UnsetType | None = UNSET
+    limits: dict[str, Rate | None] | UnsetType = UNSET
     quotas: dict[str, Rate | None] | UnsetType = UNSET
     overrides_end_at: Instant | UnsetType | None = UNSET
     timezone: str | UnsetType | None = UNSET
@@ -90,28 +103,80 @@ class Expiry(Given):
 
 
 class Rotation(Given):
-    """For how many seconds the old API key still works."""
+    """For how many seconds the old API key still works. The new one has its end, unless one is given."""
 
     old_expires_after: Annotated[int, Meta(ge=0, le=366 * 86400)] = 86400
+    expires_at: Instant | UnsetType | None = UNSET
+
+
+class NewAdminToken(Given):
+    name: str
+    role: Role
+
+
+class NamedAdminToken(Given):
+    name: str
+
+
+class AdminToken(Struct):
+    name: str
+    role: str
+    created_at: datetime | None
+    revoked_at: datetime | None
+
+
+class AdminTokenWithSecret(AdminToken):
+    """The secret is shown this once."""
+
+    secret: str
+
+
+class AdminTokens(Struct):
+    tokens: list[AdminToken]
+
+
+class Bearer(Struct):
+    name: str
+    role: str
+
+
+class Override(Struct):
+    """Of those for one limit or quota the last is in force, and the one before it comes back at its end."""
+
+    kind: Literal["limit", "quota"]
+    name: str
+    rate: str
+    ends_at: datetime | None
 
 
 class Account(Struct):
-    """`limit` and `quotas` are the overrides in force, and `effective_limit` is what is enforced."""
+    """`limit`, `limits` and `quotas` are the overrides in force, until the first ends at `overrides_end_at`.
+
+    `effective_limit` is what is enforced. The plan of an `external` account is the application's to say.
+    """
 
     name: str
     plan: str
     effective_limit: str
     limit: str | None
+    limits: dict[str, str]
     quotas: dict[str, str]
     overrides_end_at: datetime | None
+    overrides: list[Override]
     timezone: str | None
     suspended: bool
+    external: bool
     created_at: datetime | None
 
 
 class Accounts(Struct):
     accounts: list[Account]
     next: str | None
+    previous: str | None = None
+
+
+class LookAlikes(Struct):
+    names: list[str]
 
 
 class ApiKey(Struct):
@@ -199,11 +264,15 @@ class Traffic(Struct):
 
 
 class AuditEntry(Struct):
+    """`actor` is the way that the change came. `details` has the new values, and `before` the old."""
+
     at: datetime | None
     actor: str
+    who: str | None
     action: str
     account: str
     details: dict[str, Any]
+    before: dict[str, Any]
 
 
 class AuditLog(Struct):

@@ -16,21 +16,36 @@ from comporta.gate import Gate
 
 endpoint = Endpoints()
 
-_ACTOR = "admin"
-
 
 @endpoint("GET /api/accounts")
 def list_accounts(gate: Gate, query: docs.Search) -> docs.Accounts:
     """List accounts in the order of their names."""
-    found = list(gate.accounts.find(query.search, query.after, query.limit + 1))
-    page = [_account(gate, each) for each in found[: query.limit]]
-    return docs.Accounts(page, page[-1].name if len(found) > query.limit else None)
+    if query.before and (query.after or query.order != "natural"):
+        raise AccountError("`before` goes with `order=natural`, and not with `after`.")
+    if query.order == "natural":
+        start, backwards = query.before or query.after, bool(query.before)
+        found = gate.accounts.browse(query.search, start, limit=query.limit + 1, backwards=backwards)
+    else:
+        found = list(gate.accounts.find(query.search, query.after, query.limit + 1))
+    page, more = [_account(gate, each) for each in found[: query.limit]], len(found) > query.limit
+    if not page:
+        return docs.Accounts([], None)
+    if query.before:
+        return docs.Accounts(page[::-1], page[0].name, page[-1].name if more else None)
+    previous = page[0].name if query.after and query.order == "natural" else None
+    return docs.Accounts(page, page[-1].name if more else None, previous)
+
+
+@endpoint("GET /api/accounts/look-alikes")
+def list_look_alikes(gate: Gate, query: docs.Named) -> docs.LookAlikes:
+    """List the accounts whose names differ from this one only in letter case, accents or spacing."""
+    return docs.LookAlikes(gate.accounts.look_alikes(query.name))
 
 
 @endpoint("POST /api/accounts", 201)
-def create_account(gate: Gate, body: docs.NewAccount) -> docs.Account:
+def create_account(gate: Gate, bearer: docs.Bearer, body: docs.NewAccount) -> docs.Account:
     """Create an account."""
-    return _account(gate, gate.accounts.acting_as(_ACTOR).create(**_settings(body)))
+    return _account(gate, gate.accounts.acting_as("admin", bearer.name).create(**_settings(body)))
 
 
 @endpoint("GET /api/account")
@@ -40,18 +55,28 @@ def get_account(gate: Gate, query: docs.Named) -> docs.Account:
 
 
 @endpoint("PATCH /api/account")
-def change_account(gate: Gate, query: docs.Named, body: docs.AccountChange) -> docs.Account:
+def change_account(
+    gate: Gate, bearer: docs.Bearer, query: docs.Named, body: docs.AccountChange
+) -> docs.Account:
     """Change an account's plan, overrides, time zone or suspension."""
     if not (settings := _settings(body)):
         raise AccountError("Say what to change, such as `plan`, `limit` or `suspended`.")
-    return _account(gate, gate.accounts.acting_as(_ACTOR).set(query.name, **settings))
+    return _account(gate, gate.accounts.acting_as("admin", bearer.name).set(query.name, **settings))
+
+
+@endpoint("DELETE /api/account")
+def delete_account(gate: Gate, bearer: docs.Bearer, query: docs.Named) -> docs.Account:
+    """Remove an account, its API keys, stored answers and idempotency keys. Its recorded use stays."""
+    return _account(gate, gate.accounts.acting_as("admin", bearer.name).delete(query.name))
 
 
 @endpoint("POST /api/account/reset")
-def reset_account(gate: Gate, query: docs.NamedEnvironment, body: docs.Reset) -> docs.Account:
+def reset_account(
+    gate: Gate, bearer: docs.Bearer, query: docs.NamedEnvironment, body: docs.Reset
+) -> docs.Account:
     """Give back what an account has used."""
     sandbox = query.environment == "sandbox"
-    gate.accounts.acting_as(_ACTOR).reset(query.name, sandbox=sandbox, quotas=body.quotas)
+    gate.accounts.acting_as("admin", bearer.name).reset(query.name, sandbox=sandbox, quotas=body.quotas)
     return get_account(gate, query)
 
 
@@ -62,9 +87,11 @@ def list_api_keys(gate: Gate, query: docs.Named) -> docs.ApiKeys:
 
 
 @endpoint("POST /api/account/keys", 201)
-def create_api_key(gate: Gate, query: docs.Named, body: docs.NewApiKey) -> docs.ApiKeyWithSecret:
+def create_api_key(
+    gate: Gate, bearer: docs.Bearer, query: docs.Named, body: docs.NewApiKey
+) -> docs.ApiKeyWithSecret:
     """Create an API key."""
-    new = gate.keys.acting_as(_ACTOR).create(
+    new = gate.keys.acting_as("admin", bearer.name).create(
         query.name, body.scopes, sandbox=body.environment == "sandbox", expires_at=_seconds(body.expires_at)
     )
     return _with_secret(gate, new)
@@ -77,37 +104,30 @@ def get_api_key(gate: Gate, api_key_id: str) -> docs.ApiKey:
 
 
 @endpoint("PATCH /api/keys/{api_key_id}")
-def expire_api_key(gate: Gate, api_key_id: str, body: docs.Expiry) -> docs.ApiKey:
+def expire_api_key(gate: Gate, bearer: docs.Bearer, api_key_id: str, body: docs.Expiry) -> docs.ApiKey:
     """Set when an API key stops working."""
-    return _api_key(gate, gate.keys.acting_as(_ACTOR).expire(_only_id(api_key_id), _seconds(body.expires_at)))
+    return _api_key(
+        gate,
+        gate.keys.acting_as("admin", bearer.name).expire(_only_id(api_key_id), _seconds(body.expires_at)),
+    )
 
 
 @endpoint("POST /api/keys/{api_key_id}/rotate", 201)
-def rotate_api_key(gate: Gate, api_key_id: str, body: docs.Rotation) -> docs.ApiKeyWithSecret:
-    """Replace an API key with one that has the same rights. Both work for a while."""
-    new = gate.keys.acting_as(_ACTOR).rotate(_only_id(api_key_id), body.old_expires_after)
+def rotate_api_key(
+    gate: Gate, bearer: docs.Bearer, api_key_id: str, body: docs.Rotation
+) -> docs.ApiKeyWithSecret:
+    """Replace an API key with one that has the same rights and end. Both work for a while."""
+    expires_at = UNSET if body.expires_at is UNSET else _seconds(body.expires_at)
+    new = gate.keys.acting_as("admin", bearer.name).rotate(
+        _only_id(api_key_id), body.old_expires_after, expires_at=expires_at
+    )
     return _with_secret(gate, new)
 
 
 @endpoint("POST /api/keys/{api_key_id}/revoke")
-def revoke_api_key(gate: Gate, api_key_id: str) -> docs.ApiKey:
+def revoke_api_key(gate: Gate, bearer: docs.Bearer, api_key_id: str) -> docs.ApiKey:
     """End an API key now."""
-    return _api_key(gate, gate.keys.acting_as(_ACTOR).revoke(_only_id(api_key_id)))
-
-
-@endpoint("GET /api/audit")
-def read_audit_log(gate: Gate, query: docs.Paging) -> docs.AuditLog:
-    """List the changes to accounts and API keys, newest first."""
-    found = gate.accounts.audit_log(query.after, query.limit + 1)
-    entries = [
-        docs.AuditEntry(instant_of(each.at), each.actor, each.action, each.account, _dated(each.details))
-        for _, each in found[: query.limit]
-    ]
-    return docs.AuditLog(entries, found[query.limit - 1][0] if len(found) > query.limit else None)
-
-
-def _dated(details: dict[str, Any]) -> dict[str, object]:
-    return {name: instant_of(value) if name.endswith("_at") else value for name, value in details.items()}
+    return _api_key(gate, gate.keys.acting_as("admin", bearer.name).revoke(_only_id(api_key_id)))
 
 
 def _only_id(text: str) -> str:
@@ -129,16 +149,22 @@ def _settings(change: docs.AccountChange) -> dict[str, Any]:
 
 def _account(gate: Gate, account: records.Account) -> docs.Account:
     now = gate.store.now()
-    principal = principal_of(gate.policy, account, now, sandbox=False)
+    principal, own = principal_of(gate.policy, account, now, sandbox=False), account.overrides_at(now)
     return docs.Account(
         name=account.name,
         plan=account.plan,
         effective_limit=str(principal.limits[0]),
-        limit=principal.caller.limit,
-        quotas=dict(principal.caller.quotas or {}),
-        overrides_end_at=instant_of(account.overrides_end_at) if account.is_overridden(now) else None,
+        limit=own.limit,
+        limits=own.limits,
+        quotas=own.quotas,
+        overrides_end_at=instant_of(own.change_at),
+        overrides=[
+            docs.Override(each.kind, each.name, each.rate, instant_of(each.ends_at))
+            for each in account.living_overrides(now)
+        ],
         timezone=account.timezone,
         suspended=account.suspended,
+        external=account.external,
         created_at=instant_of(account.created_at),
     )
 

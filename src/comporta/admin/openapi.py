@@ -10,6 +10,7 @@ from comporta.admin.documents import Problem
 from comporta.admin.endpoints import Endpoint
 
 _REFERENCE = "#/components/schemas/{name}"
+_ROLES = "Each operation names the least role that may call it: metrics, then viewer, then operator."
 
 
 def openapi_document(endpoints: list[Endpoint], mounted_at: str) -> dict[str, Any]:
@@ -22,6 +23,7 @@ def openapi_document(endpoints: list[Endpoint], mounted_at: str) -> dict[str, An
             "get": {
                 "operationId": "read_metrics",
                 "summary": "Read Prometheus metrics.",
+                "security": [{"adminToken": ["metrics"]}],
                 "responses": metrics,
             }
         }
@@ -36,7 +38,7 @@ def openapi_document(endpoints: list[Endpoint], mounted_at: str) -> dict[str, An
         "paths": paths,
         "components": {
             "schemas": schemas,
-            "securitySchemes": {"adminToken": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {"adminToken": {"type": "http", "scheme": "bearer", "description": _ROLES}},
         },
     }
 
@@ -48,6 +50,7 @@ def _operation(endpoint: Endpoint, reference_to: dict[Any, dict[str, Any]]) -> d
     operation = {
         "operationId": endpoint.function.__name__,
         "summary": endpoint.function.__doc__,
+        "security": [{"adminToken": [endpoint.role]}],
         "parameters": _parameters(endpoint),
         "responses": {
             str(endpoint.status): {

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 
+from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
 from comporta.engine.meters import Bill, Quota
@@ -30,8 +31,7 @@ def list_plans(gate: Gate) -> docs.Plans:
         )
         for each in principals
     ]
-    scopes = sorted({route.scope for route in policy.routes.routes if route.scope})
-    return docs.Plans(plans, scopes, policy.sandbox is not None)
+    return docs.Plans(plans, policy_scopes(policy), policy.sandbox is not None)
 
 
 @endpoint("GET /api/account/usage")

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec import structs
 
-from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell
+from comporta.accounts.accounts import stated_overrides
+from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
 from comporta.engine.principals import principal_of
 from comporta.engine.records import Account
 from comporta.errors import ComportaError
@@ -15,7 +16,10 @@ from comporta.gate import Gate
 
 def create_account(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
-        _show_one(gate, gate.accounts.create(arguments.name, **_settings(arguments, gate)), arguments)
+        account = gate.accounts.create(arguments.name, **_settings(arguments, gate))
+        _show_one(gate, account, arguments)
+        if others := gate.accounts.look_alikes(account.name):
+            tell(f"{account.name!r} looks like {', '.join(map(repr, others))}, which is another account.")
 
 
 def set_account(arguments: Namespace) -> None:
@@ -29,7 +33,7 @@ def list_accounts(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
         accounts = gate.accounts.find(arguments.search)
         if arguments.json:
-            print_json([_document(account) for account in accounts])
+            print_json(_document(account, gate.store.now()) for account in accounts)
         else:
             _print_accounts(gate, accounts)
 
@@ -40,39 +44,58 @@ def reset_account(arguments: Namespace) -> None:
     tell(f"Reset the limits{' and quotas' * arguments.quotas} of {arguments.name}.")
 
 
-def _settings(arguments: Namespace, gate: Gate) -> dict[str, Any]:
-    def unless_none(text: str) -> str | None:
-        return None if text.strip().lower() == "none" else text
+def delete_account(arguments: Namespace) -> None:
+    with open_gate(arguments) as gate:
+        account = gate.accounts.delete(arguments.name)
+    tell(f"Deleted {account.name!r} with its API keys and stored answers. Its recorded use stays.")
+    if account.external:
+        tell("The application names this account, so its next request makes it again.")
 
+
+def _settings(arguments: Namespace, gate: Gate) -> dict[str, Any]:
     settings = {
         name: getattr(arguments, name)
         for name in ("plan", "suspended")
         if getattr(arguments, name) is not None
     }
-    for name in ("limit", "timezone"):
-        if getattr(arguments, name) is not None:
-            settings[name] = unless_none(getattr(arguments, name))
-    for quota in arguments.quota:
-        name, equals, rate = quota.partition("=")
-        if not equals:
-            raise ComportaError(f"--quota: write NAME=200/day, not {quota!r}.")
-        settings.setdefault("quotas", {})[name] = unless_none(rate)
-    if arguments.until is not None:
-        settings["overrides_end_at"] = unless_none(arguments.until) and instant(
-            "--until", arguments.until, gate
-        )
+    if arguments.timezone is not None:
+        settings["timezone"] = unless_none(arguments.timezone)
+    limits = [each if "=" in each else f"default={each}" for each in arguments.limit]
+    for kind, given in (("limit", limits), ("quota", arguments.quota)):
+        for each in given:
+            name, equals, rate = each.partition("=")
+            if not equals:
+                raise ComportaError(f"--quota: write NAME=200/day, not {each!r}.")
+            if name in settings.setdefault(f"{kind}s", {}):
+                raise ComportaError(f"--{kind}: {name} is given twice.")
+            settings[f"{kind}s"][name] = unless_none(rate)
+    if (until := arguments.until) is not None:
+        settings["overrides_end_at"] = None if unless_none(until) is None else instant("--until", until, gate)
     return settings
 
 
-def _document(account: Account) -> dict[str, Any]:
-    return structs.asdict(account) | {
-        name: iso(getattr(account, name)) for name in ("created_at", "overrides_end_at")
+def _document(account: Account, now: float) -> dict[str, Any]:
+    own = account.overrides_at(now)
+    return {
+        "name": account.name,
+        "plan": account.plan,
+        "created_at": iso(account.created_at),
+        "limit": own.limit,
+        "limits": own.limits,
+        "quotas": own.quotas,
+        "overrides_end_at": iso(own.change_at),
+        "overrides": [
+            structs.asdict(each) | {"ends_at": iso(each.ends_at)} for each in account.living_overrides(now)
+        ],
+        "timezone": account.timezone,
+        "suspended": account.suspended,
+        "external": account.external,
     }
 
 
 def _show_one(gate: Gate, account: Account, arguments: Namespace) -> None:
     if arguments.json:
-        print_json(_document(account))
+        print_json(_document(account, gate.store.now()))
     else:
         _print_accounts(gate, [account])
 
@@ -83,9 +106,10 @@ def _print_accounts(gate: Gate, accounts: Iterable[Account]) -> None:
     def row(account: Account) -> list[object]:
         principal = principal_of(gate.policy, account, now, sandbox=False)
         plan = account.plan if account.plan in gate.policy.plans else f"default ({account.plan} is gone)"
-        limit = f"{principal.limits[0]}{' (override)' * bool(principal.caller.limit)}"
-        quotas = ", ".join(f"{name}={quota}" for name, quota in principal.overrides.items())
-        until = iso(account.overrides_end_at) if account.is_overridden(now) else None
-        return [account.name, plan, limit, quotas, until, "suspended" if account.suspended else "active"]
+        own = stated_overrides(account, now)
+        limit = f"{own.pop(('limit', 'default'))} (override)" if ("limit", "default") in own else None
+        others = "; ".join(f"{name}={text}" for (_, name), text in own.items())
+        state = "suspended" if account.suspended else "active"
+        return [account.name, plan, limit or principal.limits[0], others, state]
 
-    print_table(["account", "plan", "limit", "quota overrides", "until", "state"], map(row, accounts))
+    print_table(["account", "plan", "limit", "other overrides", "state"], map(row, accounts))

@@ -1,10 +1,18 @@
 """The commands and their options."""
 
 import os
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # too slow to import for every command
+
+        print(f"comporta {version('comporta')}")
+        parser.exit()
 
 
 def build_parser() -> ArgumentParser:
@@ -12,11 +20,13 @@ def build_parser() -> ArgumentParser:
         prog="comporta", description="Enforces an API's usage contract.", allow_abbrev=False
     )
     _add_settings(parser, Path(os.environ.get("COMPORTA_POLICY") or "comporta.toml"), None, False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_policy_commands(commands)
     _add_serving_commands(commands)
-    _add_account_commands(_group(commands, "accounts", "Create, change and list accounts."))
+    _add_account_commands(_group(commands, "accounts", "Create, change, list and delete accounts."))
     _add_key_commands(_group(commands, "keys", "Create, import, list and end API keys."))
+    _add_operator_commands(commands)
     _add_data_commands(commands)
     return parser
 
@@ -73,7 +83,14 @@ def _add_policy_commands(commands: Any) -> None:
 
 def _add_serving_commands(commands: Any) -> None:
     option = _command(commands, "serve", "serve:serve", "Run the gateway in front of an API.")
-    option("--upstream", required=True, metavar="URL")
+    option(
+        "--upstream", action="append", default=[], metavar="URL", help="the API; repeat it to share the load"
+    )
+    option(
+        "--decide",
+        action="store_true",
+        help="answer a front proxy's forward-auth questions and carry no traffic",
+    )
     option("--host", default="127.0.0.1")
     option("--port", type=_between(1, 65535), default=8080)
     option("--workers", type=_between(1, 1024), default=1)
@@ -92,9 +109,15 @@ def _add_account_commands(commands: Any) -> None:
         option = _command(commands, name, f"accounts:{name}_account", summary)
         option("name")
         option("--plan")
-        option("--limit", metavar="120/minute", help="overrides the plan's; `none` removes the override")
+        option(
+            "--limit",
+            action="append",
+            default=[],
+            metavar="[NAME=]120/minute",
+            help="overrides the plan's limit, or one of its named limits; `none` removes the override",
+        )
         option("--quota", action="append", default=[], metavar="NAME=200/day", help="likewise, for a quota")
-        option("--until", metavar="WHEN", help="when the overrides end: a date, a time, `7d` or `none`")
+        option("--until", metavar="WHEN", help="when these overrides end: a date, a time, `7d` or `none`")
         option("--timezone", metavar="ZONE", help="for its days and months; `none` for the policy's")
         option("--suspended", action=BooleanOptionalAction)
     option = _command(commands, "list", "accounts:list_accounts", "List the accounts.")
@@ -105,6 +128,8 @@ def _add_account_commands(commands: Any) -> None:
     option("name")
     option("--quotas", action="store_true", help="and of its quotas in the current period")
     option("--sandbox", action="store_true")
+    summary = "Remove an account, its API keys and its stored answers. Its recorded use stays."
+    _command(commands, "delete", "accounts:delete_account", summary)("name")
 
 
 def _add_key_commands(commands: Any) -> None:
@@ -122,6 +147,20 @@ def _add_key_commands(commands: Any) -> None:
     option = _command(commands, "rotate", "keys:rotate_key", "Replace an API key, and print the new secret.")
     option("id_or_secret")
     option("--overlap", default="24h", help="how long the old one still works; default 24h")
+    option("--expires", metavar="WHEN", help="the new one's end, or `none`; default: that of the old one")
+
+
+def _add_operator_commands(commands: Any) -> None:
+    tokens = _group(commands, "tokens", "Create, list and revoke named admin tokens.")
+    option = _command(tokens, "create", "tokens:create_token", "Create an admin token and print it, once.")
+    option("name")
+    option("--role", required=True, type=str.lower, choices=["metrics", "viewer", "operator"])
+    _command(tokens, "list", "tokens:list_tokens", "List the admin tokens.")
+    _command(tokens, "revoke", "tokens:revoke_token", "End an admin token now.")("name")
+
+    option = _command(commands, "audit", "audit:show_audit_log", "Show who changed what, newest first.")
+    option("account", nargs="?")
+    option("--last", type=_between(1, 10**9), default=100, metavar="COUNT", help="default 100")
 
 
 def _add_data_commands(commands: Any) -> None:

@@ -1,9 +1,12 @@
 """What the commands share: opening the gate, reading times, and printing."""
 
+import getpass
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import chain, islice
 
 from msgspec import json
 
@@ -12,6 +15,8 @@ from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.policy import values
 
+_ROWS_MEASURED = 1000
+
 
 def open_gate(arguments: Namespace) -> Gate:
     gate = Gate.from_file(arguments.policy, store=arguments.store, reload=False, serving=False)
@@ -19,8 +24,20 @@ def open_gate(arguments: Namespace) -> Gate:
         raise ComportaError(
             "memory:// lives inside one process, so a command cannot reach it. Use SQLite or Redis."
         )
-    gate.accounts, gate.keys = gate.accounts.acting_as("command"), gate.keys.acting_as("command")
+    actor = command_actor()
+    gate.accounts, gate.keys = gate.accounts.acting_as(*actor), gate.keys.acting_as(*actor)
     return gate
+
+
+def command_actor() -> tuple[str, str | None]:
+    try:
+        return "command", os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "command", None
+
+
+def unless_none(text: str) -> str | None:
+    return None if text.strip().lower() == "none" else text
 
 
 def instant(option: str, text: str, gate: Gate) -> float:
@@ -46,14 +63,26 @@ def tell(message: str) -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.format(json.encode(document)).decode())
+    """An iterator is printed as an array, an item at a time."""
+    if not isinstance(document, Iterator):
+        return print(json.format(json.encode(document)).decode())
+    opening = "["
+    for item in document:
+        lines = json.format(json.encode(item)).decode().replace("\n", "\n  ")
+        print(f"{opening}\n  {lines}", end="")
+        opening = ","
+    return print("[]" if opening == "[" else "\n]")
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [
-        [title.upper() for title in titles],
-        *(["-" if cell in (None, "") else str(cell) for cell in row] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
+    """The first rows set the columns' widths, so that a table of any length takes the same memory."""
+    lines = ([_cell(value) for value in row] for row in rows)
+    first = [[title.upper() for title in titles], *islice(lines, _ROWS_MEASURED)]
+    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
+    for line in chain(first, lines):
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _cell(value: object) -> str:
+    text = "-" if value in (None, "") else str(value)
+    return text if text.isprintable() else ascii(text)  # an application's names may hold a terminal's codes

@@ -1,85 +1,65 @@
 """`comporta keys`."""
 
-import csv
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from comporta.accounts.keys import NewApiKey, check_secret
-from comporta.accounts.registry import checked
-from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell
+from msgspec import UNSET
+
+from comporta.accounts.keys import NewApiKey, check_secret, policy_scopes
+from comporta.accounts.registry import checked, require_future
+from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
+from comporta.cli.secret_tables import Row, read_secrets
 from comporta.engine.records import ApiKey
-from comporta.errors import AccountError, ComportaError
+from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.policy import values
-
-_Line = tuple[int, str, str, list[str]]  # its number, the account, the secret and the scopes
 
 
 def create_key(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
-        _show_secret(
-            gate, gate.keys.create(arguments.account, arguments.scope, **_options(arguments, gate)), arguments
+        expires_at = _expiry("--expires", arguments.expires, gate)
+        new = gate.keys.create(
+            arguments.account, arguments.scope, sandbox=arguments.sandbox, expires_at=expires_at
         )
+        _show_secret(gate, new, arguments)
+        _point_out_unused_scopes(gate, [new.api_key])
 
 
 def rotate_key(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
         overlap = checked("--overlap", values.duration, arguments.overlap)
-        _show_secret(gate, gate.keys.rotate(arguments.id_or_secret, overlap), arguments)
+        ends_at = UNSET if arguments.expires is None else _expiry("--expires", arguments.expires, gate)
+        _show_secret(gate, gate.keys.rotate(arguments.id_or_secret, overlap, expires_at=ends_at), arguments)
 
 
 def import_keys(arguments: Namespace) -> None:
+    data = arguments.file.read_bytes() if arguments.file else sys.stdin.buffer.read()
+    rows = read_secrets(data, arguments.account)
     with open_gate(arguments) as gate:
-        lines, options, imported = _read_lines(arguments), _options(arguments, gate), []
-        if not lines:
-            raise ComportaError("There are no secrets in the input.")
-        number = 0
+        expires_at, imported = _expiry("--expires", arguments.expires, gate), []
+
+        def options(row: Row) -> dict[str, Any]:
+            environment = checked("environment", values.choice("live", "sandbox"), row.environment or "live")
+            ends_at = _expiry("expires", row.expires, gate) if row.expires else expires_at
+            require_future("An API key's expiry", ends_at, gate.store.now())
+            return {"sandbox": arguments.sandbox or environment == "sandbox", "expires_at": ends_at}
+
         try:
-            for number, account, secret, _ in lines:  # noqa: B007 (a typo stops it before any is written)
-                check_secret(secret)
-                gate.accounts.get(account)
-            for number, account, secret, scopes in lines:  # noqa: B007
-                imported.append(
-                    gate.keys.import_secret(account, secret, [*arguments.scope, *scopes], **options)
-                )
-        except AccountError as error:
+            for row in rows:  # a typo stops it before any is written
+                check_secret(row.secret)
+                gate.accounts.get(row.account)
+                options(row)
+            for row in rows:
+                scopes = [*arguments.scope, *row.scopes]
+                imported.append(gate.keys.import_secret(row.account, row.secret, scopes, **options(row)))
+        except ComportaError as error:
             raise ComportaError(
-                f"line {number}: {error} {len(imported)} were imported; it is safe to run again."
+                f"line {row.line}: {error} {len(imported)} were imported; it is safe to run again."
             ) from None
         _show(gate, imported, arguments)
-
-
-def _read_lines(arguments: Namespace) -> list[_Line]:
-    try:
-        text = (arguments.file.read_bytes() if arguments.file else sys.stdin.buffer.read()).decode(
-            "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        raise ComportaError("The input's encoding is not UTF-8. Save it as UTF-8.") from None
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(" \t,;")]
-    if arguments.account:
-        return [(number, arguments.account, line.strip(), []) for number, line in lines]
-    return list(_read_table(lines)) if lines else []
-
-
-def _read_table(lines: list[tuple[int, str]]) -> Iterator[_Line]:
-    delimiter, columns = max(",;\t", key=lines[0][1].count), ["account", "secret", "scopes"]
-    for number, line in lines:
-        cells = [
-            cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
-        if {"account", "secret"} <= set(titles := [cell.lower() for cell in cells]):
-            columns = titles
-            continue
-        row = dict(zip(columns, cells, strict=False))
-        if not (row.get("account") and row.get("secret")) or any(cells[len(columns) :]):
-            raise ComportaError(
-                f"line {number}: write ACCOUNT,SECRET,SCOPES with spaces between scopes, or name those"
-                " columns in a first line, or name the account in the command."
-            )
-        yield number, row["account"], row["secret"], row.get("scopes", "").replace(",", " ").split()
+        _point_out_unused_scopes(gate, imported)
 
 
 def list_keys(arguments: Namespace) -> None:
@@ -92,9 +72,14 @@ def revoke_key(arguments: Namespace) -> None:
         _show(gate, [gate.keys.revoke(arguments.id_or_secret)], arguments)
 
 
-def _options(arguments: Namespace, gate: Gate) -> dict[str, Any]:
-    expires_at = instant("--expires", arguments.expires, gate) if arguments.expires else None
-    return {"sandbox": arguments.sandbox, "expires_at": expires_at}
+def _expiry(what: str, text: str | None, gate: Gate) -> float | None:
+    return None if text is None or unless_none(text) is None else instant(what, text, gate)
+
+
+def _point_out_unused_scopes(gate: Gate, api_keys: list[ApiKey]) -> None:
+    known = policy_scopes(gate.policy)
+    for scope in sorted({scope for each in api_keys for scope in each.scopes}.difference(known)):
+        tell(f"No route of the policy asks for the scope {scope!r}. {values.suggestion(scope, known)}")
 
 
 def _document(api_key: ApiKey, now: float) -> dict[str, Any]:
@@ -118,7 +103,7 @@ def _show_secret(gate: Gate, new: NewApiKey, arguments: Namespace) -> None:
 
 
 def _show(gate: Gate, api_keys: Iterable[ApiKey], arguments: Namespace) -> None:
-    documents = [_document(api_key, gate.store.now()) for api_key in api_keys]
+    documents = (_document(api_key, gate.store.now()) for api_key in api_keys)
     if arguments.json:
         print_json(documents)
     else:

@@ -3,17 +3,35 @@
 import hashlib
 import re
 import secrets
-from urllib.parse import quote
+from typing import Literal
+from urllib.parse import quote, unquote
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from comporta.operations import SHARED, partition_of
 
 ACCOUNT_INDEX = SHARED + "accounts/"
+DELETED_ACCOUNTS = SHARED + "deleted/"
+ADMIN_TOKENS = SHARED + "tokens/"
 AUDIT_LOG = SHARED + "audit/"
 
 SECRET_PREFIX = b"cmp_"
 _OUR_SECRET = re.compile(rb"cmp_(?:live|test)_([0-9a-f]{3})")
+_HOME = re.compile(r"\{...\}account:([^:]*):")
+
+OverrideKind = Literal["limit", "quota"]
+
+
+class Override(Struct, frozen=True, omit_defaults=True):
+    """An account's own rate for one limit or quota. The account's limit is named "default"."""
+
+    kind: OverrideKind
+    name: str
+    rate: str
+    ends_at: float | None = None
+
+    def holds_at(self, now: float) -> bool:
+        return self.ends_at is None or now < self.ends_at
 
 
 class Overrides(Struct, frozen=True):
@@ -31,18 +49,51 @@ class Account(Struct, omit_defaults=True):
     created_at: float
     limit: str | None = None  # overrides the plan's
     quotas: dict[str, str] = {}
-    overrides_end_at: float | None = None
+    overrides_end_at: float | None = None  # only in old records, where the two above have one end
     timezone: str | None = None
     suspended: bool = False
     external: bool = False  # named by the application, whose last word is its plan
+    limits: dict[str, str] = {}  # override the plan's named limits
+    temporary: tuple[Override, ...] = ()  # those with an end, each of which covers any before it
+    suspension_set_at: float | None = None
+    deleted_at: float | None = None
 
-    def is_overridden(self, now: float) -> bool:
-        return self.overrides_end_at is None or now < self.overrides_end_at
+    def living_overrides(self, now: float) -> list[Override]:
+        """Those that have not ended. Of those for one limit or quota, the last is in force."""
+        limits = {"default": self.limit} if self.limit else {}
+        ends_at = self.overrides_end_at
+        found = [Override("limit", name, rate, ends_at) for name, rate in (limits | self.limits).items()]
+        found += [Override("quota", name, rate, ends_at) for name, rate in self.quotas.items()]
+        return [each for each in (*found, *self.temporary) if each.holds_at(now)]
+
+    def overrides_in_force(self, now: float) -> list[Override]:
+        return list({(each.kind, each.name): each for each in self.living_overrides(now)}.values())
 
     def overrides_at(self, now: float) -> Overrides:
-        if not self.is_overridden(now):
-            return Overrides()
-        return Overrides(self.limit, {}, self.quotas, self.overrides_end_at)
+        if self.limit or self.quotas or self.limits or self.temporary:
+            return _gathered(self.overrides_in_force(now))
+        return _NO_OVERRIDES
+
+    def with_overrides(self, overrides: list[Override]) -> "Account":
+        lasting = _gathered([each for each in overrides if each.ends_at is None])
+        return structs.replace(
+            self,
+            limit=lasting.limit,
+            limits=lasting.limits,
+            quotas=lasting.quotas,
+            overrides_end_at=None,
+            temporary=tuple(each for each in overrides if each.ends_at is not None),
+        )
+
+
+_NO_OVERRIDES = Overrides()
+
+
+def _gathered(overrides: list[Override]) -> Overrides:
+    limits = {each.name: each.rate for each in overrides if each.kind == "limit"}
+    quotas = {each.name: each.rate for each in overrides if each.kind == "quota"}
+    change_at = min((each.ends_at for each in overrides if each.ends_at is not None), default=None)
+    return Overrides(limits.pop("default", None), limits, quotas, change_at)
 
 
 class ApiKey(Struct, omit_defaults=True):
@@ -54,6 +105,8 @@ class ApiKey(Struct, omit_defaults=True):
     sandbox: bool = False
     expires_at: float | None = None
     revoked_at: float | None = None
+    expiry_set_at: float | None = None  # when `expires_at` was last changed
+    replaced_by: str | None = None  # the id of the API key whose rotation set `expires_at`
 
     def state(self, now: float) -> str:
         if self.revoked_at is not None:
@@ -61,18 +114,34 @@ class ApiKey(Struct, omit_defaults=True):
         return "expired" if self.expires_at is not None and self.expires_at <= now else "active"
 
 
-class AuditEntry(Struct):
+class AdminToken(Struct, omit_defaults=True):
+    name: str
+    role: str
+    digest: str  # SHA-256 of the secret
+    created_at: float
+    revoked_at: float | None = None
+
+
+class AuditEntry(Struct, omit_defaults=True):
     at: float
-    actor: str
+    actor: str  # the way that the change came: admin, command or python
     action: str
-    account: str
-    details: dict[str, object]
+    account: str  # empty for a change that is about no account
+    details: dict[str, object]  # the new values
+    before: dict[str, object] = {}  # the old ones
+    who: str | None = None  # an admin token's name, or the user who ran the command
 
 
 def home_of(account: str) -> str:
     """The start of every name that belongs to an account."""
     escaped = quote(account, safe="@", errors="surrogatepass")
     return f"{partition_of(escaped)}account:{escaped}:"
+
+
+def split_name(name: str) -> tuple[str | None, str]:
+    """The account that a name belongs to, and the rest of the name. None and "" if it has none."""
+    home = _HOME.match(name)
+    return (unquote(home[1], errors="surrogatepass"), name[home.end() :]) if home else (None, "")
 
 
 def record_name(account: str) -> str:

@@ -1,0 +1,69 @@
+"""Named admin tokens, each with a role. A secret is never stored."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msgspec import json, structs
+
+from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
+from comporta.engine.records import ADMIN_TOKENS, AdminToken, digest_of
+from comporta.errors import AccountExists, NotFound
+from comporta.operations import ABSENT, Operation, Put
+from comporta.policy import values
+
+ROLES = ("metrics", "viewer", "operator")  # each may do all that those before it may
+SECRET_PREFIX = "cmp_admin_"
+
+_token_name = values.matching(r"[\w.@+-]{1,64}", "have up to 64 letters, digits or any of _ . @ + -")
+
+
+class NewAdminToken(NamedTuple):
+    secret: str  # shown this once
+    token: AdminToken
+
+    def __repr__(self) -> str:
+        return f"NewAdminToken(secret=..., token={self.token.name})"
+
+
+class Tokens(Registry):
+    def create(self, name: str, role: str) -> NewAdminToken:
+        name, role = checked("name", _token_name, name), checked("role", values.choice(*ROLES), role)
+        if self._active(name):
+            raise AccountExists(
+                f"There is an admin token {name!r} already. Revoke it, or choose another name."
+            )
+        secret = SECRET_PREFIX + secrets.token_hex(20)
+        token = AdminToken(name, role, digest_of(secret.encode()), self._store.now())
+        self._save("token.create", [token], ABSENT)
+        return NewAdminToken(secret, token)
+
+    def find(self) -> Iterator[AdminToken]:
+        for digests in in_batches(self._store.names(ADMIN_TOKENS), 500):
+            for value in self._store.values([ADMIN_TOKENS + digest for digest in digests]):
+                yield json.decode(value, type=AdminToken)
+
+    def revoke(self, name: str) -> AdminToken:
+        revoked = [structs.replace(each, revoked_at=self._store.now()) for each in self._active(name)]
+        if not revoked:
+            raise NotFound(f"There is no active admin token {name!r}.")
+        self._save("token.revoke", revoked, None)
+        return revoked[0]
+
+    def authenticate(self, secret: bytes) -> AdminToken | None:
+        for value in self._store.values([ADMIN_TOKENS + digest_of(secret)]):
+            if (token := json.decode(value, type=AdminToken)).revoked_at is None:
+                return token
+        return None
+
+    def _active(self, name: str) -> list[AdminToken]:
+        """One at most, unless two were made at once or stores were merged."""
+        wanted = name.strip().casefold()
+        return [each for each in self.find() if each.name.casefold() == wanted and each.revoked_at is None]
+
+    def _save(self, action: str, tokens: list[AdminToken], expected: str | None) -> None:
+        details: dict[str, Any] = {"name": tokens[0].name, "role": tokens[0].role}
+        puts: list[Operation] = [
+            Put(ADMIN_TOKENS + each.digest, expected, new_tag(), encode(each)) for each in tokens
+        ]
+        self._write(None, action, details, puts)

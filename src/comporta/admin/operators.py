@@ -1,0 +1,71 @@
+"""The endpoints for who may act, and for who did."""
+
+from typing import Any
+
+from msgspec import structs
+
+from comporta.accounts.tokens import Tokens
+from comporta.admin import documents as docs
+from comporta.admin.documents import instant_of
+from comporta.admin.endpoints import Endpoints
+from comporta.engine import records
+from comporta.gate import Gate
+
+endpoint = Endpoints()
+
+
+@endpoint("GET /api/me")
+def read_bearer(gate: Gate, bearer: docs.Bearer) -> docs.Bearer:
+    """Read the name and the role of the token that was sent."""
+    return bearer
+
+
+@endpoint("GET /api/tokens", role="operator")
+def list_tokens(gate: Gate, bearer: docs.Bearer) -> docs.AdminTokens:
+    """List the named admin tokens, oldest first."""
+    found = sorted(_tokens(gate, bearer).find(), key=lambda each: each.created_at)
+    return docs.AdminTokens([_token(each) for each in found])
+
+
+@endpoint("POST /api/tokens", 201)
+def create_token(gate: Gate, bearer: docs.Bearer, body: docs.NewAdminToken) -> docs.AdminTokenWithSecret:
+    """Create a named admin token."""
+    secret, token = _tokens(gate, bearer).create(body.name, body.role)
+    return docs.AdminTokenWithSecret(**structs.asdict(_token(token)), secret=secret)
+
+
+@endpoint("POST /api/tokens/revoke")
+def revoke_token(gate: Gate, bearer: docs.Bearer, body: docs.NamedAdminToken) -> docs.AdminToken:
+    """End a named admin token now."""
+    return _token(_tokens(gate, bearer).revoke(body.name))
+
+
+@endpoint("GET /api/audit")
+def read_audit_log(gate: Gate, query: docs.AuditQuery) -> docs.AuditLog:
+    """List the changes to accounts, API keys and admin tokens, newest first."""
+    found = gate.accounts.audit_log(query.after, query.limit + 1, account=query.account)
+    entries = [
+        docs.AuditEntry(
+            instant_of(each.at),
+            each.actor,
+            each.who,
+            each.action,
+            each.account,
+            _dated(each.details),
+            _dated(each.before),
+        )
+        for _, each in found[: query.limit]
+    ]
+    return docs.AuditLog(entries, found[query.limit - 1][0] if len(found) > query.limit else None)
+
+
+def _dated(details: dict[str, Any]) -> dict[str, object]:
+    return {name: instant_of(value) if name.endswith("_at") else value for name, value in details.items()}
+
+
+def _tokens(gate: Gate, bearer: docs.Bearer) -> Tokens:
+    return Tokens(gate.store, lambda: gate.policy).acting_as("admin", bearer.name)
+
+
+def _token(token: records.AdminToken) -> docs.AdminToken:
+    return docs.AdminToken(token.name, token.role, instant_of(token.created_at), instant_of(token.revoked_at))
