@@ -95,7 +95,10 @@ def test_a_dotted_path_and_the_body_itself():
         ('periodo={"inicio":"2024-01","fim":"2025-01"}', "period_too_long"),
         ("periodo.inicio=2000-01&" + YEAR.decode(), "field_repeated"),
         ("periodo.inicio[0]=2000-01&periodo.fim[0]=2024-01", "period_unreadable"),
-        ("periodo.inicio=&periodo.fim=", "period_unreadable"),
+        ("periodo.inicio=&periodo.fim=", 0),
+        ("periodo.inicio=&periodo.fim=2024-01", "period_incomplete"),
+        ("periodo.inicio=&periodo.fim=&" + TOO_LONG.decode(), "field_repeated"),
+        ("periodo.inicio=2024-01-01T00:00:00+03:00&periodo.fim=2024-12-31T23:59:59Z", 0),
         ("periodo.fim=2024-01", "period_incomplete"),
     ],
 )
@@ -151,6 +154,9 @@ def test_a_period_in_the_query_goes_with_a_list_or_a_zip():
         (date(2024, 1, 31), datetime(2024, 2, 1, 9), 2),
         ("2024-01-31", "2024-01-30", "period_reversed"),
         ("2024-02", "2024-01", "period_reversed"),
+        ("2026-01-01T00:00:00Z", "2026-12-31T23:59:59.999-03:00", 12),
+        ("2026-01-01 00:00:00 +0300", "31/01/2026 23:59", 1),
+        ("2026-01-01T00:00:00Z +9 years", "2026-02", "period_unreadable"),
     ],
 )
 def test_months_count_both_ends(start, end, expected):
@@ -159,7 +165,18 @@ def test_months_count_both_ends(start, end, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["2024-13", "29/02/2023", "0000-01", "2024-01-00", "2024-1", "2024-01\n", "٢٠٢٤-01", "", 202401, []],
+    [
+        "2024-13",
+        "29/02/2023",
+        "0000-01",
+        "2024-01-00",
+        "2024-1",
+        "2024-01\n",
+        "٢٠٢٤-01",
+        "2024-01-31T24:00",
+        202401,
+        [],
+    ],
 )
 def test_an_unreadable_end_is_refused(text):
     assert verdict(period(text, "2024-12"), RULES) == "period_unreadable"

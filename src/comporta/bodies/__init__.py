@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from comporta.bodies.checks import check_batch, check_period, check_zip
     from comporta.bodies.error_body import MAX_ERROR_BODY, READABLE_ENCODINGS, error_code
     from comporta.bodies.inspection import inspect
+    from comporta.bodies.values import field_values
 
 __all__ = [
     "DEFAULT_MAX_DEPTH",
@@ -42,6 +43,7 @@ __all__ = [
     "check_period",
     "check_zip",
     "error_code",
+    "field_values",
     "inspect",
     "is_multipart",
 ]
@@ -54,6 +56,7 @@ _LAZY = {
     "MAX_ERROR_BODY": "error_body",
     "READABLE_ENCODINGS": "error_body",
     "error_code": "error_body",
+    "field_values": "values",
     "inspect": "inspection",
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.forms import Field, multipart_fields, unquote, urlencoded_fields
 from comporta.bodies.json_events import CLOSES, OPENS, Event, json_events
-from comporta.bodies.media import is_multipart, media_type, parameters, sole_parameter
+from comporta.bodies.media import FORM, is_multipart, media_type, parameters, sole_parameter
 from comporta.bodies.rules import BodyRules
 from comporta.bodies.span import Span
 
@@ -57,7 +57,7 @@ class Reading:
     def read_multipart(self, body: Span, content_type: str) -> None:
         for field in multipart_fields(body, content_type):
             if self._concerns(path_of(field.name)):
-                _require_known_charset(field.content_type, wide=False)
+                require_known_charset(field.content_type, wide=False)
                 self._read_field(field)
 
     def _concerns(self, path: Path) -> bool:
@@ -67,7 +67,7 @@ class Reading:
         return bool(self._batch) and path[: len(self._batch or ())] == self._batch
 
     def _read_field(self, field: Field) -> None:
-        path, content = path_of(field.name), field.content
+        path, content = path_of(field.name), field.plain_content
         if path in self._ends:
             self._add_date(path, content.read(0, _MAX_DATE).decode(errors="replace"))
         elif path[:-1] in self._ends:
@@ -99,7 +99,7 @@ class Reading:
                 if item == "end_array":
                     break
                 self._add_items(1)
-                _skip(item, events)
+                skip(item, events)
         elif path in self._ends:
             if kind != "string":
                 raise BodyRefused("period_unreadable", field=".".join(path))
@@ -107,7 +107,7 @@ class Reading:
         elif kind == "start_map":
             self._read_members(path, events)
         elif kind == "start_array" and not path and self._batch is None:
-            _skip(kind, events)  # a list in the body, with its period in the query
+            skip(kind, events)  # a list in the body, with its period in the query
         else:
             raise BodyRefused("not_an_object", field=".".join(path) or "$")
 
@@ -118,7 +118,7 @@ class Reading:
                 return
             path = (*parent, name.casefold())
             if path not in self._wanted:
-                _skip(next(events)[0], events)
+                skip(next(events)[0], events)
             elif path in seen:  # parsers take the first, take the last, or merge them
                 raise BodyRefused("field_repeated", field=".".join(path))
             else:
@@ -143,8 +143,8 @@ def readings(body: Span, rules: BodyRules, content_type: str, query: bytes) -> l
     from_query, from_form, from_json = found = [Reading(rules) for _ in range(3)]
     from_query.read_urlencoded(query)
     multipart = is_multipart(content_type)
-    urlencoded = media_type(content_type) == "application/x-www-form-urlencoded"
-    _require_known_charset(content_type, wide=not (multipart or urlencoded))
+    urlencoded = media_type(content_type) == FORM
+    require_known_charset(content_type, wide=not (multipart or urlencoded))
     if not body.size or (rules.zip and not multipart):
         return found
     must_be_json = rules.batch is not None and not rules.batch.field
@@ -164,7 +164,7 @@ def _opens_array(content: Span) -> bool:
     return False
 
 
-def _skip(kind: str, events: Iterator[Event]) -> None:
+def skip(kind: str, events: Iterator[Event]) -> None:
     """Passes over the rest of the value that began with `kind`."""
     depth = int(kind in OPENS)
     while depth:
@@ -172,7 +172,7 @@ def _skip(kind: str, events: Iterator[Event]) -> None:
         depth += (kind in OPENS) - (kind in CLOSES)
 
 
-def _require_known_charset(content_type: str, *, wide: bool) -> None:
+def require_known_charset(content_type: str, *, wide: bool) -> None:
     if any(name.startswith("charset") for name in parameters(content_type)):
         charset = sole_parameter(content_type, "charset") or ""
         if not (_ASCII_CHARSET.fullmatch(charset) or (wide and _WIDE_CHARSET.fullmatch(charset))):

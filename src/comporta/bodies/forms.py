@@ -21,6 +21,7 @@ _HEADER = re.compile(r"([\w-]+):([^\x00-\x08\x0a-\x1f]*)", re.ASCII)
 _DELIMITER_END = re.compile(rb"[ \t]*\r\n")
 # Some parsers read fields from before the first delimiter and after the last, so only prose may be there.
 _PROSE = re.compile(rb"[\w\s.,'-]*")
+_QUOTED = re.compile(rb"=")
 _PAIR = re.compile(rb"(?=[^&])([^&=]*)=?([^&]*)")
 _WHOLE_ESCAPES = re.compile(rb".{1,%d}[^%%]{0,2}" % CHUNK, re.DOTALL)
 
@@ -30,6 +31,14 @@ class Field(NamedTuple):
     content: Span
     filename: str | None = None
     content_type: str = ""
+    quoted_printable: bool = False
+
+    @property
+    def plain_content(self) -> Span:
+        """Some frameworks decode quoted-printable and some do not, so it must read the same either way."""
+        if self.quoted_printable and self.content.contains(_QUOTED, 3):
+            raise BodyRefused("part_encoded")
+        return self.content
 
 
 def multipart_fields(body: Span, content_type: str) -> Iterator[Field]:
@@ -64,7 +73,21 @@ def urlencoded_fields(encoded: bytes) -> Iterator[tuple[str, bytes]]:
         yield unquote(pair[1][:_MAX_NAME]).decode(errors="replace"), pair[2]
 
 
+def urlencoded_pieces(body: Span) -> Iterator[bytes]:
+    """The body, cut between fields. Of a field that is longer than a chunk, only the start is kept."""
+    held = b""
+    for chunk in body.chunks():
+        whole, separator, rest = chunk.rpartition(b"&")
+        if separator:
+            yield held + whole
+            held = b""
+        held = (held + rest)[:CHUNK]
+    yield held
+
+
 def unquote(encoded: bytes) -> bytes:
+    if b"%" not in encoded:
+        return encoded.replace(b"+", b" ")
     # In pieces, because `unquote_to_bytes` makes an object for every escape.
     return b"".join(map(unquote_to_bytes, _WHOLE_ESCAPES.findall(encoded.replace(b"+", b" "))))
 
@@ -78,13 +101,14 @@ def _part(part: Span) -> Field:
     name = sole_parameter(disposition, "name")
     if not blank_line or len(headers) != len(lines) or name is None:
         raise BodyRefused("multipart_malformed")
-    if headers.get("content-transfer-encoding", "binary").lower() not in ("binary", "8bit", "7bit"):
-        raise BodyRefused("part_encoded")
     given = parameters(disposition)
+    filename = given.get("filename", given.get("filename*"))
+    encoding = headers.get("content-transfer-encoding", "binary").lower()
+    quoted_printable = encoding == "quoted-printable" and filename is None
+    if not quoted_printable and encoding not in ("binary", "8bit", "7bit"):
+        raise BodyRefused("part_encoded")
     content = part.cut(len(block) + len(blank_line), part.size - 2)
-    return Field(
-        name, content, given.get("filename", given.get("filename*")), headers.get("content-type", "")
-    )
+    return Field(name, content, filename, headers.get("content-type", ""), quoted_printable)
 
 
 def _require_prose(outside: Span) -> None:

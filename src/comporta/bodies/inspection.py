@@ -1,5 +1,6 @@
 """Every check on a whole body, in order."""
 
+from binascii import a2b_qp
 from typing import BinaryIO
 
 from comporta.bodies.archives.census import Census, Scratch
@@ -8,9 +9,10 @@ from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fields import limit_batch, readings
 from comporta.bodies.forms import multipart_fields
 from comporta.bodies.media import is_multipart
+from comporta.bodies.overrides import limit_method
 from comporta.bodies.period import limit_period
 from comporta.bodies.rules import BodyRules
-from comporta.bodies.span import Span
+from comporta.bodies.span import CHUNK, Span
 
 
 def inspect(
@@ -22,6 +24,8 @@ def inspect(
     """
     body = Span.of(file)
     _limit_size(body, rules, content_type)
+    if rules.refused_methods:
+        limit_method(body, content_type, rules.refused_methods)
     items = _limit_fields(body, rules, content_type, query) if rules.batch or rules.period else None
     if rules.zip:
         _limit_zips(body, Census(rules.zip, scratch), content_type)
@@ -48,12 +52,19 @@ def _limit_fields(body: Span, rules: BodyRules, content_type: str, query: bytes)
     return items if rules.batch else None
 
 
+def _decodes_to_archive(content: Span) -> bool:
+    """Every kind of archive has NULs in its headers, and text has none."""
+    return any(b"\0" in a2b_qp(content.read(at, CHUNK + 2)) for at in range(0, content.size, CHUNK))
+
+
 def _limit_zips(body: Span, census: Census, content_type: str) -> None:
     if not is_multipart(content_type):
         census.add_zip(body)
         return
     zips = 0
     for field in multipart_fields(body, content_type):
+        if field.quoted_printable and _decodes_to_archive(field.content):
+            raise BodyRefused("part_encoded")
         if (field.filename or "").lower().endswith(".zip") or looks_like_zip(field.content):
             census.add_zip(field.content)
             zips += 1

@@ -18,7 +18,8 @@ CLOSES = frozenset(("end_map", "end_array"))
 # SystemError) and half a surrogate pair. Neither can be in a name or a date, so both are rewritten.
 _MAX_DIGITS = 512
 _LONG_DIGITS = re.compile(rb"(?<![0-9])([0-9]{%d})[0-9]+" % _MAX_DIGITS)
-_SURROGATE = re.compile(rb"\\u[dD](?=[89a-fA-F])")
+_WHOLE_PAIR = re.compile(rb"\\(?<!\\\\)u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_HALF_PAIR = re.compile(rb"\\u[dD](?=[89a-fA-F].{8})", re.DOTALL)  # with room for its other half to have come
 
 Event = tuple[str, Any]
 
@@ -37,6 +38,11 @@ def json_events(document: Span, max_depth: int, errors: str = "strict") -> Itera
             yield event
 
 
+def _without_surrogates(text: bytes) -> bytes:
+    text = _WHOLE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), text)
+    return _HALF_PAIR.sub(rb"\\u4", text)
+
+
 def _parse(document: Span, errors: str) -> Iterator[list[Event]]:
     # The encodings that `json.loads` accepts, chosen as it chooses them.
     decoder = codecs.getincrementaldecoder(json.detect_encoding(document.read(0, 4)))(errors)
@@ -47,7 +53,7 @@ def _parse(document: Span, errors: str) -> Iterator[list[Event]]:
         while chunk := document.read(at, step):
             at += len(chunk)
             text = held + decoder.decode(chunk, final=at == document.size).encode()
-            text = _SURROGATE.sub(rb"\\u4", _LONG_DIGITS.sub(rb"\1", text))
+            text = _without_surrogates(_LONG_DIGITS.sub(rb"\1", text))
             held = text[-_MAX_DIGITS:]  # what is to be rewritten may continue in the next chunk
             if len(text) > len(held):
                 parser.send(text[: -len(held)])
@@ -55,7 +61,8 @@ def _parse(document: Span, errors: str) -> Iterator[list[Event]]:
             step = CHUNK if events else min(2 * step, 8 * CHUNK)
             yield events
             events.clear()
-        parser.send(held + b"\n")  # without the line break, an unclosed string after the value passes
+        # Without a line break, an unclosed string after the value passes.
+        parser.send(_without_surrogates(held + b"\n" * 8))
         parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
         yield events

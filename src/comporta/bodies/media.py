@@ -2,6 +2,8 @@
 
 import re
 
+FORM = "application/x-www-form-urlencoded"
+
 _TYPE_END = re.compile(r"[;,\s]")
 _PARAMETER = re.compile(r';\s*+([^\s;="]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;"]*+))\s*+(?=;|$)')
 

@@ -10,14 +10,18 @@ from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fields import Path, path_of
 from comporta.bodies.rules import PeriodRule
 
-_ISO = re.compile(r"(?P<year>\d{4})-(?P<month>\d\d)(?:-(?P<day>\d\d))?", re.ASCII)
-_DAY_FIRST = re.compile(r"(?:(?P<day>\d\d)/)?(?P<month>\d\d)/(?P<year>\d{4})", re.ASCII)
+# The day counts as written, in any zone. An unescaped + in a query arrives as a space.
+_TIME = (
+    r"(?:[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-6]\d(?:[.,]\d{1,9})?)?(?:[Zz]| UTC| ?[-+ ]\d\d(?::?\d\d)?)?)?"
+)
+_ISO = re.compile(rf"(?P<year>\d{{4}})-(?P<month>\d\d)(?:-(?P<day>\d\d){_TIME})?", re.ASCII)
+_DAY_FIRST = re.compile(rf"(?:(?P<day>\d\d)/)?(?P<month>\d\d)/(?P<year>\d{{4}}){_TIME}", re.ASCII)
 
 
 def limit_period(sources: Iterable[Mapping[Path, set[str]]], rule: PeriodRule) -> None:
     """An application may take each end from any source, so all that give a period must give the same."""
     given = [dates for dates in sources if dates]
-    if not given:
+    if not any(text for dates in given for texts in dates.values() for text in texts):  # a form left blank
         return
     ends = []
     for field in (rule.start, rule.end):
@@ -28,6 +32,8 @@ def limit_period(sources: Iterable[Mapping[Path, set[str]]], rule: PeriodRule) -
         if others:
             raise BodyRefused("field_repeated", field=field)
         ends.append(text)
+    if not all(ends):
+        raise BodyRefused("period_incomplete", start=rule.start, end=rule.end)
     count_months(ends[0], ends[1], rule)
 
 

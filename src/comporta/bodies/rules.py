@@ -48,16 +48,23 @@ class BodyRules:
     period: PeriodRule | None = None
     max_json: int = DEFAULT_MAX_JSON
     max_depth: int = DEFAULT_MAX_DEPTH
+    refused_methods: frozenset[str] = frozenset()  # those that a `_method` field may not name
 
     @property
     def inspects(self) -> bool:
+        """Whether the whole body is looked at before the application runs."""
+        return bool(self.refused_methods) or self.parses
+
+    @property
+    def parses(self) -> bool:
+        """Whether the body must be one that we can read, and so not compressed."""
         return bool(self.zip or self.batch or self.period)
 
     def content_cap(self, content_type: str) -> int | None:
         """The most bytes in a plain body, or in the files of a multipart one. A 413 states this figure."""
         if self.zip:
             return DEFAULT_MAX_ZIP if self.max_body is None else self.max_body
-        if not self.inspects:
+        if not self.parses:
             return self.max_body
         if self.max_body is None:
             return self.max_json

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 # Small enough that no call into C on one chunk keeps other threads waiting.
@@ -43,6 +43,18 @@ class Span:
             while found >= 0:
                 yield at + found
                 found = window.find(needle, found + 1)
+
+    def spells(self, patterns: Sequence[re.Pattern[bytes]]) -> bool:
+        """Whether a short lower-case pattern is there, in any letter case and in UTF-8, UTF-16 or UTF-32.
+
+        Several patterns that start with fixed text are searched much faster than one with branches.
+        """
+        for at in range(0, self.size, CHUNK):
+            text = self.read(at, CHUNK + 1024).translate(None, b"\0").lower()
+            for pattern in patterns:
+                if pattern.search(text):
+                    return True
+        return False
 
     def contains(self, pattern: re.Pattern[bytes], longest: int) -> bool:
         return any(pattern.search(self.read(at, CHUNK + longest)) for at in range(0, self.size, CHUNK))

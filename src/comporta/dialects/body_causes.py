@@ -57,6 +57,14 @@ BODY_CAUSES: dict[str, Cause] = {
     ),
     "not_an_object": invalid("{field} must be a JSON object.", "{field} deve ser um objeto JSON."),
     "field_repeated": invalid("{field} is given more than once.", "{field} foi informado mais de uma vez."),
+    "field_unreadable": invalid(
+        "{field} must be a single value of at most {limit} characters.",
+        "{field} deve ser um único valor de até {limit} caracteres.",
+    ),
+    "method_in_body": invalid(
+        "Send this request as {method}, not as a POST with _method in its body.",
+        "Envie esta requisição como {method}, e não como um POST com _method no corpo.",
+    ),
     "batch_not_a_list": invalid("{field} must be a JSON array.", "{field} deve ser uma lista JSON."),
     "batch_too_large": cause(
         413,
