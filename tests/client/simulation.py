@@ -10,8 +10,9 @@ from collections import Counter, defaultdict, deque
 from comporta.client import QuotaExhausted
 from comporta.client.bodies import Body
 from comporta.client.core import Call, Core, Sleep, Step
-from comporta.client.exchange import Failure, Reply, Target
+from comporta.client.exchange import Failure, Reply
 from comporta.client.options import Settings
+from comporta.client.target import Target
 from tests.client.fake_clock import FakeClock
 
 

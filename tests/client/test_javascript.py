@@ -20,12 +20,28 @@ const outcome = await call(url, { method: "POST", body }).then((r) => r.status, 
 console.log(JSON.stringify([outcome, waits]));
 process.exit();
 """
+SEVERAL_CALLS = """
+const [module, url, calls] = process.argv.slice(1);
+const call = (await import(module)).retryingFetch({ sleep: () => {} });
+const statuses = [];
+for (const init of JSON.parse(calls)) statuses.push((await call(url, init)).status);
+console.log(JSON.stringify(statuses));
+process.exit();
+"""
 OK = answer()
 
 
+def node(program, url, argument):
+    arguments = [(EXAMPLES / "retrying-fetch.mjs").as_uri(), url, json.dumps(argument)]
+    return json.loads(subprocess.check_output(["node", "--input-type=module", "-e", program, *arguments]))
+
+
 def post(server, **options):
-    arguments = [(EXAMPLES / "retrying-fetch.mjs").as_uri(), server.url, json.dumps(options)]
-    return json.loads(subprocess.check_output(["node", "--input-type=module", "-e", PROGRAM, *arguments]))
+    return node(PROGRAM, server.url, options)
+
+
+def run_calls(url, calls):
+    return node(SEVERAL_CALLS, url, calls)
 
 
 def test_every_attempt_has_the_same_idempotency_key_and_bytes(server):

@@ -55,7 +55,7 @@ def test_a_routes_allowances_follow_the_accounts():
     ("headers", "expected"),
     [
         (trio("x-ratelimit-{}-requests", "6m0s"), Reading("requests", 57, 360, 60)),
-        (trio("x-ratelimit-{}-tokens", "1h2.5s250ms"), Reading("tokens", 57, 3602.75, 60)),
+        (trio("x-ratelimit-{}-tokens", "1h2.5s250ms"), Reading("tokens", 57, 3602.75, 60, False, False)),
         (trio("anthropic-ratelimit-requests-{}", "2027-01-15T08:01:00Z"), Reading("requests", 57, 60, 60)),
         (
             trio("x-ratelimit-{}", "9") | {"x-ratelimit-resource": "search"},

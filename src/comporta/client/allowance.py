@@ -14,7 +14,7 @@ from comporta.dialects.reading import Reading
 
 # While nothing is known, one request goes ahead to find out. If it is slow, the number that may be
 # out doubles this often, so that one long upload does not hold up everything else.
-SCOUTS_DOUBLE_AFTER = 1.0
+PROBES_DOUBLE_AFTER = 1.0
 # A request has reached the server, and so has been counted, this long after it was sent.
 COUNTED_AFTER = 2.0
 # Resets are rounded up to whole seconds.
@@ -61,7 +61,7 @@ class Allowance:
             if balance.remaining <= len(self.in_flight)
         ]
         if not self._candidates:
-            return self._hold_scouts(list(self.in_flight.values()), now)
+            return self._hold_probes(list(self.in_flight.values()), now)
         return max(filter(None, holds), key=lambda hold: (hold.is_spent, hold.recheck_at), default=None)
 
     def is_current(self, now: float) -> bool:
@@ -111,16 +111,16 @@ class Allowance:
         uncounted = [sent_at for sent_at in self.in_flight.values() if sent_at >= counted_before]
         if len(uncounted) < balance.remaining:
             return None
-        # A reset may bring back the whole allowance or a single unit, so a scout finds out. One also goes
+        # A reset may bring back the whole allowance or a single unit, so a probe finds out. One also goes
         # when the reset is too far to wait for: only the server can replay, or refuse with a code.
         if has_reset or balance.reset_at - now > max_wait:
-            return self._hold_scouts(uncounted, now)
+            return self._hold_probes(uncounted, now)
         return Hold(balance.reset_at, is_spent=balance.remaining == 0)
 
-    def _hold_scouts(self, sent_at: list[float], now: float) -> Hold | None:
+    def _hold_probes(self, sent_at: list[float], now: float) -> Hold | None:
         if not sent_at:
             return None
-        recheck_at = min(sent_at) + len(sent_at).bit_length() * SCOUTS_DOUBLE_AFTER
+        recheck_at = min(sent_at) + len(sent_at).bit_length() * PROBES_DOUBLE_AFTER
         if self._limit is not None and len(sent_at) >= self._limit:
-            recheck_at = max(recheck_at, now + SCOUTS_DOUBLE_AFTER)
+            recheck_at = max(recheck_at, now + PROBES_DOUBLE_AFTER)
         return Hold(recheck_at, is_spent=False) if now < recheck_at else None

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from comporta.client.bodies import Body
 from comporta.client.errors import BodyNotRepeatable, QuotaExhausted
-from comporta.client.exchange import Failure, Reply, Target
+from comporta.client.exchange import Failure, Reply
 from comporta.client.idempotency import IDEMPOTENT_METHODS, IdempotencyKey
 from comporta.client.options import Settings, Wait
 from comporta.client.pacer import Pacer, Ticket
 from comporta.client.recent import Recent
 from comporta.client.retries import Retries
+from comporta.client.target import Target
 from comporta.dialects.reading_errors import ApiError
 
 MOST_PACERS = 256

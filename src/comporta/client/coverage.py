@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from comporta.client.allowance import ROUNDING, Allowance, Moment
-from comporta.client.exchange import Reply, Target
+from comporta.client.exchange import Reply
 from comporta.client.recent import Recent
+from comporta.client.target import Target
 from comporta.dialects.reading import ORIGIN, Reading
 
 MOST_ROUTES = 1024
@@ -30,17 +31,30 @@ class _Label(NamedTuple):
         return cls(reading.name, reading.limit, reading.covers_every_route)
 
 
+class Refusal(NamedTuple):
+    target: Target
+    reply: Reply
+    received_at: float
+
+    def applies_to(self, target: Target) -> bool:
+        """A limit may go by a field of the query or the body, and a cheaper request may still fit."""
+        if target.caller != self.target.caller or self.reply.should_retry is False:
+            return False
+        is_same_request = target.query == self.target.query and target.method in ("GET", "HEAD")
+        return is_same_request or (self.reply.is_spent_quota and self.reply.counts_only_requests)
+
+
 @dataclass(slots=True)
 class Route:
     """What is known of one method and path."""
 
     own: defaultdict[_Label, Allowance] = field(default_factory=lambda: defaultdict(Allowance))
     answered: bool = False
-    echoes_idempotency_key: bool = False
+    echoed_to: int | None = None  # the latest caller whose idempotency key came back
     # A refusal acts as an allowance of the route's own, since its cause may appear in no header.
     recovery: Allowance | None = None
     successes: int = 0
-    refusal: tuple[Reply, float] | None = None  # the latest, and when it came
+    refusal: Refusal | None = None  # the latest
 
 
 @dataclass(slots=True)
@@ -84,7 +98,7 @@ class Coverage:
         self._reports_limits = False
 
     def allowances(self, target: Target) -> list[Allowance]:
-        """Those that a request must fit. One with no figures yet lets only scouts through."""
+        """Those that a request must fit. One with no figures yet lets only probes through."""
         route, pattern = self.routes[target.route], self._patterns[target.pattern]
         found = [route.recovery] if route.recovery else []
         if self._unexplored:
@@ -115,7 +129,7 @@ class Coverage:
         # An outage or a bare 429 may come from a proxy, and shows nothing of the API's own headers.
         if labels or (reply.status < 500 and not reply.throttled):
             self._learn_labels(route, pattern, labels, reply, received.at)
-        self._learn_recovery(route, reply, sent, received)
+        self._learn_recovery(route, target, reply, sent, received)
         return [*reported, route.recovery] if route.recovery else reported
 
     def _allowance(self, label: _Label, route: Route) -> Allowance:
@@ -147,12 +161,14 @@ class Coverage:
             if len(self._everywhere) > MOST_NAMES or not self._everywhere[label].is_current(now):
                 del self._everywhere[label]
 
-    def _learn_recovery(self, route: Route, reply: Reply, sent: Moment, received: Moment) -> None:
+    def _learn_recovery(
+        self, route: Route, target: Target, reply: Reply, sent: Moment, received: Moment
+    ) -> None:
         if reply.throttled:
             route.recovery = route.recovery or Allowance()
             route.recovery.record(Reading("", 0, reply.retry_after or 0), sent, received)
-            route.refusal, route.successes = (reply, received.at), 0
-        elif route.recovery and route.refusal and sent.at >= route.refusal[1] and not reply.replayed:
+            route.refusal, route.successes = Refusal(target, reply, received.at), 0
+        elif route.recovery and route.refusal and sent.at >= route.refusal.received_at and not reply.replayed:
             route.successes += 1
             route.recovery.record(Reading("", route.successes + 1, 0), sent, received)
             if route.successes == RECOVERED_AFTER_SUCCESSES:

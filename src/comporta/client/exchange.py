@@ -1,45 +1,23 @@
-"""A request and its outcome, as the core sees them whatever the HTTP library."""
+"""The outcome of a request, as the core sees it whatever the HTTP library."""
 
 import re
 import ssl
 from enum import Enum, auto
-from functools import lru_cache
-from typing import NamedTuple
 
 from comporta.dialects.reading import read_allowances
-from comporta.dialects.reading_errors import codes_of, parse_error
+from comporta.dialects.reading_errors import ApiError, codes_of, parse_error
 from comporta.dialects.reading_times import Headers, read_retry_after
 
-CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key")
 # The statuses whose error code bears on what happens next.
 STATUSES_WITH_CODE = frozenset({403, 409, 429})
 
 _IN_PROGRESS_CODES = codes_of("request_in_progress")
-_VERSION = re.compile(r"v[0-9]{1,2}")
-_DIGIT = re.compile(r"[0-9]")
-
-
-class Target(NamedTuple):
-    """Where a request goes and as whom, with no secret but what the path may hold."""
-
-    host: str
-    credential: int
-    method: str
-    route: str  # GET /v1/envelopes/42
-    pattern: str  # GET /v1/envelopes/*
-
-    @classmethod
-    def of(cls, method: str, host: str, path: str, headers: Headers) -> "Target":
-        credential = hash(tuple(map(headers.get, CREDENTIAL_HEADERS)))
-        return cls(host, credential, method, f"{method} {path}", f"{method} {_mask_parameters(path)}")
-
-
-@lru_cache(maxsize=256)
-def _mask_parameters(path: str) -> str:
-    return "/".join(
-        "*" if _DIGIT.search(segment) and not _VERSION.fullmatch(segment) else segment
-        for segment in path.split("/")
-    )
+_QUOTA_CODES = codes_of("daily_quota") | codes_of("monthly_quota")
+_NOT_IN_PLAN_CODES = ("not_in_plan", "NOT_IN_PLAN", "fora_do_plano")
+# GitHub's secondary limit has no code and often no header. The link to its documentation stands for one.
+_SECONDARY_LIMIT = re.compile(rb'"documentation_url":\s*"[^"#]*#[a-z-]*(?:secondary|abuse)-rate-limits"')
+_SECONDARY_LIMIT_RETRY_AFTER = 60.0
+_BOOLEANS = {"true": True, "false": False}
 
 
 class Failure(Enum):
@@ -63,29 +41,59 @@ def is_json(headers: Headers) -> bool:
 class Reply:
     """A response, read once for everything that pacing and retrying ask of it."""
 
-    __slots__ = ("echoed_idempotency_key", "error", "readings", "replayed", "status", "throttled")
+    __slots__ = (
+        "counts_only_requests",
+        "echoed_idempotency_key",
+        "error",
+        "readings",
+        "replayed",
+        "should_retry",
+        "status",
+        "throttled",
+    )
 
     def __init__(self, status: int, headers: Headers, error_body: bytes, wall_time: float) -> None:
         self.status = status
-        self.readings = read_allowances(headers, wall_time)
+        readings = read_allowances(headers, wall_time)
+        self.counts_only_requests = all(reading.counts_requests for reading in readings)
+        # How many requests the tokens that are left will pay for is unknown, unless none are left.
+        self.readings = [reading for reading in readings if reading.counts_requests or not reading.remaining]
         self.replayed = headers.get("idempotent-replayed", "").lower() == "true"
         self.echoed_idempotency_key = headers.get("idempotency-key", "").strip('"')
         self.throttled = False
-        self.error = None
+        self.error: ApiError | None = None
+        self.should_retry = _BOOLEANS.get(headers.get("x-should-retry", "").lower())
         if status < 400:
             return
-        retry_after = read_retry_after(headers, wall_time)
+        error = parse_error(status, error_body, read_retry_after(headers, wall_time))
+        if error.code in _NOT_IN_PLAN_CODES:
+            self.error, self.should_retry = error, False
+            # An allowance of 0 is not one to wait for.
+            self.readings = [reading for reading in self.readings if reading.limit != 0]
+            return
+        retry_after = error.retry_after
         spent = [reading.reset_after for reading in self.readings if reading.remaining == 0]
+        if retry_after is None and not spent and status in (403, 429) and _SECONDARY_LIMIT.search(error_body):
+            retry_after = _SECONDARY_LIMIT_RETRY_AFTER
         # GitHub throttles with 403. Elsewhere a 403 that happens to take the last unit is only a 403.
         as_github_does = retry_after is not None or (bool(spent) and "x-ratelimit-resource" in headers)
         self.throttled = not self.replayed and (status == 429 or (status == 403 and as_github_does))
         if self.throttled and retry_after is None:
             retry_after = max(spent, default=None)
-        self.error = parse_error(status, error_body, retry_after)
+        self.error = error._replace(retry_after=retry_after)
 
     @property
     def retry_after(self) -> float | None:
         return self.error.retry_after if self.error else None
+
+    @property
+    def is_unavailable_before_running(self) -> bool:
+        """A router sends a 503 with no `Retry-After` when it has given up on work that may still run."""
+        return self.status == 503 and self.retry_after is not None
+
+    @property
+    def is_spent_quota(self) -> bool:
+        return self.error is not None and self.error.code in _QUOTA_CODES
 
     @property
     def in_progress(self) -> bool:

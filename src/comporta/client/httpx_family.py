@@ -9,8 +9,9 @@ from comporta.client import idempotency
 from comporta.client.bodies import Body
 from comporta.client.core import Call, Core
 from comporta.client.drivers import run, run_async
-from comporta.client.exchange import STATUSES_WITH_CODE, Failure, Reply, Target, is_bad_certificate, is_json
+from comporta.client.exchange import STATUSES_WITH_CODE, Failure, Reply, is_bad_certificate, is_json
 from comporta.client.options import Options, Settings
+from comporta.client.target import Target
 from comporta.dialects.reading_times import Headers
 
 READ_AHEAD_BYTES = 64 * 1024
@@ -99,7 +100,9 @@ class _Transport:
 
     def _prepare(self, request: Any) -> tuple[Call, Any]:
         url, headers = request.url, dict(request.headers.items())
-        target = Target.of(request.method, url.netloc.decode(), url.path, headers)
+        target = Target.of(
+            request.method, url.netloc.decode(), url.path, headers, url.query.decode(), url.scheme
+        )
         present = headers.get("idempotency-key")
         callers = None if present == request.extensions.get(_OUR_IDEMPOTENCY_KEY) else present
         idempotency_key = idempotency.idempotency_key_for(request.method, callers)

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from comporta.client.allowance import Allowance, Hold, Moment
 from comporta.client.coverage import Coverage
-from comporta.client.exchange import Failure, Reply, Target
+from comporta.client.exchange import Failure, Reply
 from comporta.client.options import Settings
+from comporta.client.target import Target
 from comporta.dialects.reading_errors import ApiError
 
 # A refusal too long to wait for is repeated to new calls without asking the server, but only for this
@@ -92,17 +93,19 @@ class Pacer:
 
     def note_echo(self, target: Target) -> None:
         with self._lock:
-            self._coverage.routes[target.route].echoes_idempotency_key = True
+            self._coverage.routes[target.route].echoed_to = target.caller
 
     def has_echoed(self, target: Target) -> bool:
         with self._lock:
-            return self._coverage.routes[target.route].echoes_idempotency_key
+            return self._coverage.routes[target.route].echoed_to == target.caller
 
     def _standing_refusal(self, ticket: Ticket, now: float) -> ApiError | None:
         route = self._coverage.routes[ticket.target.route]
         if route.refusal is None or route.successes or ticket.may_be_replayed:
             return None
-        reply, refused_at = route.refusal
+        if not route.refusal.applies_to(ticket.target):
+            return None
+        _, reply, refused_at = route.refusal
         retry_after = (reply.retry_after or 0) - (now - refused_at)
         if reply.error and retry_after > self._settings.max_wait and now < refused_at + ASK_AGAIN_AFTER:
             return reply.error._replace(retry_after=retry_after)

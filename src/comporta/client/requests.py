@@ -11,8 +11,9 @@ from comporta.client import idempotency
 from comporta.client.bodies import Body
 from comporta.client.core import Call, Core
 from comporta.client.drivers import run
-from comporta.client.exchange import STATUSES_WITH_CODE, Failure, Reply, Target, is_bad_certificate, is_json
+from comporta.client.exchange import STATUSES_WITH_CODE, Failure, Reply, is_bad_certificate, is_json
 from comporta.client.options import Options, Settings
+from comporta.client.target import Target
 
 __all__ = ["PacedAdapter"]
 
@@ -55,7 +56,7 @@ def _prepare(request: PreparedRequest) -> tuple[Call, PreparedRequest]:
         name: value.decode("latin-1") if isinstance(value, bytes) else value
         for name, value in request.headers.lower_items()
     }
-    target = Target.of(method, url.netloc.rpartition("@")[2], url.path, headers)
+    target = Target.of(method, url.netloc.rpartition("@")[2], url.path, headers, url.query, url.scheme)
     idempotency_key = idempotency.idempotency_key_for(method, headers.get("idempotency-key"))
     call = Call(target, idempotency_key, Body([request.body]))
     if idempotency_key is None or idempotency_key.set_by_caller:

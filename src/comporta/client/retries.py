@@ -26,12 +26,16 @@ class Retries:
             if not self._may_retry_failure(outcome is Failure.NOT_SENT or safe_to_run_twice):
                 return None
             return self._backoff(self._failures - 1)
-        if outcome.replayed:
+        if outcome.replayed or outcome.should_retry is False:
             return None
         if outcome.throttled or outcome.in_progress:
             self._waits += 1
             backoff = self._backoff(self._waits - 1)
-        elif outcome.status >= 500 and self._may_retry_failure(outcome.status == 503 or safe_to_run_twice):
+        elif self._may_retry_failure(
+            outcome.should_retry
+            or outcome.is_unavailable_before_running
+            or (outcome.status >= 500 and safe_to_run_twice)
+        ):
             backoff = self._backoff(self._failures - 1)
         else:
             return None

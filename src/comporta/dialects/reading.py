@@ -19,6 +19,7 @@ ORIGIN = "origin"
 
 _MOST_READINGS = 16
 _UNSTATED_RESET_AFTER = 1
+_REQUEST_UNITS = ("requests", "request", "concurrent-requests")
 # Early drafts follow the limit with its policies (`100, 100;w=60`), and Reddit counts in `598.0`.
 _LEADING_COUNT = re.compile(r"\s*([0-9]{1,18})(?:\.[0-9]+)?\s*(?:[,;]|$)")
 
@@ -31,9 +32,10 @@ class Reading(NamedTuple):
     reset_after: float
     limit: int | None = None
     covers_every_route: bool = True
+    counts_requests: bool = True  # as opposed to tokens, bytes or another unit
 
 
-class _Trio(NamedTuple):
+class _HeaderNames(NamedTuple):
     """An allowance that is spread over three headers."""
 
     name: str
@@ -42,19 +44,21 @@ class _Trio(NamedTuple):
     reset: str
 
 
-def _trio(name: str, template: str) -> _Trio:
-    return _Trio(name, *(template.format(part) for part in ("limit", "remaining", "reset")))
+def _header_names(name: str, template: str) -> _HeaderNames:
+    return _HeaderNames(name, *(template.format(part) for part in ("limit", "remaining", "reset")))
 
 
 # In order of preference where a server sends the same allowance in two forms.
-_TRIOS = (
-    _trio(ACCOUNT, "ratelimit-{}"),
-    _trio(ACCOUNT, "x-ratelimit-{}"),
-    _trio(ACCOUNT, "x-rate-limit-{}"),
-    _trio("requests", "x-ratelimit-{}-requests"),
-    _trio("tokens", "x-ratelimit-{}-tokens"),
-    _trio("requests", "anthropic-ratelimit-requests-{}"),
-    _trio("tokens", "anthropic-ratelimit-tokens-{}"),
+_SPREAD_FORMS = (
+    _header_names(ACCOUNT, "ratelimit-{}"),
+    _header_names(ACCOUNT, "x-ratelimit-{}"),
+    _header_names(ACCOUNT, "x-rate-limit-{}"),
+    _header_names("requests", "x-ratelimit-{}-requests"),
+    _header_names("tokens", "x-ratelimit-{}-tokens"),
+    _header_names("requests", "anthropic-ratelimit-requests-{}"),
+    _header_names("tokens", "anthropic-ratelimit-tokens-{}"),
+    _header_names("input-tokens", "anthropic-ratelimit-input-tokens-{}"),
+    _header_names("output-tokens", "anthropic-ratelimit-output-tokens-{}"),
 )
 
 
@@ -73,15 +77,17 @@ def _named_items(field: str, policy_field: str) -> list[Reading]:
     policies = _policies(policy_field)
     readings = []
     for name, parameters in _items(field):
-        # Drafts 08 to 11 say `r` and `t`; `a` and `w` are their reported successors.
+        # Drafts 08 to 11 say `r` and `t`; draft 12 says `a` and `w`.
         remaining = _whole(parameters.get("r", parameters.get("a")))
         policy = policies.get(name, {})
         reset = parameters.get("t", parameters.get("w", policy.get("w", _UNSTATED_RESET_AFTER)))
         reset_after = _whole(reset)
         if remaining is not None and reset_after is not None:
             limit = _whole(policy.get("q"))
-            everywhere = name in (ACCOUNT, ORIGIN)
-            readings.append(Reading(name, remaining, min(reset_after, LONGEST_WAIT), limit, everywhere))
+            counts_requests = str(policy.get("qu", "requests")) in _REQUEST_UNITS
+            everywhere = counts_requests and name in (ACCOUNT, ORIGIN)
+            seconds = min(reset_after, LONGEST_WAIT)
+            readings.append(Reading(name, remaining, seconds, limit, everywhere, counts_requests))
     return readings
 
 
@@ -106,19 +112,23 @@ def _draft_7(field: str) -> list[Reading]:
 
 def _spread_over_headers(headers: Headers, wall_time: float) -> list[Reading]:
     readings: dict[str, Reading] = {}
-    for trio in _TRIOS:
-        if trio.remaining not in headers or trio.name in readings:
+    for form in _SPREAD_FORMS:
+        if form.remaining not in headers or form.name in readings:
             continue
-        remaining = _count(headers[trio.remaining])
+        remaining = _count(headers[form.remaining])
         # Discord sends both; the duration does not depend on anyone's clock.
-        reset = headers.get(f"{trio.reset}-after", headers.get(trio.reset))
+        reset = headers.get(f"{form.reset}-after", headers.get(form.reset))
         reset_after = _UNSTATED_RESET_AFTER if reset is None else read_reset(reset, headers, wall_time)
         if remaining is None or reset_after is None:
             continue
         # GitHub and Discord keep several allowances and name the one that answered.
         bucket = headers.get("x-ratelimit-resource") or headers.get("x-ratelimit-bucket")
-        limit = _count(headers.get(trio.limit))
-        readings[trio.name] = Reading(bucket or trio.name, remaining, reset_after, limit, not bucket)
+        limit = _count(headers.get(form.limit))
+        counts_requests = not form.name.endswith("tokens")
+        everywhere = counts_requests and not bucket
+        readings[form.name] = Reading(
+            bucket or form.name, remaining, reset_after, limit, everywhere, counts_requests
+        )
     return list(readings.values())
 
 

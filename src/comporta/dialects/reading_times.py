@@ -23,7 +23,12 @@ _DATE_LAG = 2.0
 
 
 def read_retry_after(headers: Headers, wall_time: float) -> float | None:
-    """`Retry-After` as seconds, a fraction or any HTTP date. None if it is absent or garbage."""
+    """`Retry-After` as seconds, a fraction or any HTTP date. None if it is absent or garbage.
+
+    `retry-after-ms`, which OpenAI and Azure send, is finer and comes first.
+    """
+    if _SECONDS.fullmatch(milliseconds := headers.get("retry-after-ms", "").strip()):
+        return min(float(milliseconds) / 1000, LONGEST_WAIT)
     text = headers.get("retry-after", "").strip()
     if not text:
         return None
