@@ -77,6 +77,6 @@ def test_an_inner_archive_takes_spool_space_and_gives_it_back(tmp_path):
     spool = Spool(str(tmp_path), 500_000, 500_000)
     assert verdict(archive, rules, scratch=lambda: spool.open("acme", None)) is None
     assert spool.used == 0
-    spool.open("other", 200_000)
+    spool.open("other", 200_000).write(bytes(200_000))
     assert verdict(archive, rules, scratch=lambda: spool.open("acme", None)) == "spool_full"
     assert spool.used == 200_000

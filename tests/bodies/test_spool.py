@@ -26,6 +26,7 @@ def test_a_body_moves_to_a_file_with_no_name(tmp_path):
 def test_one_account_cannot_take_all_the_space():
     spool = Spool(None, total=150, per_account=100)
     first = spool.open("acme", 100)
+    first.write(bytes(100))
     assert outcome(spool.open("acme", None).write, b"a") == "spool_share_taken"
     spool.open("beta", None).write(bytes(50))
     with pytest.raises(BodyRefused) as refused:
@@ -62,8 +63,40 @@ def test_a_full_disk_is_a_refusal(monkeypatch):
     assert spool.used == 0
 
 
-def test_the_defaults_admit_exactly_five_400_mb_uploads_of_one_account_across_threads():
-    spool = Spool()
+def test_a_share_is_exact_across_threads():
+    spool = Spool(None, total=8000, per_account=2000)
     with ThreadPoolExecutor(8) as threads:
-        results = list(threads.map(lambda _: outcome(spool.open, "acme", 400_000_000), range(100)))
-    assert results.count("spool_share_taken") == 95
+        results = list(threads.map(lambda _: outcome(spool.open("acme", None).write, bytes(400)), range(100)))
+    assert (results.count("spool_share_taken"), spool.used) == (95, 2000)
+
+
+def test_space_follows_the_bytes_received_and_not_those_declared():
+    spool = Spool()
+    for account in "abcd":
+        spool.open(account, 2_000_000_000).write(b"x")
+    spool.open("another", 2_000_000_000).write(b"x")
+    assert spool.used == 5
+
+
+@pytest.mark.parametrize(
+    ("start", "chunk", "pause", "cut_off_at"),
+    [
+        (0, 1, 10, 70),
+        (0, 250, 1, 121),
+        (0, 500, 1, None),
+        (0, 65536, 130, None),  # a server that hands over whole blocks of a slow upload
+        (0, 50_000, 59, None),
+        (1_000_000, 1, 10, 70),
+        (28_800_000, 1000, 1, 120),
+    ],
+)
+def test_a_trickle_is_cut_off_and_a_slow_link_is_not(start, chunk, pause, cut_off_at):
+    now = 0
+    body = Spool(now=lambda: now).open("acme", 2_000_000_000)
+    body.write(bytes(start))
+    refusal = None
+    while now < 1000 and not refusal:
+        now += pause
+        refusal = outcome(body.write, bytes(chunk))
+    body.close()
+    assert (refusal and (refusal, now)) == (cut_off_at and ("caller_too_slow", cut_off_at))
