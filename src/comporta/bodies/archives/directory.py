@@ -23,7 +23,7 @@ _EXTRA = struct.Struct("<HH")
 IN_ZIP64 = 0xFFFFFFFF
 # How far from the end a reader looks for the end record: its own size and the longest comment.
 END_REACH = _END.size + 0x10000
-_PADDING = re.compile(rb"[\x00\s]*")
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _MAX_FALSE_ENDS = 16
 
 
@@ -57,8 +57,8 @@ def find_directory(archive: Span) -> Directory:
     finish = end + _END.size + comment
     if disk not in (0, 0xFFFF) or first_disk != disk or finish > archive.size:
         raise BodyRefused("zip_damaged")
-    if not _PADDING.fullmatch(archive.read(finish, END_REACH)):
-        raise BodyRefused("zip_inconsistent")
+    if finish < archive.size:
+        _check_trailer(archive, finish)
     if archive.read(end - _LOCATOR.size, 4) == _LOCATOR_SIGNATURE:
         _, stated_end = read_record(_LOCATOR, archive, end - _LOCATOR.size)
         end -= _LOCATOR.size + _END64.size
@@ -78,6 +78,22 @@ def find_directory(archive: Span) -> Directory:
     return Directory(archive.cut(start, end), start, start - offset, entries)
 
 
+def _check_trailer(archive: Span, start: int) -> None:
+    """Servers and mailers add text or padding after a ZIP. It must lead no reader to other entries."""
+    if LOCAL_SIGNATURE in archive.read(start, END_REACH):
+        raise BodyRefused("zip_inconsistent")
+    # Some readers pass over end records until they meet one whose comment ends where the file does.
+    for end in _end_records(archive):
+        if end + _END.size + read_record(_END, archive, end)[-1] == archive.size:
+            raise BodyRefused("zip_inconsistent")
+
+
+def name_hash(name: bytes) -> int:
+    """Windows writers may spell a name twice, with either slash and in two code pages."""
+    name = name.replace(b"\\", b"/")
+    return hash(name if name.isascii() else _NOT_ASCII.sub(b"?", name))
+
+
 def listed_entries(directory: Directory) -> Iterator[tuple[bytes, Entry]]:
     records = directory.records
     at = count = 0
@@ -95,7 +111,7 @@ def listed_entries(directory: Directory) -> Iterator[tuple[bytes, Entry]]:
             raise BodyRefused("zip_damaged")
         name = name_and_extra[:name_size]
         count += 1
-        yield name, Entry(offset + directory.prefix, packed_size, size, crc, method, flags, hash(name))
+        yield name, Entry(offset + directory.prefix, packed_size, size, crc, method, flags, name_hash(name))
     if (count - directory.declared_entries) % 0x10000:  # writers without ZIP64 let the count wrap
         raise BodyRefused("zip_inconsistent")
 

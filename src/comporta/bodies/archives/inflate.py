@@ -4,20 +4,36 @@ import bz2
 import lzma
 import re
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Protocol
+
+import inflate64
 
 from comporta.bodies.archives.directory import Entry, read_record
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.span import CHUNK, Span
 
-STORED, _DEFLATE, _BZIP2, _LZMA = 0, 8, 12, 14
+STORED, _DEFLATE, _DEFLATE64, _BZIP2, _LZMA, _XZ = 0, 8, 9, 12, 14, 95
 _LZMA_HEADER = struct.Struct("<2xHBI")
 _LZMA_HAS_END_MARK = 0x02
 # The dictionary is the one allocation whose size the archive chooses. This is the size for `xz -9`.
 _MAX_DICTIONARY = 64 * 1024 * 1024
 _PIECE = 4 * CHUNK
+# inflate64 takes no bound on its output, so its input is bounded: 18 bits give at most 64 KiB.
+_DEFLATE64_STEP = 128
+
+
+class _Deflate64Buffers(threading.local):
+    """inflate64 never releases an object that it is given, so it is always given the same ones."""
+
+    def __init__(self) -> None:
+        self.step = bytearray(_DEFLATE64_STEP)
+        self.byte = bytearray(1)
+
+
+_deflate64_buffers = _Deflate64Buffers()
 
 
 class Decompressor(Protocol):
@@ -28,10 +44,14 @@ class Decompressor(Protocol):
     def decompress(self, data: bytes, /, max_length: int) -> bytes: ...
 
 
+def _xz_decompressor() -> Decompressor:
+    return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=_MAX_DICTIONARY + 2**20)
+
+
 _WRAPPERS: list[tuple[re.Pattern[bytes], Callable[[], Decompressor]]] = [
     (re.compile(rb"\x1f\x8b\x08"), lambda: zlib.decompressobj(16 + zlib.MAX_WBITS)),
     (re.compile(rb"BZh[1-9]1AY&SY|BZh[1-9]\x17rE8P\x90"), bz2.BZ2Decompressor),
-    (re.compile(rb"\xfd7zXZ\x00"), lambda: lzma.LZMADecompressor(memlimit=_MAX_DICTIONARY + 2**20)),
+    (re.compile(rb"\xfd7zXZ\x00"), _xz_decompressor),
 ]
 WRAPPER_START = re.compile(b"|".join(start.pattern for start, _ in _WRAPPERS))
 
@@ -41,11 +61,16 @@ def entry_content(entry: Entry, data: Span) -> Iterator[bytes]:
     if entry.method == STORED or not data.size:
         yield from data.chunks()
         return
+    if entry.method == _DEFLATE64:
+        yield from _inflate64(data)
+        return
     decompressor: Decompressor
     if entry.method == _DEFLATE:
         decompressor = zlib.decompressobj(-zlib.MAX_WBITS)
     elif entry.method == _BZIP2:
         decompressor = bz2.BZ2Decompressor()
+    elif entry.method == _XZ:
+        decompressor = _xz_decompressor()
     elif entry.method == _LZMA:
         decompressor = _lzma_decompressor(data)
         data = data.cut(_LZMA_HEADER.size, data.size)
@@ -95,6 +120,37 @@ def _drain(decompressor: Decompressor, data: Span) -> Generator[bytes, None, int
     except (zlib.error, lzma.LZMAError, OSError) as error:  # bz2 reports bad data as OSError
         raise BodyRefused("zip_damaged") from error
     return used - len(decompressor.unused_data)
+
+
+def _inflate64(data: Span) -> Iterator[bytes]:
+    inflater = inflate64.Inflater()
+    output = bytearray()
+    for step in _deflate64_steps(data):
+        if inflater.eof:  # a streaming reader would look for the next entry in what is left
+            raise BodyRefused("zip_inconsistent")
+        try:
+            output += inflater.inflate(step)
+        except ValueError as error:
+            raise BodyRefused("zip_damaged") from error
+        if len(output) >= _PIECE:
+            yield bytes(output)
+            output.clear()
+    if not inflater.eof:
+        raise BodyRefused("zip_damaged")
+    yield bytes(output)
+
+
+def _deflate64_steps(data: Span) -> Iterator[bytearray]:
+    """The last bytes go one at a time, which is the only way to learn where the stream ends."""
+    step, byte = _deflate64_buffers.step, _deflate64_buffers.byte
+    whole_steps = (data.size - 1) // _DEFLATE64_STEP * _DEFLATE64_STEP
+    for chunk in data.cut(0, whole_steps).chunks():
+        for at in range(0, len(chunk), _DEFLATE64_STEP):
+            step[:] = chunk[at : at + _DEFLATE64_STEP]
+            yield step
+    for value in data.read(whole_steps, _DEFLATE64_STEP):
+        byte[0] = value
+        yield byte
 
 
 def _lzma_decompressor(data: Span) -> Decompressor:

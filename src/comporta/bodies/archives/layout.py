@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 
-from comporta.bodies.archives.directory import IN_ZIP64, LOCAL_SIGNATURE, Entry, read_record, widen
+from comporta.bodies.archives.directory import IN_ZIP64, LOCAL_SIGNATURE, Entry, name_hash, read_record, widen
 from comporta.bodies.archives.inflate import STORED
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.span import Span
@@ -33,7 +33,10 @@ def locate(area: Span, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Span]]
     for entry in entries:
         if entry.offset != previous_end:
             _check_gap(area, previous_end, entry.offset)
-        start = _data_start(area, entry)
+        start, flags = _read_local_header(area, entry)
+        # Only a streaming reader looks for a descriptor, and it goes by the local header.
+        if (flags ^ entry.flags) & _SIZES_FOLLOW:
+            entry = entry._replace(flags=entry.flags ^ _SIZES_FOLLOW)
         previous_end = start + entry.packed_size
         if previous_end > area.size:
             raise BodyRefused("zip_damaged")
@@ -55,7 +58,8 @@ def _check_gap(area: Span, start: int, end: int) -> None:
         raise BodyRefused("zip_inconsistent")
 
 
-def _data_start(area: Span, entry: Entry) -> int:
+def _read_local_header(area: Span, entry: Entry) -> tuple[int, int]:
+    """Where the data starts, and the flags."""
     signature, flags, method, packed_size, size, name_size, extra_size = read_record(
         _LOCAL, area, entry.offset
     )
@@ -72,9 +76,8 @@ def _data_start(area: Span, entry: Entry) -> int:
         lengths.discard(0)
     if (
         method != entry.method
-        or hash(name_and_extra[:name_size]) != entry.name_hash
-        or (flags ^ entry.flags) & _SIZES_FOLLOW
+        or name_hash(name_and_extra[:name_size]) != entry.name_hash
         or lengths - {entry.packed_size}
     ):
         raise BodyRefused("zip_inconsistent")
-    return int(entry.offset + _LOCAL.size + name_size + extra_size)
+    return entry.offset + _LOCAL.size + name_size + extra_size, flags
