@@ -3,9 +3,9 @@
 import time
 
 import pytest
+from comporta.stores.redis.dialogue import ServerClock
 
 from comporta import Gate, StoreUnavailable
-from comporta.stores.redis.dialogue import ServerClock
 from comporta.testing import FakeClock
 from tests.support.fleet import redis_client
 

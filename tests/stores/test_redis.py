@@ -12,7 +12,7 @@ from comporta.stores.base import PING
 from tests.support.fleet import PASSWORD, SENTINEL_PASSWORD, SecureServer, make_certificate, redis_client
 from tests.support.processes import comporta_command, eventually, redis_server
 
-RIGHTS = ["~comporta:*", "+@read", "+@write", "+@scripting", "+time", "+select", "-@dangerous"]  # so no INFO
+RIGHTS = ["~comporta:*", "+@read", "+@write", "+@scripting", "+time", "+select", "-@dangerous"]  # no INFO
 
 
 def refusal(url):
@@ -21,7 +21,7 @@ def refusal(url):
     return str(refused.value)
 
 
-@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+@pytest.mark.parametrize("policy", ["allkeys-lru", "allkeys-random"])
 def test_an_evicting_redis_is_refused_with_the_setting_to_change(own_redis, policy):
     redis_client(own_redis).config_set("maxmemory-policy", policy)
     assert "Set `maxmemory-policy noeviction`" in refusal(own_redis.url)

@@ -9,6 +9,6 @@ from comporta.stores.redis.topology import ClusterTopology, SentinelTopology, To
 
 def open_redis(scheme: str, rest: str, clock: Clock | None) -> RedisStore:
     settings = parse_url(scheme, rest)
-    if scheme.endswith("+cluster"):
+    if settings.cluster:
         return ClusterStore(settings, ClusterTopology, clock)
     return RedisStore(settings, SentinelTopology if scheme.endswith("+sentinel") else Topology, clock)

@@ -2,15 +2,18 @@
 
 from collections.abc import Awaitable
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import groupby
+from time import sleep
 from typing import Any
+
+from msgspec.structs import replace
 
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep, run, run_async
 from comporta.operations import PARTITION_LENGTH, Advance, Change, Extend, Get, Put, Reply, undoing
 from comporta.stores.base import PING
-from comporta.stores.redis.dialogue import Dialogue, NotHere, deliver
 from comporta.stores.redis.node import Node
+from comporta.stores.redis.protocol import SlotUnavailable
 from comporta.stores.redis.store import RedisStore
 
 _ATTEMPTS = 20
@@ -19,7 +22,6 @@ _SOME_PARTITIONS = [f"{{{number:03x}}}" for number in range(64)]
 
 
 class ClusterStore(RedisStore):
-    by_partition = True
     _last_answered = _SOME_PARTITIONS[0]
 
     def apply(self, change: Change) -> Reply:
@@ -28,16 +30,51 @@ class ClusterStore(RedisStore):
     def submit(self, change: Change) -> Awaitable[Reply]:
         return run_async(self._spread(change), _Shards(self))
 
-    def _deliver(self, changes: list[Change], node: Node) -> Dialogue[list[Reply | Exception]]:
-        """A script may touch one slot, so each partition gets a call of its own."""
-        self._server_clock = node.clock
-        places: dict[str, list[int]] = {}
-        for place, change in enumerate(changes):
-            places.setdefault(change.operations[0].name[:PARTITION_LENGTH], []).append(place)
-        groups = [[changes[place] for place in group] for group in places.values()]
-        results = yield from deliver(groups, self._settings.prefix, self.now, node.clock)
-        placed = dict(zip(chain(*places.values()), results, strict=True))
-        return [placed[place] for place in range(len(changes))]
+    def apply_each(self, changes: list[Change]) -> list[Reply | StoreUnavailable]:
+        """The changes advance together, a round trip to each shard at a time."""
+        flows = [self._spread(change) for change in changes]
+        results: dict[int, Reply | StoreUnavailable] = {}
+        outcomes: dict[int, Reply | StoreUnavailable | None] = dict.fromkeys(range(len(flows)))
+        down: dict[Node, StoreUnavailable] = {}
+        while outcomes:
+            parts, sleeping = {}, []
+            for place, outcome in sorted(outcomes.items()):
+                flow = flows[place]
+                try:
+                    step = flow.throw(outcome) if isinstance(outcome, Exception) else flow.send(outcome)
+                except StopIteration as finished:
+                    results[place] = finished.value
+                except StoreUnavailable as error:
+                    results[place] = error
+                else:
+                    if isinstance(step, Change):
+                        parts[place] = step
+                    else:
+                        sleeping.append(place)
+            outcomes = {**dict.fromkeys(sleeping), **self._apply_by_shard(parts, down)}
+            if sleeping:
+                sleep(_RETRY_AFTER)
+        return [results[place] for place in range(len(changes))]
+
+    def _apply_by_shard(
+        self, parts: dict[int, Change], down: dict[Node, StoreUnavailable]
+    ) -> dict[int, Reply | StoreUnavailable]:
+        """A shard that failed before goes last. One that fails now joins `down`, and is not tried again."""
+        results: dict[int, Reply | StoreUnavailable] = {}
+        by_node: dict[Node, list[int]] = {}
+        for place, part in parts.items():
+            try:
+                by_node.setdefault(self._node_for(part), []).append(place)
+            except StoreUnavailable as error:
+                results[place] = error
+        for node, places in sorted(by_node.items(), key=lambda each: each[0].failed):
+            if node in down:
+                results |= dict.fromkeys(places, down[node])
+                continue
+            results.update(zip(places, node.apply_each([parts[place] for place in places]), strict=True))
+            if node.failed and isinstance(last := results[places[-1]], StoreUnavailable):
+                down[node] = last
+        return results
 
     def _spread(self, change: Change) -> Flow[Reply]:
         """Apply each partition's part in turn. If one fails, give back what the earlier ones took.
@@ -49,7 +86,7 @@ class ClusterStore(RedisStore):
             return (yield from self._ping() if change is PING else self._follow(change))
         seen: dict[int, Any] = {}
         if lead:
-            reply = yield from self._spread(Change(operations[:lead], peek=change.peek))
+            reply = yield from self._spread(replace(change, operations=operations[:lead], lead=0))
             if not reply.applied:
                 return reply
             seen.update(enumerate(reply.seen))
@@ -58,7 +95,8 @@ class ClusterStore(RedisStore):
         try:
             holds = True
             for places in _parts(change):
-                part = Change([operations[place] for place in places], peek=change.peek or not holds)
+                own = [operations[place] for place in places]
+                part = replace(change, operations=own, lead=0, peek=change.peek or not holds)
                 reply = yield from self._follow(part)
                 seen.update(zip(places, reply.seen, strict=True))
                 holds = holds and reply.applied
@@ -103,7 +141,7 @@ class ClusterStore(RedisStore):
             try:
                 reply: Reply = yield change
                 return reply
-            except NotHere:
+            except SlotUnavailable:
                 self._topology.rediscover()
             yield Sleep(_RETRY_AFTER)
         raise StoreUnavailable("The Redis Cluster slot that holds this partition is moving or has no server.")

@@ -1,26 +1,17 @@
-"""The connections to one Redis server.
+"""The connections to one Redis server."""
 
-These are redis-py's bare connections. Its clients send a command again after a lost reply, which
-would count it twice.
-"""
-
-import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
-from math import inf
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import hiredis
-import redis
-import redis.asyncio
-from redis.exceptions import AuthenticationError, RedisError, ResponseError
-
-from comporta.errors import StoreUnavailable, StoreUnfit
+from comporta.clock import Clock
+from comporta.errors import StoreUnavailable
 from comporta.operations import Change, Reply
 from comporta.stores.base import TIMEOUT
-from comporta.stores.grouping import Deliver, Groupers
-from comporta.stores.redis.dialogue import Command, Dialogue, ServerClock
+from comporta.stores.grouping import MAX_GROUP, Deliver, Groupers
+from comporta.stores.redis import handshake
+from comporta.stores.redis.connection import AsyncConnection, Connection, Pipeline, describe, explain
+from comporta.stores.redis.protocol import Protocol, ServerClock
 from comporta.stores.redis.settings import Address, RedisSettings
 
 T = TypeVar("T")
@@ -33,138 +24,108 @@ class Node:
         self,
         address: Address,
         settings: RedisSettings,
-        greet: Callable[["Node"], Dialogue[None]],
-        deliver: Callable[[list[Change], "Node"], Dialogue[list[Reply | Exception]]],
+        now: Clock,
+        on_time: Callable[[ServerClock], None],
         on_failure: Callable[[], None],
     ) -> None:
         self.where = describe(address)
-        self.clock = ServerClock()
-        self._greet, self._deliver, self._on_failure = greet, deliver, on_failure
-        self._tls = settings.tls is not None
-        self._options = {"host": address[0], "port": address[1], "db": settings.db, "protocol": 2}
-        self._options |= {"driver_info": None, **settings.credentials, **(settings.tls or {})}
-        self._idle: list[tuple[redis.Connection, float]] = []  # with when each was last used
+        self.protocol = Protocol(self.where, settings, now)
+        self.has_time = False
+        self.failed = False  # the last time that it was tried
+        self._address, self._settings, self._on_time, self._on_failure = (
+            address,
+            settings,
+            on_time,
+            on_failure,
+        )
+        self._idle: list[tuple[Connection, float]] = []  # with when each was last used
         self.submit = Groupers(self._make_async_deliver, lanes=2).submit
 
     def apply(self, change: Change) -> Reply:
-        (result,) = self.converse(self._deliver, [change], self)
+        (result,) = self.execute(self.protocol.carry_out([change]))
         if isinstance(result, Exception):
             raise result
         return result
 
-    def converse(self, dialogue: Callable[..., Dialogue[T]], *arguments: object) -> T:
+    def apply_each(self, changes: list[Change]) -> list[Reply | StoreUnavailable]:
+        """Once the server has failed, the changes that remain fail with it and are not sent."""
+        results: list[Reply | StoreUnavailable] = []
+        try:
+            for start in range(0, len(changes), MAX_GROUP):
+                group = changes[start : start + MAX_GROUP]
+                results += self.execute(self.protocol.carry_out(group))  # type: ignore[arg-type]
+        except StoreUnavailable as error:
+            results += [error] * (len(changes) - len(results))
+        return results
+
+    def execute(self, pipeline: Pipeline[T]) -> T:
+        """A pipeline starts only after the handshake, so the server's time is known to it."""
+        now = monotonic()
         try:
             connection, used_at = self._idle.pop()
         except IndexError:
-            used_at = -inf
-            kind: Any = redis.SSLConnection if self._tls else redis.Connection
-            connection = kind(socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, **self._options)
+            connection, used_at = None, now
         try:
-            now = monotonic()
-            if now - used_at > _SURELY_OPEN_FOR and not _is_open(connection):
-                connection.disconnect()  # type: ignore[no-untyped-call]
-                _converse(connection, self._greet(self))
-            result = _converse(connection, dialogue(*arguments))
+            if connection and now - used_at > _SURELY_OPEN_FOR and not connection.is_open():
+                connection.close()
+                connection = None
+            if connection is None:
+                connection = Connection(self._address, self._settings.tls, TIMEOUT)
+                connection.execute(self._handshake())
+            result = connection.execute(pipeline)
         except BaseException as error:
-            connection.disconnect()  # type: ignore[no-untyped-call]
+            if connection:
+                connection.close()
             raise self._explain(error) from None
+        self.failed = False
         self._idle.append((connection, now))
         return result
 
     def _make_async_deliver(self) -> Deliver:
-        kind: Any = redis.asyncio.SSLConnection if self._tls else redis.asyncio.Connection
-        connection = kind(socket_timeout=None, socket_connect_timeout=None, **self._options)
+        connection = AsyncConnection()
 
         async def until_the_loop_ends() -> AsyncIterator[None]:
             try:  # a loop closes its async generators, and offers no other notice
                 while True:
                     yield
             finally:
-                await connection.disconnect(nowait=True)
+                connection.close()
 
         lifetime = until_the_loop_ends()
 
         async def deliver(changes: list[Change]) -> list[Reply | Exception]:
+            nonlocal connection
             try:
-                if not await _is_open_async(connection):
+                if not connection.is_open:
                     await anext(lifetime, None)
-                    await connection.disconnect(nowait=True)
-                    await _converse_async(connection, self._greet(self))
-                return await _converse_async(connection, self._deliver(changes, self))
+                    connection = AsyncConnection()
+                    await connection.open(self._address, self._settings.tls)
+                    await connection.execute(self._handshake())
+                return await connection.execute(self.protocol.carry_out(changes))
             except BaseException as error:
-                await connection.disconnect(nowait=True)
+                connection.close()
                 raise self._explain(error) from None
 
         return deliver
 
+    def _handshake(self) -> Pipeline[None]:
+        yield from handshake.sign_in(self.where, self._settings.credentials, self._settings.db)
+        yield from self.inspect()
+
+    def inspect(self) -> Pipeline[handshake.Facts]:
+        sent_at = monotonic()
+        facts = yield from handshake.inspect(self.where, self._settings)
+        self.protocol.evicts = facts.evicts
+        self.protocol.clock.correct(facts.time, sent_at)
+        self.has_time = True
+        self._on_time(self.protocol.clock)
+        return facts
+
     def _explain(self, error: BaseException) -> BaseException:
+        self.failed = True
         self._on_failure()
-        return explain(self.where, error) if isinstance(error, RedisError | OSError) else error
+        return explain(self.where, error)
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop()[0].disconnect()  # type: ignore[no-untyped-call]
-
-
-def describe(address: Address) -> str:
-    return f"Redis at {address[0]}:{address[1]}"
-
-
-def explain(where: str, error: Exception) -> StoreUnavailable:
-    if isinstance(error, AuthenticationError):
-        return StoreUnfit(f"{where} refused the credentials in the store's URL: {error}")
-    if isinstance(cause := error.__context__, ssl.SSLCertVerificationError):
-        return StoreUnfit(
-            f"{where} has a certificate that is not trusted: {cause.verify_message.rstrip('.')}."
-            " See ssl_ca_certs and ssl_check_hostname in the store's URL."
-        )
-    return StoreUnavailable(f"{where}: {error}")
-
-
-def _pack(commands: list[Command]) -> list[bytes]:
-    return [b"".join(map(hiredis.pack_command, commands))]  # type: ignore[arg-type]
-
-
-def _is_open(connection: redis.Connection) -> bool:
-    """A connection that the server closed is found before sending, when trying again is still safe."""
-    with suppress(RedisError):
-        return bool(connection.is_connected) and not connection.can_read()
-    return False
-
-
-async def _is_open_async(connection: redis.asyncio.Connection) -> bool:
-    with suppress(RedisError):
-        return connection.is_connected and not await connection.can_read()
-    return False
-
-
-def _converse(connection: Any, dialogue: Dialogue[T]) -> T:
-    try:
-        commands = next(dialogue)
-        while True:
-            connection.send_packed_command(_pack(commands), False)
-            replies = []
-            for _ in commands:
-                try:
-                    replies.append(connection.read_response())
-                except ResponseError as error:
-                    replies.append(error)
-            commands = dialogue.send(replies)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
-
-
-async def _converse_async(connection: Any, dialogue: Dialogue[T]) -> T:
-    try:
-        commands = next(dialogue)
-        while True:
-            await connection.send_packed_command(_pack(commands), False)
-            replies = []
-            for _ in commands:
-                try:
-                    replies.append(await connection.read_response())
-                except ResponseError as error:
-                    replies.append(error)
-            commands = dialogue.send(replies)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
+            self._idle.pop()[0].close()

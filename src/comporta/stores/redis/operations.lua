@@ -1,7 +1,8 @@
 #!lua
 -- Carries out a group of changes (see comporta/operations.py), each decided on its own.
 -- The first line makes Redis refuse the whole script when it is full or read-only.
-local prefix, now, late_at, changes = unpack(cmsgpack.unpack(ARGV[1]))
+-- Where the server `evicts`, no name gets a time to live: `index` says when it ends (see cleanup.lua).
+local prefix, now, late_at, counter_count, index, evicts, changes = unpack(cmsgpack.unpack(ARGV[1]))
 local call, format, sub, tonumber = redis.call, string.format, string.sub, tonumber
 local ADVANCE = 1
 
@@ -12,56 +13,95 @@ if time > late_at then return cmsgpack.pack({time, false}) end
 
 local counters, expiries = {}, {}
 
-local function seconds_to(expires_at)
-  return math.max(1, math.ceil(expires_at - now))
+-- Redis is slow to turn a number into an argument, and the names of one call share few ends.
+local lives = {}
+local function life_until(expires_at)
+  local life = lives[expires_at]
+  if not life then
+    life = format('%d', math.max(1, math.ceil(expires_at - now)))
+    lives[expires_at] = life
+  end
+  return life
 end
 
--- Every name is among the KEYS. Those that are no counters read as 0 and are never looked at.
-for first = 1, #KEYS, 1000 do
-  local values = call('MGET', unpack(KEYS, first, math.min(first + 999, #KEYS)))
+-- The counters come first among the KEYS.
+for first = 1, counter_count, 1000 do
+  local values = call('MGET', unpack(KEYS, first, math.min(first + 999, counter_count)))
   for i = 1, #values do counters[sub(KEYS[first + i - 1], #prefix + 1)] = tonumber(values[i]) or 0 end
 end
 
 -- Leases and records. Most calls move only counters, and are spared making these functions.
-local look, write
+local look, write, finish
 local function prepare_the_rest()
   local LEASE, EXTEND, GET, PUT, NAMES = 2, 3, 4, 5, 6
   local LAPSED_LEASE_KEPT = 3600
-  local held_totals = {}
+  local held_totals, last_ends = {}, {}
 
-  local function keep_at_least(key, expires_at)
-    local seconds = seconds_to(expires_at)
-    if call('TTL', key) < seconds then call('EXPIRE', key, seconds) end
+  local function drop_forgotten_leases(key)
+    local fields = call('HGETALL', key)
+    for i = 1, #fields, 2 do
+      local _, ends_at = cmsgpack.unpack(fields[i + 1])
+      if ends_at + LAPSED_LEASE_KEPT < now then call('HDEL', key, fields[i]) end
+    end
   end
 
   local function held(name)
-    if not held_totals[name] then
-      local total, fields = 0, call('HGETALL', prefix .. name)
-      for i = 1, #fields, 2 do
-        local amount, ends_at = cmsgpack.unpack(fields[i + 1])
-        if ends_at > now then
-          total = total + amount
-        elseif ends_at + LAPSED_LEASE_KEPT < now then
-          call('HDEL', prefix .. name, fields[i])
+    local total = held_totals[name]
+    if total then return total end
+    local leases, any_forgotten = call('HVALS', prefix .. name), false
+    total = 0
+    if leases[1] then
+      -- Each is an amount and an end. Behind the header of an array, they all unpack in one call.
+      local numbers = cmsgpack.unpack(struct.pack('>BI4', 0xdd, 2 * #leases) .. table.concat(leases))
+      for i = 2, #numbers, 2 do
+        if numbers[i] > now then
+          total = total + numbers[i - 1]
+        elseif numbers[i] + LAPSED_LEASE_KEPT < now then
+          any_forgotten = true
         end
       end
-      held_totals[name] = total
+      if any_forgotten then drop_forgotten_leases(prefix .. name) end
     end
-    return held_totals[name]
+    held_totals[name] = total
+    return total
+  end
+
+  local function add_to_held(name, amount, ends_at)
+    if ends_at > now and held_totals[name] then held_totals[name] = held_totals[name] + amount end
   end
 
   local function set_lease(name, owner, amount, ends_at)
-    call('HSET', prefix .. name, owner, cmsgpack.pack(amount, ends_at))
-    keep_at_least(prefix .. name, ends_at + LAPSED_LEASE_KEPT)
+    if call('HSET', prefix .. name, owner, cmsgpack.pack(amount, ends_at)) == 1 then
+      add_to_held(name, amount, ends_at)
+    else
+      held_totals[name] = nil
+    end
+    if ends_at > (last_ends[name] or 0) then last_ends[name] = ends_at end
+  end
+
+  -- One expiry for each name, however many leases were set under it. It is never brought forward.
+  function finish()
+    for name, ends_at in pairs(last_ends) do
+      local key, expires_at = prefix .. name, math.ceil(ends_at) + LAPSED_LEASE_KEPT
+      if evicts then
+        local life = call('TTL', key)
+        if life >= 0 then call('PERSIST', key) end
+        call('ZADD', index, 'GT', format('%d', math.max(expires_at, now + life)), key)
+      elseif call('EXPIRE', key, life_until(expires_at), 'NX') == 0 then
+        call('EXPIRE', key, life_until(expires_at), 'GT')
+      end
+    end
   end
 
   -- Returns whether the operation's condition holds, and what it saw.
   function look(op)
     local kind, name = op[1], op[2]
     if kind == LEASE then
-      return held(name) + (counters[op[7]] or 0) + op[4] <= op[5], held(name)
+      local total = held(name)
+      return total + (counters[op[7]] or 0) + op[4] <= op[5], total
     elseif kind == EXTEND then
-      local present = call('HEXISTS', prefix .. name, op[3]) == 1
+      op.lease = call('HGET', prefix .. name, op[3])
+      local present = op.lease ~= false
       return present or not op[5], present
     elseif kind == NAMES then
       return true, call('ZRANGE', prefix .. name, '(' .. op[3], '+', 'BYLEX', 'LIMIT', 0, op[4])
@@ -74,23 +114,30 @@ local function prepare_the_rest()
   -- and every new member clears up to two, so that a collection in steady use does not grow.
   local function enlist(members, ends, member, expires_at)
     if expires_at == 0 then
-      call('ZADD', members, 0, member)
+      call('ZADD', members, '0', member)
       call('PERSIST', members)
       call('PERSIST', ends)
       call('ZREM', ends, member)
       return
     end
-    local ended = call('ZRANGE', ends, '-inf', now, 'BYSCORE', 'LIMIT', 0, 2)
+    local ended = call('ZRANGE', ends, '-inf', now, 'BYSCORE', 'LIMIT', '0', '2')
     if ended[1] then
       call('ZREM', members, unpack(ended))
       call('ZREM', ends, unpack(ended))
     end
-    local life, seconds = call('TTL', members), seconds_to(expires_at)
-    call('ZADD', members, 0, member)
-    call('ZADD', ends, expires_at, member)
-    if life ~= -1 then
-      call('EXPIRE', members, math.max(life, seconds))
-      call('EXPIRE', ends, math.max(life, seconds))
+    local life = call('TTL', members)
+    call('ZADD', members, '0', member)
+    call('ZADD', ends, format('%d', expires_at), member)
+    if evicts then
+      if life >= 0 then
+        call('PERSIST', members)
+        call('PERSIST', ends)
+      end
+      call('ZADD', index, 'LT', format('%d', expires_at), ends)
+    elseif life ~= -1 then
+      local longest = life > expires_at - now and format('%d', life) or life_until(expires_at)
+      call('EXPIRE', members, longest)
+      call('EXPIRE', ends, longest)
     end
   end
 
@@ -98,9 +145,18 @@ local function prepare_the_rest()
     local key, collection, member = prefix .. name, string.match(name, '^([^/]*)/(.*)$')
     if tag == '' then
       call('UNLINK', key)
+      if evicts then call('ZREM', index, key) end
     else
       call('HSET', key, 'tag', tag, 'value', value)
-      if expires_at == 0 then call('PERSIST', key) else call('EXPIRE', key, seconds_to(expires_at)) end
+      if expires_at == 0 then
+        call('PERSIST', key)
+        redis.pcall('ZREM', index, key)  -- also where it was indexed under an earlier policy
+      elseif evicts then
+        call('PERSIST', key)
+        call('ZADD', index, format('%d', expires_at), key)
+      else
+        call('EXPIRE', key, life_until(expires_at))
+      end
     end
     if not collection then return end
     local members, ends = prefix .. collection .. '/', prefix .. collection .. ':expiries'
@@ -116,14 +172,13 @@ local function prepare_the_rest()
     local kind, name = op[1], op[2]
     if kind == LEASE and op[4] > 0 then
       set_lease(name, op[3], op[4], op[6])
-      if op[6] > now then held_totals[name] = saw + op[4] end
     elseif kind == EXTEND and saw then
-      if op[4] == 0 then
-        call('HDEL', prefix .. name, op[3])
-      else
-        set_lease(name, op[3], (cmsgpack.unpack(call('HGET', prefix .. name, op[3]))), op[4])
+      local amount, ends_at = cmsgpack.unpack(op.lease)
+      if op[4] ~= 0 then
+        set_lease(name, op[3], amount, op[4])
+      elseif call('HDEL', prefix .. name, op[3]) == 1 then
+        add_to_held(name, -amount, ends_at)
       end
-      held_totals[name] = nil
     elseif kind == PUT then
       put(name, op[4], op[5], op[6])
     end
@@ -165,15 +220,20 @@ for i, change in ipairs(changes) do
   replies[i] = {decide(ops, 1, lead, peek, seen) and decide(ops, lead + 1, #ops, peek, seen), seen}
 end
 
+if finish then finish() end
+
 -- One write for each counter, however many changes moved it.
-local lives = {}
 for name, expires_at in pairs(expiries) do
-  local value = format('%d', counters[name])
-  if expires_at == 0 then
-    call('SET', prefix .. name, value)
+  local key, value = prefix .. name, format('%d', counters[name])
+  if expires_at ~= 0 and not evicts then
+    call('SET', key, value, 'EX', life_until(expires_at))
   else
-    lives[expires_at] = lives[expires_at] or format('%d', seconds_to(expires_at))
-    call('SET', prefix .. name, value, 'EX', lives[expires_at])
+    call('SET', key, value)
+    if expires_at ~= 0 then
+      call('ZADD', index, format('%d', expires_at), key)
+    elseif evicts then
+      call('ZREM', index, key)
+    end
   end
 end
 return cmsgpack.pack({time, replies})

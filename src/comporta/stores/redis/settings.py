@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from os.path import isfile
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from comporta.errors import StoreUnfit
 
 Address = tuple[str, int]
+Credentials = tuple[str, str]  # a user's name and password; either may be empty
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
@@ -19,14 +20,23 @@ _CHOICES = {
 _OPTIONS = ("volatile", "prefix", "sentinel_username", "sentinel_password", *_TLS_OPTIONS)
 
 
+class Tls(NamedTuple):
+    ca_certs: str | None
+    certfile: str | None
+    keyfile: str | None
+    verify: bool
+    check_hostname: bool
+
+
 @dataclass(frozen=True, repr=False)
 class RedisSettings:
     addresses: list[Address]
     service: str  # the name that the sentinels know
     db: int
-    credentials: dict[str, Any]
-    sentinel_credentials: dict[str, Any]
-    tls: dict[str, Any] | None
+    cluster: bool
+    credentials: Credentials
+    sentinel_credentials: Credentials
+    tls: Tls | None
     prefix: str
     volatile: bool
 
@@ -39,7 +49,7 @@ def parse_url(scheme: str, rest: str) -> RedisSettings:
     options = dict(parse_qsl(query, keep_blank_values=True))
     sentinel = scheme.endswith("+sentinel")
     service, _, db = path.partition("/") if sentinel else ("", "", path)
-    tls: dict[str, Any] = {name: options[name] for name in _TLS_OPTIONS if name in options}
+    tls = {name: options[name] for name in _TLS_OPTIONS if name in options}
     prefix = options.get("prefix", "comporta:")
 
     # No message repeats a part of the URL: a misplaced character can put the password anywhere.
@@ -75,14 +85,21 @@ def parse_url(scheme: str, rest: str) -> RedisSettings:
     ):
         if wrong:
             raise StoreUnfit(f"The Redis URL {message}.")
-    tls["ssl_check_hostname"] = options.get("ssl_check_hostname") != "false"
+    security = Tls(
+        ca_certs=tls.get("ssl_ca_certs"),
+        certfile=tls.get("ssl_certfile"),
+        keyfile=tls.get("ssl_keyfile"),
+        verify=tls.get("ssl_cert_reqs") != "none",
+        check_hostname=tls.get("ssl_check_hostname") != "false",
+    )
     return RedisSettings(
         addresses=addresses,
         service=unquote(service),
         db=database,
-        credentials={"username": unquote(username) or None, "password": unquote(password) or None},
-        sentinel_credentials={name: options.get(f"sentinel_{name}") for name in ("username", "password")},
-        tls=tls if scheme.startswith("rediss") else None,
+        cluster=scheme.endswith("+cluster"),
+        credentials=(unquote(username), unquote(password)),
+        sentinel_credentials=(options.get("sentinel_username", ""), options.get("sentinel_password", "")),
+        tls=security if scheme.startswith("rediss") else None,
         prefix=prefix,
         volatile=options.get("volatile") == "true",
     )

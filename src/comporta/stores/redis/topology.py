@@ -3,19 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from binascii import crc_hqx
 from functools import cache
 from typing import Any
 
-import redis
-from redis.backoff import NoBackoff
-from redis.crc import key_slot
-from redis.exceptions import RedisError, ResponseError
-from redis.retry import Retry
-
 from comporta.errors import StoreUnavailable, StoreUnfit
-from comporta.stores.redis.node import describe, explain
-from comporta.stores.redis.settings import Address, RedisSettings
+from comporta.stores.redis.connection import Command, Connection, Pipeline, describe, explain
+from comporta.stores.redis.handshake import is_replica, refusal, sign_in
+from comporta.stores.redis.settings import Address, Credentials, RedisSettings
 
 _log = logging.getLogger("comporta")
 
@@ -26,7 +21,7 @@ _REDISCOVER_AFTER = 1.0  # a primary can be replaced while it still answers us
 
 @cache
 def _slot_of(partition: str) -> int:
-    return key_slot(partition.encode())
+    return crc_hqx(partition[1:-1].encode(), 0) % _SLOTS
 
 
 class Topology:
@@ -49,34 +44,33 @@ class Topology:
         """Learn the topology in the background."""
 
     def after_fork(self) -> None:
-        """Forget the parent's thread."""
+        """Forget the parent's thread and connections."""
 
     def close(self) -> None:
         """Drop the connections. They open again when needed."""
 
 
 class _Discovered(Topology):
-    """Asks one informant after another, until one knows."""
+    """Asks one seed after another, until one knows."""
 
-    def __init__(self, settings: RedisSettings, credentials: dict[str, Any]) -> None:
+    def __init__(self, settings: RedisSettings) -> None:
         super().__init__(settings)
         self._primary = None
-        self._options: dict[str, Any] = {"socket_timeout": _ASK_FOR, "socket_connect_timeout": _ASK_FOR}
-        self._options |= {"protocol": 2, "retry": Retry(NoBackoff(), 0), "driver_info": None, **credentials}
-        if settings.tls is not None:
-            self._options |= {"ssl": True, **settings.tls}
-        self._informants: dict[Address, Any] = {}
-        self._know(settings.addresses)
+        self._seeds = list(settings.addresses)
         self._discovered_at = 0.0
         self.after_fork()
 
     def after_fork(self) -> None:
         self._discovering = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._idle: dict[Address, Connection] = {}
 
     def rediscover(self, urgent: bool = True) -> None:
         due = time.monotonic() - self._discovered_at > (0.02 if urgent else _REDISCOVER_AFTER)
         if due and self._discovering.acquire(blocking=False):
-            threading.Thread(target=self._discover_quietly, name="comporta-topology", daemon=True).start()
+            thread = threading.Thread(target=self._discover_quietly, name="comporta-topology", daemon=True)
+            thread.start()
+            self._thread = thread
 
     def _discover_quietly(self) -> None:
         try:
@@ -89,70 +83,80 @@ class _Discovered(Topology):
 
     def discover(self) -> None:
         failures = []
-        for address, client in self._informants.items():
+        for address in self._seeds:
             try:
-                return self._learn(client, describe(address), address[0])
+                return self._learn(address)
             except StoreUnavailable as error:
                 failures.append(error)
-            except RedisError as error:
-                failures.append(explain(describe(address), error))
-            others = {other: each for other, each in self._informants.items() if other != address}
-            self._informants = {**others, address: client}  # ask it last
+            self._seeds = [*(other for other in self._seeds if other != address), address]  # ask it last
         raise next((each for each in failures if isinstance(each, StoreUnfit)), failures[0])
 
-    def _learn(self, client: Any, where: str, host: str) -> None:
+    def _learn(self, seed: Address) -> None:
         raise NotImplementedError
 
-    def _know(self, addresses: Iterable[Address]) -> None:
-        """Keep these informants and no others. The dictionary is replaced, since threads share it."""
-        wanted = dict.fromkeys(addresses)
-        kept = {address: client for address, client in self._informants.items() if address in wanted}
-        new = {address: redis.Redis(*address, **self._options) for address in wanted if address not in kept}
-        self._informants = kept | new
+    def _ask(self, address: Address, credentials: Credentials, *commands: Command) -> list[Any]:
+        def pipeline() -> Pipeline[list[Any]]:
+            return (yield list(commands))
+
+        connection = self._idle.pop(address, None)  # threads share them, so it is taken out meanwhile
+        try:
+            if not (connection and connection.is_open()):
+                connection = Connection(address, self._settings.tls, _ASK_FOR)
+                connection.execute(sign_in(describe(address), credentials))
+            replies = connection.execute(pipeline())
+        except Exception as error:
+            if connection:
+                connection.close()
+            raise explain(describe(address), error) from None
+        self._idle[address] = connection
+        return replies
 
     def close(self) -> None:
-        for client in self._informants.values():
-            client.connection_pool.disconnect(inuse_connections=False)
+        if self._thread:  # a server that forks without hooks must find no discovery half done
+            self._thread.join()
+        self._idle = {}  # a connection closes when it is dropped
 
 
 class SentinelTopology(_Discovered):
-    def __init__(self, settings: RedisSettings) -> None:
-        super().__init__(settings, settings.sentinel_credentials)
-
-    def _learn(self, client: Any, where: str, host: str) -> None:
+    def _learn(self, seed: Address) -> None:
         # This names a promoted replica at once. SENTINEL MASTERS does only when the failover has ended.
-        try:
-            named = client.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._settings.service)
-        except ResponseError as error:
-            raise StoreUnfit(f"{where} did not answer as a sentinel: {error}") from error
+        question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._settings.service)
+        (named,) = self._ask(seed, self._settings.sentinel_credentials, question)
+        if isinstance(named, Exception):
+            raise refusal(describe(seed), named, "did not answer as a sentinel")
         if not named:
-            raise StoreUnfit(f"{where} knows no primary by the name in the store's URL.")
-        self._primary = named[0].decode(), int(named[1])
+            raise StoreUnfit(f"{describe(seed)} knows no primary by the name in the store's URL.")
+        primary = named[0].decode(), int(named[1])
+        # A sentinel that missed a failover still names the old primary.
+        if is_replica(*self._ask(primary, self._settings.credentials, ("ROLE",), ("HELLO", 2))):
+            raise StoreUnavailable(f"{describe(seed)} names {describe(primary)}, which is a replica.")
+        self._primary = primary
 
 
 class ClusterTopology(_Discovered):
     def __init__(self, settings: RedisSettings) -> None:
-        super().__init__(settings, settings.credentials)
+        super().__init__(settings)
         self._owners: list[Address | None] = [None] * _SLOTS
+        self._primaries: set[Address] = set()
 
     def locate(self, partition: str) -> Address | None:
         return self._owners[_slot_of(partition)]
 
     def primaries(self) -> set[Address]:
-        return {address for address in set(self._owners) if address}
+        return self._primaries
 
-    def _learn(self, client: Any, where: str, host: str) -> None:
-        try:
-            ranges = client.execute_command("CLUSTER", "SLOTS")
-        except ResponseError as error:
-            raise StoreUnfit(f"{where} did not answer as a node of a Cluster: {error}") from error
+    def _learn(self, seed: Address) -> None:
+        (ranges,) = self._ask(seed, self._settings.credentials, ("CLUSTER", "SLOTS"))
+        if isinstance(ranges, Exception):
+            raise refusal(describe(seed), ranges, "did not answer as a node of a Cluster")
         if not ranges:  # a node that came back empty must not erase what the others know
-            raise StoreUnavailable(f"{where} knows of no slots.")
+            raise StoreUnavailable(f"{describe(seed)} knows of no slots.")
         owners: list[Address | None] = [None] * _SLOTS
-        members = list(self._settings.addresses)
+        members, primaries = list(self._settings.addresses), set()
         for first, last, *nodes in ranges:
-            addresses = [(name.decode() if name else host, port) for name, port, *_ in nodes]
+            addresses = [(name.decode() if name else seed[0], port) for name, port, *_ in nodes]
             owners[first : last + 1] = addresses[:1] * (last + 1 - first)
+            primaries.add(addresses[0])
             members += addresses
-        self._owners = owners
-        self._know(members)
+        self._owners, self._primaries = owners, primaries
+        self._seeds = [each for each in dict.fromkeys([*self._seeds, *members]) if each in members]
