@@ -1,7 +1,8 @@
 """A store inside one process, for tests and for programs with a single worker."""
 
-import heapq
 import threading
+import time
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from comporta.stores.tables import Holders, Tables, holders_expire_at
 V = TypeVar("V")
 
 _SWEEP_AFTER = 30
+_SWEEP_AT_ONCE = 1000
 
 
 class _MemoryTables(Tables):
@@ -20,6 +22,7 @@ class _MemoryTables(Tables):
         self.counters = {}
         self.leases: dict[str, Holders] = {}
         self.records: dict[str, Put] = {}
+        self._collections: dict[str, list[str]] = {}  # the members of each, in order
 
     def holders(self, name: str) -> Holders:
         return self.leases.get(name) or {}
@@ -36,14 +39,25 @@ class _MemoryTables(Tables):
 
     def put(self, put: Put) -> None:
         if put.tag == ABSENT:
-            self.records.pop(put.name, None)
-        else:
-            self.records[put.name] = put
+            self.delete(put.name)
+            return
+        collection, slash, member = put.name.partition("/")
+        if slash and put.name not in self.records:
+            insort(self._collections.setdefault(collection, []), member)
+        self.records[put.name] = put
+
+    def delete(self, name: str) -> None:
+        collection, slash, member = name.partition("/")
+        if self.records.pop(name, None) and slash:
+            members = self._collections[collection]
+            del members[bisect_left(members, member)]
+            if not members:
+                del self._collections[collection]
 
     def names(self, names: Names) -> list[str]:
-        start = names.name + names.after
-        later = (name for name in self.records if name > start and name.startswith(names.name))
-        return [name.removeprefix(names.name) for name in heapq.nsmallest(names.limit, later)]
+        members = self._collections.get(names.name.removesuffix("/"), [])
+        start = bisect_right(members, names.after)
+        return members[start : start + names.limit]
 
 
 class MemoryStore(Store):
@@ -74,17 +88,22 @@ class MemoryStore(Store):
         now = self.now()
         if abs(now - self._swept_at) >= _SWEEP_AFTER:
             self._swept_at = now
-            self._sweep(self._tables.counters, lambda counter: counter[1], now)
-            self._sweep(self._tables.leases, holders_expire_at, now)
-            self._sweep(self._tables.records, lambda put: put.expires_at, now)
+            tables = self._tables
+            self._sweep(tables.counters, lambda counter: counter[1], tables.counters.pop, now)
+            self._sweep(tables.leases, holders_expire_at, tables.leases.pop, now)
+            self._sweep(tables.records, lambda put: put.expires_at, tables.delete, now)
 
-    def _sweep(self, table: dict[str, V], expiry_of: Callable[[V], int], now: float) -> None:
+    def _sweep(
+        self, table: dict[str, V], expiry_of: Callable[[V], int], delete: Callable[[str], object], now: float
+    ) -> None:
         names = list(table)
-        for start in range(0, len(names), 1000):
+        while names:
             with self._lock:
-                for name in names[start : start + 1000]:
+                for name in reversed(names[-_SWEEP_AT_ONCE:]):
                     if name in table and FOREVER < expiry_of(table[name]) <= now:
-                        del table[name]
+                        delete(name)
+            del names[-_SWEEP_AT_ONCE:]
+            time.sleep(0.0001)  # a lock is not fair: without a pause this thread would take it again
 
     def before_fork(self) -> None:
         self._lock.acquire()

@@ -1,6 +1,7 @@
-"""The operations, carried out in Python for the memory and SQLite stores. Redis has them in Lua."""
+"""The operations, carried out in Python for every store but Redis, which has them in Lua."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from comporta.clock import Clock
@@ -20,6 +21,8 @@ from comporta.operations import (
 
 Holders = dict[str, tuple[int, float]]  # owner: amount, until
 UNSET = (0, 0)
+
+_Move = tuple[str, int, tuple[int, int]]  # a counter's name, its value before, and what it becomes
 
 
 class Tables(ABC):
@@ -46,68 +49,83 @@ class Tables(ABC):
     def carry_out(self, change: Change, now: Clock) -> Reply:
         counters, operations, lead = self.counters, change.operations, change.lead
         seen: list[Any] = []
+        written: Sequence[_Move] = ()
         for group in (operations[:lead], operations[lead:]) if lead else (operations,):
-            advanced, others, holds = {}, None, True
+            moves: list[_Move] = []
+            others: list[Operation] = []
+            holds = True
             for operation in group:
                 if type(operation) is Advance:
-                    stored = counters.get(operation.name, UNSET)[0]
-                    value = stored if stored > operation.floor else operation.floor
+                    name = operation.name
+                    value = stored = counters.get(name, UNSET)[0]
+                    if value < operation.floor:
+                        value = operation.floor
                     seen.append(value)
                     value += operation.step
                     if value > operation.ceiling:
                         holds = False
                     elif value != stored:
-                        advanced[operation.name] = (value if value > 0 else 0, operation.expires_at)
+                        moves.append((name, stored, (value if value > 0 else 0, operation.expires_at)))
                 else:
-                    met, saw = self._look(operation, now())
-                    seen.append(saw)
-                    others = others or []
                     others.append(operation)
-                    holds = holds and met
+                    if not self._look(operation, seen, now, written):
+                        holds = False
             if not holds:
                 return Reply(False, seen)
             if not change.peek:
-                counters |= advanced
-                if self.moved is not None:
-                    self.moved |= advanced
-                if others:
-                    for operation in others:
-                        self._write(operation, now())
+                written, moved = moves, self.moved
+                for name, _, counter in moves:
+                    counters[name] = counter
+                    if moved is not None:
+                        moved[name] = counter
+                for operation in others:
+                    self._write(operation, now)
         return Reply(True, seen)
 
-    def _look(self, operation: Operation, now: float) -> tuple[bool, Any]:
-        if isinstance(operation, Lease):
-            held = sum([amount for amount, until in self.holders(operation.name).values() if until > now])
+    def _look(self, operation: Operation, seen: list[Any], now: Clock, written: Sequence[_Move]) -> bool:
+        """Add what the operation sees to `seen`, and say whether its condition holds."""
+        if type(operation) is Lease:
+            held = 0
+            if holders := self.holders(operation.name):
+                instant = now()
+                held = sum([amount for amount, until in holders.values() if until > instant])
+            seen.append(held)
             beside = self.counters.get(operation.beside, UNSET)[0]
-            return held + beside + operation.amount <= operation.ceiling, held
-        if isinstance(operation, Extend):
+            for name, stored, _ in written:  # the value before the change, even if its lead has moved it
+                if name == operation.beside:
+                    beside = stored
+            return held + beside + operation.amount <= operation.ceiling
+        if type(operation) is Extend:
             present = operation.owner in self.holders(operation.name)
-            return present or not operation.required, present
-        if isinstance(operation, Names):
-            return True, self.names(operation)
-        assert isinstance(operation, Get | Put)
-        record = self.record(operation.name)
-        return operation.expected in (None, record[0] if record else ABSENT), record or False
+            seen.append(present)
+            return present or not operation.required
+        if type(operation) is Put or type(operation) is Get:
+            record = self.record(operation.name)
+            seen.append(record or False)
+            return operation.expected in (None, record[0] if record else ABSENT)
+        assert type(operation) is Names
+        seen.append(self.names(operation))
+        return True
 
-    def _write(self, operation: Operation, now: float) -> None:
-        if isinstance(operation, Put):
-            self.put(operation)
-        elif isinstance(operation, Lease) and operation.amount:
-            holders = self.holders(operation.name)
-            if holders:
-                # Looking at the oldest alone keeps the cost flat, and still clears them all in time.
-                oldest = next(iter(holders))
-                if holders[oldest][1] + LAPSED_LEASE_KEPT < now:
-                    del holders[oldest]
-            holders[operation.owner] = (operation.amount, operation.until)
-            self.set_holders(operation.name, holders)
-        elif isinstance(operation, Extend):
+    def _write(self, operation: Operation, now: Clock) -> None:
+        if type(operation) is Extend:
             holders = self.holders(operation.name)
             if lease := holders.pop(operation.owner, None):
                 if operation.until:
                     holders[operation.owner] = (lease[0], operation.until)
                 self.set_holders(operation.name, holders)
+        elif type(operation) is Put:
+            self.put(operation)
+        elif type(operation) is Lease and operation.amount:
+            holders = self.holders(operation.name)
+            if holders:
+                # Looking at the oldest alone keeps the cost flat, and still clears them all in time.
+                oldest = next(iter(holders))
+                if holders[oldest][1] + LAPSED_LEASE_KEPT < now():
+                    del holders[oldest]
+            holders[operation.owner] = (operation.amount, operation.until)
+            self.set_holders(operation.name, holders)
 
 
 def holders_expire_at(holders: Holders) -> int:
-    return int(max(until for _, until in holders.values())) + LAPSED_LEASE_KEPT
+    return int(max([until for _, until in holders.values()])) + LAPSED_LEASE_KEPT
