@@ -1,123 +1,157 @@
 """The default store: one SQLite file, exact across the worker processes of one machine."""
 
 import asyncio
-import os
 import sqlite3
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
-from comporta.stores.base import FORMAT_VERSION, TIMEOUT, Store, require_known_format
+from comporta.stores.base import FORMAT_VERSION, PING, TIMEOUT, Store, require_known_format
 from comporta.stores.grouping import Groupers
-from comporta.stores.sqlite_tables import TABLES, SQLiteTables, create_tables
-from comporta.stores.syncing import Syncer
+from comporta.stores.sqlite_files import RESTART_LOG_BYTES, Checkpointer, Room, connect, sync_log, touch
+from comporta.stores.sqlite_sweeping import next_steps
+from comporta.stores.sqlite_tables import SQLiteTables, create_tables
 
+A = TypeVar("A")
 T = TypeVar("T")
 
-_SWEEP_ROWS = 500
-_SWEEP_FOR = 0.1  # seconds in each call of `tend`
-_RESTART_LOG_PAGES = 8000
+_SWEEP_FOR = 0.2  # seconds in each call of `tend`
+_PAUSE = 0.002  # between two steps of background work: longer than a waiting writer sleeps
+_OPERATIONS_AT_ONCE = 400  # in one transaction of `apply_each`
+_UNTENDED_LOG_BYTES = 8 * RESTART_LOG_BYTES
 
 
 class _Busy(StoreUnavailable):
     """Another thread or process is writing. Nothing was done, so trying again is safe."""
 
 
+def _insist(attempt: Callable[[A], T], argument: A) -> T:
+    gives_up_at = time.monotonic() + TIMEOUT
+    while True:
+        try:
+            return attempt(argument)
+        except _Busy:
+            if time.monotonic() > gives_up_at:
+                raise
+            time.sleep(0.0002)
+
+
 class SQLiteStore(Store):
     """Transactions take microseconds and run on the event loop. Waits and syncs to disk do not."""
 
     def __init__(self, path: Path, clock: Clock | None = None) -> None:
-        self.path = path.resolve()  # SQLite keeps its log beside a link's target, and `_sync` must find it
+        self.path = path.resolve()  # SQLite keeps its log beside a link's target, and we must find it
         self._tables: SQLiteTables | None = None
-        self._checkpointer: sqlite3.Connection | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._room = Room(self.path)
         self._lock = threading.Lock()
-        self._checkpoint_lock = threading.Lock()
+        self._background_lock = threading.Lock()
         self._start_threads()
         super().__init__(clock)
 
     def _start_threads(self) -> None:
-        self._syncer = Syncer(self._sync, ThreadPoolExecutor(1, "comporta-sync"))
+        self._sync_thread = ThreadPoolExecutor(1, "comporta-sync")
         self._groupers = Groupers(lambda: self._deliver)
+        # Those that arrive during a sync share the next commit and the next sync. No other waits for them.
+        self._durable_groupers = Groupers(lambda: self._deliver_durably)
+
+    def check(self) -> None:
+        self.apply(Change(PING.operations))  # only reads, so that a full store can still be opened
 
     def apply(self, change: Change) -> Reply:
-        (reply,) = self._insist(self._carry_out, [change])
-        if change.durable and reply.applied:
-            self._sync()
-        return reply
+        return self._apply_together([change])[0]
+
+    def apply_each(self, changes: list[Change]) -> list[Reply | StoreUnavailable]:
+        results: list[Reply | StoreUnavailable] = []
+        size = 0
+        try:
+            for end, change in enumerate(changes, 1):
+                size += len(change.operations)
+                if size >= _OPERATIONS_AT_ONCE or end == len(changes):
+                    if results:
+                        time.sleep(_PAUSE)
+                    results += self._apply_together(changes[len(results) : end])
+                    size = 0
+        except StoreUnavailable as error:
+            results += [error] * (len(changes) - len(results))
+        return results
+
+    def _apply_together(self, changes: list[Change]) -> list[Reply]:
+        replies = _insist(self._attempt, partial(self._carry_out, changes))
+        for change, reply in zip(changes, replies, strict=True):
+            if change.durable and reply.applied:
+                sync_log(self.path)
+                break
+        if self._room.log_bytes > _UNTENDED_LOG_BYTES:
+            self._shorten_log()
+        return replies
 
     def submit(self, change: Change) -> Awaitable[Reply]:
-        return self._submit_durable(change) if change.durable else self._groupers.submit(change)
+        return (self._durable_groupers if change.durable else self._groupers).submit(change)
 
     async def _deliver(self, changes: list[Change]) -> list[Reply]:
+        if self._room.log_bytes > _UNTENDED_LOG_BYTES:
+            self._room.log_bytes = 0
+            asyncio.get_running_loop().run_in_executor(None, self._shorten_log)
         attempts = 0
         while True:  # until the grouper's patience ends
             try:
-                return self._attempt(self._carry_out, changes)
+                return self._attempt(partial(self._carry_out, changes), wait=0)
             except _Busy:
                 attempts += 1
                 await asyncio.sleep(0 if attempts < 50 else 0.001)
 
-    async def _submit_durable(self, change: Change) -> Reply:
-        reply = await self._groupers.submit(change)
-        if reply.applied:
-            await self._syncer.synced()
-        return reply
-
-    def _carry_out(self, tables: SQLiteTables, changes: list[Change]) -> list[Reply]:
-        tables.begin(changes)
-        replies = [tables.carry_out(change, self.now) for change in changes]
-        tables.flush()
+    async def _deliver_durably(self, changes: list[Change]) -> list[Reply]:
+        replies = await self._deliver(changes)
+        if any(reply.applied for reply in replies):
+            await asyncio.get_running_loop().run_in_executor(self._sync_thread, sync_log, self.path)
         return replies
 
-    def _insist(self, work: Callable[[SQLiteTables, list[Change]], T], changes: list[Change]) -> T:
-        gives_up_at = time.monotonic() + TIMEOUT
-        while True:
-            try:
-                return self._attempt(work, changes, wait=TIMEOUT / 4)
-            except _Busy:
-                if time.monotonic() > gives_up_at:
-                    raise
-                time.sleep(0.0002)
+    def _carry_out(self, changes: list[Change], tables: SQLiteTables) -> list[Reply]:
+        database, now = tables.database, self.now
+        database.execute("BEGIN IMMEDIATE")
+        try:
+            tables.begin(changes)
+            replies = [tables.carry_out(change, now) for change in changes]
+            if tables.changed():
+                self._room.require(tables.bytes_put)
+                tables.flush()
+            elif any(change is PING for change in changes):  # a store that cannot write is not ready
+                self._room.require(0)
+                touch(database)
+            database.execute("COMMIT")
+        except BaseException:
+            tables.forget_all()
+            database.rollback()
+            raise
+        return replies
 
-    def _attempt(
-        self, work: Callable[[SQLiteTables, list[Change]], T], changes: list[Change], wait: float = 0
-    ) -> T:
+    def _attempt(self, work: Callable[[SQLiteTables], T], wait: float = TIMEOUT / 4) -> T:
         """Run one transaction, unless the write lock is taken. SQLite's own wait sleeps far too long."""
         if not self._lock.acquire(timeout=wait):
             raise _Busy(f"{self.path} is busy.")
         try:
             tables = self._tables = self._tables or SQLiteTables(self._connect())
-            database = tables.database
-            database.execute("BEGIN IMMEDIATE")
-            try:
-                result = work(tables, changes)
-                database.execute("COMMIT")
-            except BaseException:
-                tables.forget()
-                database.rollback()
-                raise
-            return result
-        except sqlite3.Error as error:
+            return work(tables)
+        except (sqlite3.Error, OSError) as error:
             raise self._explain(error) from error
         finally:
             self._lock.release()
 
-    def _explain(self, error: sqlite3.Error) -> StoreUnavailable:
+    def _explain(self, error: Exception) -> StoreUnavailable:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_BUSY:
             return _Busy(f"{self.path} is locked by another process.")
         unfit = code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
         return (StoreUnfit if unfit else StoreUnavailable)(f"{self.path}: {error}.")
-
-    def _open(self, wait: float = 0) -> sqlite3.Connection:
-        return sqlite3.connect(self.path, timeout=wait, isolation_level=None, check_same_thread=False)
 
     def _connect(self) -> sqlite3.Connection:
         try:
@@ -125,7 +159,7 @@ class SQLiteStore(Store):
                 self.path.touch(mode=0o600, exist_ok=False)  # stored responses are private
         except OSError as error:
             raise StoreUnfit(f"Cannot create {self.path}: {error.strerror}.") from error
-        database = self._open()
+        database = connect(self.path)
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             require_known_format(version, str(self.path))
@@ -134,8 +168,8 @@ class SQLiteStore(Store):
                 database.executescript("PRAGMA page_size = 1024; PRAGMA auto_vacuum = INCREMENTAL;")
             database.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16000;"
-                # `tend` checkpoints. This is a backstop for programs that do not call it.
-                f"PRAGMA wal_autocheckpoint = {_RESTART_LOG_PAGES * 8}; PRAGMA journal_size_limit = 16000000;"
+                # Some builds overwrite all that is deleted, which sends it through the log once more.
+                f"PRAGMA secure_delete = FAST; PRAGMA journal_size_limit = {2 * RESTART_LOG_BYTES};"
             )
             if version == 0:
                 database.execute("BEGIN IMMEDIATE")
@@ -147,56 +181,64 @@ class SQLiteStore(Store):
             raise
         return database
 
-    def _sync(self) -> None:
-        """Do what `synchronous=FULL` does, after the commit, so that no other writer waits on the disk."""
-        try:
-            with open(f"{self.path}-wal", "r+b", buffering=0) as log:
-                os.fsync(log.fileno())
-        except FileNotFoundError:
-            pass  # the last connection closed, which synced the log into the database
-        except OSError as error:
-            raise StoreUnavailable(f"Cannot sync {self.path}: {error.strerror}.") from error
-
     def dump(self) -> Iterator[Advance | Put]:
         self.check()
         try:
-            with closing(self._open(wait=5)) as database:
-                database.execute("BEGIN")  # one snapshot, which stops no writer
-                for name, value, expires_at in database.execute("SELECT * FROM counters"):
+            with closing(connect(self.path, wait=5)) as database:
+                # The log grows for as long as a snapshot is open, so a slow reader gets a private copy.
+                database.executescript(
+                    "PRAGMA temp_store = FILE; BEGIN;"
+                    "CREATE TEMP TABLE copied_counters AS SELECT * FROM counters;"
+                    "CREATE TEMP TABLE copied_records AS SELECT * FROM records; COMMIT;"
+                )
+                for name, value, expires_at in database.execute("SELECT * FROM copied_counters"):
                     yield Advance(name, value, 0, UNBOUNDED, expires_at)
-                for name, tag, expires_at, value in database.execute("SELECT * FROM records"):
+                for name, tag, expires_at, value in database.execute("SELECT * FROM copied_records"):
                     yield Put(name, None, tag, value, expires_at)
         except sqlite3.Error as error:
-            raise self._explain(error) from error
+            raise StoreUnavailable(f"Cannot copy {self.path} to a temporary file: {error}.") from error
 
     def tend(self) -> None:
-        stops_at = time.monotonic() + _SWEEP_FOR
-        while self._insist(self._sweep, []) and time.monotonic() < stops_at:
-            time.sleep(0.002)  # let the other writers in
-        with self._checkpoint_lock:
-            try:
-                database = self._checkpointer = self._checkpointer or self._open(wait=0.02)
-                pages = database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()[1]
-                if pages > _RESTART_LOG_PAGES:
-                    # Under steady writes a passive checkpoint never reaches the end of the log.
-                    database.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()
-            except sqlite3.Error as error:
-                raise self._explain(error) from error
+        self._checkpoint()
+        stops_at, first = time.monotonic() + _SWEEP_FOR, True
+        while time.monotonic() < stops_at:
+            with self._background() as checkpointer:
+                steps = next_steps(checkpointer.reader, self.now(), first)
+            if not steps:
+                return
+            first = False
+            for step in steps:
+                _insist(self._attempt, step)
+                self._checkpoint(only_if_scarce=True)
+                time.sleep(_PAUSE)
 
-    def _sweep(self, tables: SQLiteTables, _: list[Change]) -> bool:
-        """Delete some expired rows and give free pages back to the disk. True if there may be more."""
-        database, deleted = tables.database, 0
-        for table in TABLES:
-            expired = f"SELECT name FROM {table} WHERE expires_at > 0 AND expires_at <= ? LIMIT ?"
-            statement = f"DELETE FROM {table} WHERE name IN ({expired})"
-            deleted += database.execute(statement, (self.now(), _SWEEP_ROWS)).rowcount
-        if deleted:
-            tables.forget()
-        (free,) = database.execute("PRAGMA freelist_count").fetchone()
-        # Python steps this pragma once, which frees one page.
-        for _page in range(min(free, _SWEEP_ROWS) if free > _SWEEP_ROWS else 0):
-            database.execute("PRAGMA incremental_vacuum(1)").fetchall()
-        return deleted >= _SWEEP_ROWS or free > _SWEEP_ROWS
+    def _checkpoint(self, only_if_scarce: bool = False) -> None:
+        with self._background() as checkpointer:
+            shrink = self._room.scarce()
+            if (only_if_scarce and not shrink) or not checkpointer.catch_up(shrink):
+                return
+        _insist(self._restart_log, shrink)
+
+    def _restart_log(self, shrink: bool) -> None:
+        with self._background() as checkpointer:
+            self._attempt(lambda _: checkpointer.restart(shrink))
+
+    def _shorten_log(self) -> None:
+        """For programs that write much and never call `tend`."""
+        with suppress(StoreUnavailable):  # which is no failure of the change that came before
+            self._checkpoint()
+        self._room.log_bytes = 0  # until it is next measured
+
+    @contextmanager
+    def _background(self) -> Iterator[Checkpointer]:
+        """The connections for work that must not keep requests from theirs."""
+        with self._background_lock:
+            try:
+                if self._checkpointer is None:
+                    self._checkpointer = self._attempt(lambda _: Checkpointer(self.path))
+                yield self._checkpointer
+            except (sqlite3.Error, OSError) as error:
+                raise self._explain(error) from error
 
     def close(self) -> None:
         self.before_fork()
@@ -204,7 +246,7 @@ class SQLiteStore(Store):
 
     def before_fork(self) -> None:
         # A connection that crosses a fork believes that it holds locks which stayed with the parent.
-        self._checkpoint_lock.acquire()
+        self._background_lock.acquire()
         self._lock.acquire()
         for database in (self._checkpointer, self._tables.database if self._tables else None):
             if database is not None:
@@ -213,6 +255,6 @@ class SQLiteStore(Store):
 
     def after_fork(self, in_child: bool) -> None:
         self._lock.release()
-        self._checkpoint_lock.release()
+        self._background_lock.release()
         if in_child:
             self._start_threads()

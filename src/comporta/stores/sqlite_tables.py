@@ -1,10 +1,12 @@
 """The SQLite schema, and its tables for the length of one transaction."""
 
 import sqlite3
+from functools import cache
+from typing import Any
 
 from msgspec import json
 
-from comporta.operations import ABSENT, Advance, Change, Names, Put
+from comporta.operations import ABSENT, Advance, Change, Get, Lease, Names, Put
 from comporta.stores.tables import UNSET, Holders, Tables, holders_expire_at
 
 TABLES = {
@@ -14,11 +16,9 @@ TABLES = {
 }
 
 MAX_REMEMBERED = 16_384  # a larger one costs more to churn than it saves
+_MAX_READ = 512  # names in one statement
 
 _decode_holders = json.Decoder(Holders).decode
-_READ_COUNTERS = (
-    "SELECT name, c.value, expires_at FROM json_each(?) j CROSS JOIN counters c ON name = j.value"
-)
 
 
 def create_tables(database: sqlite3.Connection) -> None:
@@ -29,69 +29,101 @@ def create_tables(database: sqlite3.Connection) -> None:
         )
 
 
-class SQLiteTables(Tables):
-    """One connection's view. A group reads each counter once and writes it once, however many touch it.
+@cache
+def _select(columns: str, table: str, count: int) -> str:
+    wanted = ", ".join(["(?)"] * count)
+    return f"SELECT name, {columns} FROM (VALUES {wanted}) CROSS JOIN {table} ON name = column1"
 
-    Counters are remembered between transactions for as long as no other connection commits.
+
+class SQLiteTables(Tables):
+    """One connection's view. A group reads each row once and writes it once, however many touch it.
+
+    Counters and leases are remembered between transactions for as long as no other connection commits.
     """
 
     moved: dict[str, tuple[int, int]]
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
-        self._execute, self._execute_many = database.execute, database.executemany
+        cursor = database.cursor()
+        self._execute, self._execute_many = cursor.execute, cursor.executemany
         self.counters = {}
-        self._version = None
+        self._leases: dict[str, Holders] = {}
+        self._version: object = None
 
-    def forget(self) -> None:
+    def forget(self, names: list[str]) -> None:
+        for name in names:
+            self.counters.pop(name, None)
+            self._leases.pop(name, None)
+
+    def forget_all(self) -> None:
         self.counters.clear()
+        self._leases.clear()
 
     def begin(self, changes: list[Change]) -> None:
-        """Call it inside the write transaction."""
-        counters, version = self.counters, self._execute("PRAGMA data_version").fetchone()
-        if version != self._version or len(counters) > MAX_REMEMBERED:
+        """Read all that the changes name. Call it inside the write transaction."""
+        counters, leases = self.counters, self._leases
+        version = self._execute("PRAGMA data_version").fetchall()
+        if version != self._version or len(counters) + len(leases) > MAX_REMEMBERED:
             self._version = version
-            counters.clear()
-        unknown = []
+            self.forget_all()
         before: dict[str, tuple[int, int] | None] = {}
-        self._before = before
+        records: dict[str, list[str] | None] = {}
+        unknown_counters, unknown_leases = [], []
         for change in changes:
             for each in change.operations:
-                if type(each) is Advance:
-                    before[each.name] = counter = counters.get(each.name)
-                    if counter is None:
-                        counters[each.name] = UNSET
-                        unknown.append(each.name)
-        if unknown:
-            for name, value, expires_at in self._execute(
-                _READ_COUNTERS, (json.encode(unknown).decode(),)
-            ).fetchall():
+                name, kind = each.name, type(each)
+                if kind is not Advance:
+                    if kind is Get or kind is Put:
+                        records[name] = None
+                    elif kind is not Names and name not in leases:
+                        leases[name] = {}
+                        unknown_leases.append(name)
+                    if type(each) is not Lease or not (name := each.beside):
+                        continue
+                before[name] = counter = counters.get(name)
+                if counter is None:
+                    counters[name] = UNSET
+                    unknown_counters.append(name)
+        if unknown_counters:
+            for name, value, expires_at in self._read("value, expires_at", "counters", unknown_counters):
                 counters[name] = before[name] = value, expires_at
+        if unknown_leases:
+            for name, holders in self._read("holders", "leases", unknown_leases):
+                leases[name] = _decode_holders(holders)
+        if records:
+            for name, tag, value in self._read("tag, value", "records", list(records)):
+                records[name] = [tag, value]
+        self._before, self._records = before, records
         self.moved = {}
-        self._leases: dict[str, Holders] = {}
-        self._changed_leases: set[str] = set()
+        self._changed_leases: dict[str, Holders] = {}
+        self._puts: dict[str, Put] = {}
+        self.bytes_put = 0
+
+    def _read(self, columns: str, table: str, names: list[str]) -> list[Any]:
+        rows: list[Any] = []
+        for start in range(0, len(names), _MAX_READ):
+            some = names[start : start + _MAX_READ]
+            count = 1 << (len(some) - 1).bit_length()  # few sizes, so that each statement stays prepared
+            rows += self._execute(_select(columns, table, count), some + [None] * (count - len(some)))
+        return rows
 
     def holders(self, name: str) -> Holders:
-        if name not in self._leases:
-            row = self._execute("SELECT holders FROM leases WHERE name = ?", (name,)).fetchone()
-            self._leases[name] = _decode_holders(row[0]) if row else {}
         return self._leases[name]
 
     def set_holders(self, name: str, holders: Holders) -> None:
-        self._changed_leases.add(name)
+        self._changed_leases[name] = holders
 
     def record(self, name: str) -> list[str] | None:
-        row = self._execute("SELECT tag, value FROM records WHERE name = ?", (name,)).fetchone()
-        return list(row) if row else None
+        return self._records[name]
 
     def put(self, put: Put) -> None:
-        if put.tag == ABSENT:
-            self._execute("DELETE FROM records WHERE name = ?", (put.name,))
-        else:
-            row = (put.name, put.tag, put.expires_at, put.value)
-            self._execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
+        self._records[put.name] = None if put.tag == ABSENT else [put.tag, put.value]
+        self._puts[put.name] = put
+        self.bytes_put += len(put.value)
 
     def names(self, names: Names) -> list[str]:
+        self._flush_records()
         beyond = names.name[:-1] + "0"  # the character after the collection's slash
         rows = self._execute(
             "SELECT name FROM records WHERE name > ? AND name < ? ORDER BY name LIMIT ?",
@@ -99,7 +131,18 @@ class SQLiteTables(Tables):
         )
         return [name.removeprefix(names.name) for (name,) in rows]
 
+    def changed(self) -> bool:
+        return bool(self.moved or self._changed_leases or self._puts or self.bytes_put)
+
     def flush(self) -> None:
+        if self.moved:
+            self._flush_counters()
+        if self._changed_leases:
+            self._flush_leases()
+        if self._puts:
+            self._flush_records()
+
+    def _flush_counters(self) -> None:
         moved, replaced = [], []
         for name, (value, expires_at) in self.moved.items():
             before = self._before[name]
@@ -107,13 +150,32 @@ class SQLiteTables(Tables):
                 moved.append((value, name))
             else:
                 replaced.append((name, value, expires_at))
-        if moved:  # this leaves the index of expiries alone
-            self._execute_many("UPDATE counters SET value = ? WHERE name = ?", moved)
-        if replaced:
-            self._execute_many("REPLACE INTO counters VALUES (?, ?, ?)", replaced)
-        for name in self._changed_leases:
-            if holders := self._leases[name]:
-                row = (name, json.encode(holders), holders_expire_at(holders))
-                self._execute("REPLACE INTO leases VALUES (?, ?, ?)", row)
+        self._write_rows("UPDATE counters SET value = ? WHERE name = ?", moved)  # leaves the index alone
+        self._write_rows("REPLACE INTO counters VALUES (?, ?, ?)", replaced)
+
+    def _flush_leases(self) -> None:
+        held, released = [], []
+        for name, holders in self._changed_leases.items():
+            if holders:
+                held.append((name, json.encode(holders), holders_expire_at(holders)))
             else:
-                self._execute("DELETE FROM leases WHERE name = ?", (name,))
+                released.append((name,))
+                del self._leases[name]  # most are an idempotency key's, and never come back
+        self._write_rows("DELETE FROM leases WHERE name = ?", released)
+        self._write_rows("REPLACE INTO leases VALUES (?, ?, ?)", held)
+
+    def _flush_records(self) -> None:
+        puts, self._puts = self._puts.values(), {}
+        self._write_rows(
+            "DELETE FROM records WHERE name = ?", [(put.name,) for put in puts if put.tag == ABSENT]
+        )
+        # Unlike REPLACE, an update leaves the index of names alone.
+        self._write_rows(
+            "INSERT INTO records VALUES (?1, ?2, ?3, ?4)"
+            " ON CONFLICT (name) DO UPDATE SET tag = ?2, expires_at = ?3, value = ?4",
+            [(put.name, put.tag, put.expires_at, put.value) for put in puts if put.tag != ABSENT],
+        )
+
+    def _write_rows(self, statement: str, rows: list[Any]) -> None:
+        if rows:
+            self._execute_many(statement, rows)
