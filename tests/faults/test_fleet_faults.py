@@ -1,9 +1,11 @@
 """Failovers and moving slots, with passwords and TLS."""
 
 import time
+from contextlib import suppress
 
 import pytest
 
+from comporta import Gate, StoreUnavailable
 from comporta.engine.records import home_of
 from tests.faults.rig import Rig
 from tests.faults.trial import Trial
@@ -44,3 +46,24 @@ def test_sentinel_failover(tmp_path, record_property):
     with Sentinels(tmp_path, down_after=2) as sentinels, Rig(tmp_path, sentinels.url) as rig:
         sentinels.wait_until_able_to_fail_over()
         fail_over(Trial(rig, record_property), sentinels.primary)
+
+
+@pytest.mark.slow
+def test_failover_cannot_undo_a_revocation(tmp_path):
+    with Sentinels(tmp_path, down_after=2) as sentinels, Gate(store=sentinels.url) as gate:
+        sentinels.wait_until_able_to_fail_over()
+        account = gate.accounts.create("acme").name
+        leaked, other = (gate.keys.create(account).api_key.id for _ in range(2))
+        gate.keys.revoke(leaked)
+        # What the replica may lack is not acknowledged.
+        with sentinels.replica.frozen():
+            with pytest.raises(StoreUnavailable, match="no replica confirmed"):
+                gate.keys.revoke(other)
+            sentinels.primary.kill()
+
+        def after_the_failover():
+            with suppress(StoreUnavailable):
+                gate.store.tend()
+                return {api_key.id: api_key for api_key in gate.keys.find(account)}
+
+        assert eventually(after_the_failover, "the new primary", within=60)[leaked].revoked_at

@@ -69,6 +69,20 @@ def test_redis_refuses_writes(trial, server, cause, cure):
             client.execute_command(*cure.split())
 
 
+def test_redis_filled_by_a_neighbours_cache(tmp_path, record_property):
+    options = ("--maxmemory", "12mb", "--maxmemory-policy", "volatile-ttl")  # what ends soonest goes first
+    with redis_server(tmp_path, *options) as server, Rig(tmp_path, server.url) as rig:
+        trial, neighbour = Trial(rig, record_property), redis_client(server)
+        with trial.fault():
+            ours = set(neighbour.keys())
+            for number in range(3000):
+                neighbour.set(f"cache:{number}", b"x" * 10_000, ex=500 * 86400)
+            assert neighbour.info("stats")["evicted_keys"] > 1500
+            assert neighbour.info("keyspace")["db0"]["expires"] == len(neighbour.keys("cache:*"))
+            spent = {name for name in ours if b"spent-" in name}
+            assert neighbour.exists(*spent) == len(spent) > 0
+
+
 def test_redis_replies_cut(server, tmp_path, record_property):
     with CuttingProxy(server.port) as proxy, Rig(tmp_path, f"redis://127.0.0.1:{proxy.port}") as rig:
         trial = Trial(rig, record_property)

@@ -3,7 +3,7 @@
 import pytest
 
 from comporta import Gate, StoreUnavailable
-from comporta.operations import SHARED, partition_of
+from comporta.operations import SHARED, Advance, Change, partition_of
 from comporta.testing import FakeClock
 from tests.support.edges import as_policy
 from tests.support.fleet import ApiOfKnownAccounts, Cluster
@@ -47,6 +47,15 @@ def test_the_others_are_served_and_limited(api, maimed):
     assert statuses(api, maimed, 2, "safe", origin_is_dead=True) == [503, 503]
     assert statuses(api, maimed, 4, "safe") == [200, 200, 200, 429]
     assert len(api.app.calls) == 3
+
+
+def test_a_batch_fails_only_where_it_needs_the_dead_shard(api, maimed):
+    counters = {maimed.shard_of(name := f"{{{number:03x}}}batch"): name for number in range(30)}
+    dead, alive = Advance(counters.pop(maimed.dead), 0, 1), Advance(counters.popitem()[1], 0, 1)
+    changes = [Change([dead]), Change([alive]), Change([alive, dead]), Change([dead])]
+    failed = [isinstance(each, StoreUnavailable) for each in api.gate.store.apply_each(changes)]
+    assert failed == [True, False, True, True]
+    assert api.gate.store.apply(Change([Advance(alive.name)])).seen == [1]
 
 
 def test_the_worker_stays_ready(api):

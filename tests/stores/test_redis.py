@@ -1,18 +1,25 @@
 """Which Redis is accepted, and what is said about one that is not."""
 
+import asyncio
 import re
 from urllib.parse import quote, urlencode
 
 import pytest
+from redis import Redis
 
 from comporta import Gate, StoreUnavailable, StoreUnfit
-from comporta.operations import Advance, Change, Put
+from comporta.operations import Advance, Change, Lease, Put
 from comporta.stores import open_store
 from comporta.stores.base import PING
-from tests.support.fleet import PASSWORD, SENTINEL_PASSWORD, SecureServer, make_certificate, redis_client
+from tests.support.fleet import (
+    PASSWORD,
+    RESTRICTED_RIGHTS,
+    SENTINEL_PASSWORD,
+    SecureServer,
+    make_certificate,
+    redis_client,
+)
 from tests.support.processes import comporta_command, eventually, redis_server
-
-RIGHTS = ["~comporta:*", "+@read", "+@write", "+@scripting", "+time", "+select", "-@dangerous"]  # no INFO
 
 
 def refusal(url):
@@ -46,7 +53,7 @@ def test_a_redis_that_begins_to_evict_is_refused_until_it_is_mended(own_redis, o
 
 
 def test_a_user_with_the_documented_rights_can_do_everything(own_redis):
-    redis_client(own_redis).execute_command("ACL", "SETUSER", "comporta", "on", ">word", *RIGHTS)
+    redis_client(own_redis).execute_command("ACL", "SETUSER", "comporta", "on", ">word", *RESTRICTED_RIGHTS)
     with Gate(store=own_redis.url.replace("//", "//comporta:word@") + "/3") as gate:
         gate.keys.create(gate.accounts.create("acme").name)
         assert [gate.take("1/day").allowed for _ in range(2)] == [True, False]
@@ -54,9 +61,76 @@ def test_a_user_with_the_documented_rights_can_do_everything(own_redis):
     assert list(redis_client(own_redis).info("keyspace")) == ["db3"]
 
 
+@pytest.mark.parametrize(
+    ("withheld", "says"),
+    [
+        ("-@scripting", "cannot run Comporta's script"),
+        ("-evalsha", "script needs.*: EVALSHA"),
+        ("-zadd -unlink", "script needs.*: UNLINK, ZADD"),
+        ("resetkeys ~other:*", "the store's prefix: MGET"),
+        ("-time", "does not tell its time"),
+    ],
+)
+def test_a_user_who_lacks_a_right_is_told_which(redis_url, withheld, says):
+    rights = ["reset", "on", ">word", *RESTRICTED_RIGHTS, *withheld.split()]
+    Redis.from_url(redis_url).execute_command("ACL", "SETUSER", "lacking", *rights)
+    assert re.search(says, refusal(redis_url.replace("//", "//lacking:word@")))
+
+
+def test_a_server_that_lacks_a_command_is_refused(tmp_path):
+    with redis_server(tmp_path, "--rename-command", "HVALS", "") as server:
+        assert refusal(server.url).endswith(": HVALS.")
+
+
+def test_a_missing_password_or_database_is_refused(own_redis):
+    assert "refused the database number" in refusal(own_redis.url + "/99")
+    assert "refused the credentials" in refusal(own_redis.url.replace("//", "//:needless@"))
+    redis_client(own_redis).config_set("requirepass", "word")
+    assert "refused the credentials" in refusal(own_redis.url)
+
+
+def test_a_connection_that_the_server_closed_costs_no_change(own_redis, opened):
+    store, client = opened(own_redis.url), redis_client(own_redis)
+    step = Change([Advance("{abc}a", 0, 1)])
+
+    async def before_and_after():
+        for _ in range(2):
+            yield (await store.submit(step)).seen + store.apply(step).seen
+            assert client.client_kill_filter(_type="normal", skipme=True) == 2
+            await asyncio.sleep(0.01)
+
+    async def collect():
+        return [each async for each in before_and_after()]
+
+    assert asyncio.run(collect()) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("kind", ["redis", "cluster", "sentinels"])
+def test_many_changes_are_each_carried_out_once_and_answered_in_order(kind, empty_store, opened):
+    store = opened(empty_store(kind))
+    store.check()
+    own = [Advance(f"{{{number % 50:03x}}}own", 0, 1) for number in range(600)]
+    replies = store.apply_each([Change([each]) for each in own])
+    assert [reply.seen for reply in replies] == [[number // 50] for number in range(600)]
+    replies = store.apply_each([Change([each, Advance("{fff}shared", 0, 1, 7)]) for each in own[:50]])
+    assert sum(reply.applied for reply in replies) == 7
+    totals = store.apply_each([Change([Advance(each.name)]) for each in own[:50]])
+    assert sum(reply.seen[0] for reply in totals) == 607
+    assert store.apply_each([]) == []
+
+
+@pytest.mark.parametrize("kind", ["redis", "cluster"])
+def test_a_lease_counts_the_counter_beside_it_that_no_operation_names(kind, empty_store, opened):
+    store = opened(empty_store(kind))
+    store.check()
+    store.apply(Change([Advance("{abc}used", 0, 4)]))
+    leases = [Lease("{abc}held", owner, 1, 5, store.now() + 60, "{abc}used") for owner in "ab"]
+    assert [store.apply(Change([lease])).applied for lease in leases] == [True, False]
+
+
 def test_on_a_cluster_that_user_also_reads_the_slots(cluster):
     for shard in cluster.shards:
-        shard.ask("ACL", "SETUSER", "comporta", "on", ">" + PASSWORD, *RIGHTS, "+cluster|slots")
+        shard.ask("ACL", "SETUSER", "comporta", "on", ">" + PASSWORD, *RESTRICTED_RIGHTS, "+cluster|slots")
     with Gate(store=cluster.url.replace("//:", "//comporta:")) as gate:
         assert gate.keys.create(gate.accounts.create("acme").name).api_key in gate.keys.find()
 
@@ -144,7 +218,7 @@ def test_a_node_of_a_cluster_is_not_taken_for_a_plain_redis(cluster):
         ("redis+cluster://:hunter2@127.0.0.1/1", "cannot name a database"),
         ("redis+sentinel://:hunter2@127.0.0.1", "primary's name"),
         ("redis://:hunter2@127.0.0.1?prefix={a}", "braces"),
-        ("postgres://:hunter2@127.0.0.1", "must be sqlite"),
+        ("mysql://:hunter2@127.0.0.1", "must be sqlite"),
     ],
 )
 def test_a_bad_url_says_what_is_wrong_and_hides_the_password(url, says):

@@ -18,6 +18,8 @@ from tests.support.processes import Server, eventually, free_port, program
 PASSWORD = "p@ss/w?rd:#1"  # every character that a URL must escape
 SENTINEL_PASSWORD = "watch&+word"
 SLOTS = 16384
+# The least that the docs ask for, and so neither INFO nor ROLE.
+RESTRICTED_RIGHTS = ["~comporta:*", "+@read", "+@write", "+@scripting", "+time", "+select", "-@dangerous"]
 
 
 class ApiOfKnownAccounts(Api):
