@@ -100,3 +100,20 @@ def test_a_trickle_is_cut_off_and_a_slow_link_is_not(start, chunk, pause, cut_of
         refusal = outcome(body.write, bytes(chunk))
     body.close()
     assert (refusal and (refusal, now)) == (cut_off_at and ("caller_too_slow", cut_off_at))
+
+
+def test_a_stalled_body_gives_way_when_space_is_short_and_a_whole_one_does_not():
+    now = 0
+    spool = Spool(None, total=900_000, per_account=400_000, now=lambda: now)
+    stalled, whole = spool.open("acme", None), spool.open("beta", None)
+    stalled.write(bytes(300_000))
+    whole.write(bytes(300_000))
+    whole.file.seek(0)
+    now = 60
+    assert outcome(spool.open, "gama", 400_000) == "spool_full"
+    now = 61
+    spool.open("gama", 400_000)
+    assert outcome(stalled.write, bytes(65536)) == "caller_too_slow"
+    stalled.close()
+    assert (spool.used, len(whole.file.read())) == (300_000, 300_000)
+    whole.close()
