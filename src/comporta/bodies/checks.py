@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from datetime import date
 from typing import BinaryIO, NamedTuple
 
-from comporta.bodies.archives.census import Census
+from comporta.bodies.archives.counting import ArchiveCounter
 from comporta.bodies.inspection import inspect
 from comporta.bodies.period import count_months
 from comporta.bodies.rules import (
@@ -33,14 +33,14 @@ def check_zip(
     max_expanded: int | None = None,
 ) -> ZipContents:
     """Checks a ZIP given as a path, bytes or a seekable file. A file is left rewound."""
-    census = Census(ZipRule(max_files, max_ratio, max_expanded))
+    counter = ArchiveCounter(ZipRule(max_files, max_ratio, max_expanded))
     with ExitStack() as stack:
         archive = Span.of(
             stack.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
         )
         stack.callback(archive.file.seek, 0)
-        census.add_zip(archive)
-    return ZipContents(census.files, census.expanded)
+        counter.add_zip(archive)
+    return ZipContents(counter.files, counter.expanded)
 
 
 def check_batch(

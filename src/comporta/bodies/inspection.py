@@ -3,7 +3,7 @@
 from binascii import a2b_qp
 from typing import BinaryIO
 
-from comporta.bodies.archives.census import Census, Scratch
+from comporta.bodies.archives.counting import ArchiveCounter, Scratch
 from comporta.bodies.archives.directory import looks_like_zip
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fields import limit_batch, readings
@@ -28,7 +28,7 @@ def inspect(
         limit_method(body, content_type, rules.refused_methods)
     items = _limit_fields(body, rules, content_type, query) if rules.batch or rules.period else None
     if rules.zip:
-        _limit_zips(body, Census(rules.zip, scratch), content_type)
+        _limit_zips(body, ArchiveCounter(rules.zip, scratch), content_type)
     file.seek(0)
     return items
 
@@ -57,18 +57,18 @@ def _decodes_to_archive(content: Span) -> bool:
     return any(b"\0" in a2b_qp(content.read(at, CHUNK + 2)) for at in range(0, content.size, CHUNK))
 
 
-def _limit_zips(body: Span, census: Census, content_type: str) -> None:
+def _limit_zips(body: Span, counter: ArchiveCounter, content_type: str) -> None:
     if not is_multipart(content_type):
-        census.add_zip(body)
+        counter.add_zip(body)
         return
     zips = 0
     for field in multipart_fields(body, content_type):
         if field.quoted_printable and _decodes_to_archive(field.content):
             raise BodyRefused("part_encoded")
         if (field.filename or "").lower().endswith(".zip") or looks_like_zip(field.content):
-            census.add_zip(field.content)
+            counter.add_zip(field.content)
             zips += 1
         else:
-            census.add_attachment(field.content)
+            counter.add_attachment(field.content)
     if not zips:
         raise BodyRefused("not_a_zip")
