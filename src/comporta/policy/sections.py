@@ -17,23 +17,33 @@ class OriginRules:
     ipv6_prefix: int
     trusted_proxies: tuple[Network, ...]
     trusts_unix_socket: bool
+    trusted_hops: int  # 0 if proxies are known by address alone
+    address_header: bytes  # in lower case
     allow: tuple[Network, ...]
     deny: tuple[Network, ...]
     unlimited: tuple[Network, ...]
 
 
 def read_origin(root: Table) -> OriginRules:
-    known = f"{LIMIT_SETTINGS} ipv6_prefix trusted_proxies allow deny unlimited"
+    known = f"{LIMIT_SETTINGS} ipv6_prefix trusted_proxies trusted_hops address_header allow deny unlimited"
     table = Table({"limit": "1200/minute", **root.table("origin", known).values}, "origin", known)
     networks = values.each(values.network)
     proxies = table.get(
         "trusted_proxies", values.each(lambda each: each != "unix" and values.network(each)), ()
     )
+    hops = table.get("trusted_hops", values.whole(0, 16), 0)
+    header = table.get(
+        "address_header", values.matching(r"[A-Za-z0-9-]+", 'be a header, such as "X-Real-IP"'), ""
+    )
+    if header and not (proxies or hops):
+        table.fail("address_header", "any caller can write it. Set trusted_proxies or trusted_hops too.")
     return OriginRules(
         limit=read_limit(table, "origin", "origin_limit")[0],
         ipv6_prefix=table.get("ipv6_prefix", values.whole(1, 128), 64),
         trusted_proxies=tuple(proxy for proxy in proxies if not isinstance(proxy, bool)),
         trusts_unix_socket=False in proxies,
+        trusted_hops=hops,
+        address_header=header.lower().encode() or b"x-forwarded-for",
         allow=table.get("allow", networks, ()),
         deny=table.get("deny", networks, ()),
         unlimited=table.get("unlimited", networks, ()),
@@ -134,7 +144,9 @@ def read_timeouts(root: Table) -> Timeouts:
 def read_dialect(root: Table) -> Dialect:
     errors = root.table("errors", None)
     dialect = Dialect(
-        root.get("dialect", values.choice(*DIALECTS), "ietf"), errors.get("base_url", values.url, "")
+        root.get("dialect", values.choice(*DIALECTS), "ietf"),
+        errors.get("base_url", values.url, ""),
+        root.get("draft_12_fields", values.flag, False),
     )
     codes = {cause: dialect.codes_of(cause) for cause in CAUSES}
     # An override by cause is the narrower, so it comes last.
