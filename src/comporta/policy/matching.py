@@ -1,102 +1,54 @@
 """Finds a request's route, however the request is spelt.
 
 Applications differ in what they decode and tidy before routing. So an unusual path is read in
-every way that one might, and the readings must agree.
+every way that one might, and the readings must agree. Some also route on less than the whole path.
+Those readings only add rules.
 """
 
 import re
-from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
+from comporta.bounded import BoundedCache
+from comporta.policy.aliases import MAYBE_LOCALE, without_format, without_prefixes, without_suffixes
+from comporta.policy.derived import adds_rules, combined, counts_by_path, refusing_methods
 from comporta.policy.routes import Route
-from comporta.policy.templates import Segment
+from comporta.policy.templates import METHODS, Segment
+from comporta.policy.tree import Match, Node
 
-Match = tuple[Route, list[str]]  # with the values of its path parameters
+__all__ = ["Match", "RouteTable"]
 
-# A path that every application reads alike, letter case aside.
+MAX_DERIVED = 16_384
+
+# A path that every application reads alike, letter case and aliases aside.
 _is_plain = re.compile(r"(?:/[\w~!$&'()*+,=:@-][\w.~!$&'()*+,=:@-]*)+", re.ASCII).fullmatch
+# One that is in lower case and has no aliases either.
+_is_simple = re.compile(rf"(?!{MAYBE_LOCALE})(?:/[a-z0-9_~!$&'()*+,=:@-]++)++").fullmatch
 _PATH_PARAMETERS = re.compile(";[^/]*")
 _has_control = re.compile(r"[\x00-\x1f\x7f]").search
-
-
-class _Node:
-    __slots__ = ("fixed", "routes", "sole_parameter", "tails", "varying")
-
-    def __init__(self) -> None:
-        self.fixed: dict[str, _Node] = {}
-        self.varying: list[tuple[Segment, _Node]] = []  # those with the most fixed text first
-        self.sole_parameter: _Node | None = None  # if `varying` holds only a bare parameter
-        self.routes: dict[str, Route] = {}  # by method
-        self.tails: dict[str, Route] = {}
-
-    def add(self, route: Route, segments: Iterable[Segment]) -> None:
-        node = self
-        for before, parameter, after in segments:
-            if parameter is None:
-                node = node.fixed.setdefault(before, _Node())
-            else:
-                varying = dict(node.varying)
-                child = varying.setdefault(Segment(before, "", after), _Node())
-                node.varying = sorted(varying.items(), key=lambda each: -len(each[0].before + each[0].after))
-                node.sole_parameter = child if list(varying) == [Segment("", "", "")] else None
-                node = child
-        by_method = node.tails if route.template.tail else node.routes
-        by_method.update(dict.fromkeys(route.methods or ["*"], route))
-        if "GET" in route.methods:
-            by_method.setdefault("HEAD", route)
-
-    def could_start_with(self, readings: list[list[str]]) -> bool:
-        """Whether some route could match a path made of any of these segments."""
-        named = any(part in self.fixed for reading in readings for part in reading)
-        return named or bool(self.routes or self.tails or self.varying)
-
-    def match(self, method: str, parts: list[str]) -> Match | None:
-        """Like `find`, but first with no turning back, which is enough for nearly every request."""
-        node, arguments = self, []
-        for part in parts:
-            child = node.fixed.get(part)
-            if child is None:
-                child = node.sole_parameter
-                if child is None:
-                    return self.find(method, parts)
-                arguments.append(part)
-            node = child
-        route = node.routes.get(method)
-        return (route, arguments) if route else self.find(method, parts)
-
-    def find(self, method: str, parts: list[str], depth: int = 0) -> Match | None:
-        if depth == len(parts):
-            if route := self.routes.get(method) or self.routes.get("*"):
-                return route, []
-        else:
-            part = parts[depth]
-            if (child := self.fixed.get(part)) and (match := child.find(method, parts, depth + 1)):
-                return match
-            for segment, child in self.varying:
-                if (value := segment.capture(part)) and (match := child.find(method, parts, depth + 1)):
-                    match[1].insert(0, value)
-                    return match
-        if self.tails and (route := self.tails.get(method) or self.tails.get("*")):
-            # `/files/*` guards `/files` too, but does not open it.
-            return None if route.public and 0 < depth == len(parts) else (route, ["/".join(parts[depth:])])
-        return None
 
 
 class RouteTable:
     def __init__(self, routes: list[Route], fallback: Route) -> None:
         self.routes, self.fallback = routes, fallback
-        self._exact, self._loose = _Node(), _Node()
+        self._exact, self._loose = Node(), Node()
         for route in routes:
             segments = route.template.segments
             self._exact.add(route, segments)
             folded = [Segment(before.casefold(), name, after.casefold()) for before, name, after in segments]
             self._loose.add(route, [segment for segment in folded if segment != Segment("")])
         self._all_plain = all(_is_plain_lower(route.template.segments) for route in routes)
-        self._fixed: dict[tuple[str, str], Match | None] = {}
+        self._open_ended = set(filter(_ends_in_parameter, (*routes, fallback)))
+        self._counting_by_path = set(filter(counts_by_path, self._open_ended))
+        # The engine keeps what it works out for each route, so a derived one is made once.
+        self._combined: BoundedCache[tuple[Route, Route], Route | None] = BoundedCache(MAX_DERIVED)
+        self._refusing: BoundedCache[tuple[Route, frozenset[str]], Route] = BoundedCache(MAX_DERIVED)
+        self._for_forms: BoundedCache[tuple[Route | str, ...], Route] = BoundedCache(MAX_DERIVED)
+        self._fixed: dict[str, dict[str, Match]] = {}  # by path, then method
         for route in routes:
             if not route.template.parameters:
-                for method in route.methods:
-                    self._fixed[method, route.template.path] = self.match(method, route.template.path)
+                path = route.template.path
+                found = {method: self.match(method, path) for method in route.methods or METHODS}
+                self._fixed.setdefault(path, {}).update({name: each for name, each in found.items() if each})
 
     def match(self, method: str, path: str, raw_path: bytes | None = None, also: str = "") -> Match | None:
         """The route of a decoded path, or None if that depends on how the application reads it.
@@ -105,32 +57,73 @@ class RouteTable:
         """
         encoded = raw_path.decode("latin-1") if raw_path and 37 in raw_path else None  # 37 is %
         if not encoded and not also:
-            if match := self._fixed.get((method, path)):
+            if path in self._fixed and (match := self._fixed[path].get(method)):
                 return match
+            if self._all_plain and _is_simple(path):
+                return self._exact.match(method, path[1:].split("/")) or (self.fallback, [])
             if _is_plain(path):
-                match = self._exact.match(method, path[1:].split("/"))
-                if self._all_plain and path.islower():
-                    return match or (self.fallback, [])
-                return self._agreed([match, self._loose.match(method, path[1:].lower().split("/"))])
+                lower = path.lower()
+                parts = lower[1:].split("/")
+                match = self._loose.match(method, parts)
+                if lower == path and self._all_plain:
+                    match = match or (self.fallback, [])
+                else:
+                    match = self._agreed([self._exact.match(method, path[1:].split("/")), match])
+                return (
+                    self._with_aliases(match, (method,), [parts])
+                    if match and not _is_simple(lower)
+                    else match
+                )
         if not path.startswith("/") or _has_control(path):
             return (self.fallback, []) if (method, path) == ("OPTIONS", "*") else None
 
         readings = _readings(path, encoded)
         if any("." in reading or ".." in reading for reading in readings):
             # Servers resolve dot segments before or after each other step, so no list of readings is whole.
-            return None if self._loose.could_start_with(readings) else (self.fallback, [])
+            stems = [[part.partition(".")[0] for part in reading] for reading in readings]
+            return None if self._loose.could_start_with(readings + stems) else (self.fallback, [])
 
         as_sent = path[1:].split("/")
         if encoded:
             # Text that had no need of encoding stays encoded: some routers match before they decode.
             as_sent = [_decoded_if_needed(part) for part in encoded[1:].split("/")]
+        methods = (method, also) if also else (method,)
         exact = [self._exact.find(method, as_sent), self._exact.find(method, path[1:].split("/"))]
-        matches = exact + [
-            self._loose.find(each, reading)
-            for reading in readings
-            for each in ((method, also) if also else (method,))
-        ]
-        return self._agreed(matches)
+        match = self._agreed(
+            exact + [self._loose.find(each, parts) for parts in readings for each in methods]
+        )
+        return match and self._with_aliases(match, methods, readings)
+
+    def for_form(self, route: Route, path: str, raw_path: bytes | None) -> Route:
+        """The route of a POST whose body could name another method: `route`, unless that would matter."""
+        if route.exempt or route.serves or not self.routes:
+            return route
+        encoded = raw_path.decode("latin-1") if raw_path and 37 in raw_path else None
+        kind: tuple[Route | str, ...] = (route, path)
+        if not encoded:
+            if path in self._fixed:
+                if known := self._for_forms.get(kind):
+                    return known
+            elif _is_simple(lower := path.lower()):
+                # Paths that match the same routes have the same answer.
+                parts = lower[1:].split("/")
+                kind = tuple(self._loose.reachable(parts, [route]))
+                return self._for_forms.get(kind) or self._for_forms.keep(kind, self._guarded(route, [parts]))
+        guarded = self._guarded(route, _readings(path, encoded))
+        return self._for_forms.keep(kind, guarded) if not encoded and path in self._fixed else guarded
+
+    def _guarded(self, route: Route, readings: list[list[str]]) -> Route:
+        refused = set()
+        for method in METHODS:
+            for parts in readings if method != "POST" else ():
+                spelt = (self._loose.find(method, parts) or (self.fallback, []))[0]
+                rivals = [spelt, *self._aliased(spelt, (method,), [parts])]
+                if any(rival is not route and adds_rules(rival, route) for rival in rivals):
+                    refused.add(method)
+        if not refused:
+            return route
+        kind = route, frozenset(refused)
+        return self._refusing.get(kind) or self._refusing.keep(kind, refusing_methods(*kind))
 
     def _agreed(self, matches: list[Match | None]) -> Match | None:
         found = {match[0]: match for match in matches if match}  # the last reading is the tidiest
@@ -140,6 +133,61 @@ class RouteTable:
         if others and not all(each.is_only_open and each.openness == route.openness for each in found):
             return None
         return None if route.openness > self.fallback.openness and None in matches else found[route]
+
+    def _with_aliases(
+        self, match: Match, methods: tuple[str, ...], readings: list[list[str]]
+    ) -> Match | None:
+        if match[0].serves:
+            return match
+        route, arguments = match[0], self._counted(*match)
+        for other, theirs in self._aliased(route, methods, readings).items():
+            pair = route, other
+            try:
+                both = self._combined[pair]
+            except KeyError:
+                both = self._combined.keep(pair, combined(*pair) if adds_rules(other, route) else route)
+            if both is None:
+                return None
+            if both is not route:
+                theirs = self._counted(other, theirs)
+                arguments = theirs if both.template is other.template else arguments + theirs
+                route = both
+        return route, arguments
+
+    def _counted(self, route: Route, arguments: list[str]) -> list[str]:
+        if route in self._counting_by_path:
+            return [*arguments[:-1], without_format(arguments[-1])]
+        return arguments
+
+    def _aliased(
+        self, spelt: Route, methods: tuple[str, ...], readings: list[list[str]]
+    ) -> dict[Route, list[str]]:
+        """What the path's aliases match. A prefix or a suffix that a route spells out is not cut off."""
+        found: dict[Route, list[str]] = {}
+        locale = bool(spelt.template.tail) and not spelt.template.segments
+
+        def reached(method: str, parts: list[str]) -> Route:
+            match = self._loose.match(method, parts)
+            if match is None or not match[0].template.segments:  # a catch-all would match any alias at all
+                return spelt
+            if match[0] is not spelt:
+                found.setdefault(*match)
+            return match[0]
+
+        for method in methods:
+            for reading in readings:
+                for parts in (reading, *without_prefixes(reading, locale)):
+                    if (spelt if parts is reading else reached(method, parts)) in self._open_ended:
+                        for stem in without_suffixes(parts):
+                            reached(method, stem)
+        return found
+
+
+def _ends_in_parameter(route: Route) -> bool:
+    if route.template.tail:
+        return True
+    last = next((segment for segment in reversed(route.template.segments) if segment != Segment("")), None)
+    return last is not None and last.parameter is not None and not last.after
 
 
 def _is_plain_lower(segments: tuple[Segment, ...]) -> bool:

@@ -1,0 +1,102 @@
+"""Routes for a request that an application could send to more than one handler."""
+
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from comporta.bodies import BodyRules
+from comporta.policy.routes import Route
+from comporta.policy.templates import Segment
+
+Rules = TypeVar("Rules", Route, BodyRules)
+
+_NOT_RULES = ("name", "methods", "template", "public", "exempt", "serves")
+# These loosen a route or send it elsewhere. A request has only those of the route that it spells.
+_OWN = ("anonymous", "on_store_down", "on_unknown", "upstream")
+
+
+class _Conflict(Exception):
+    pass
+
+
+def _stated(rules: Route | BodyRules) -> dict[str, Any]:
+    found = ((each, getattr(rules, each.name)) for each in fields(rules) if each.name not in _NOT_RULES)
+    return {each.name: value for each, value in found if value != each.default}
+
+
+def adds_rules(other: Route, own: Route) -> bool:
+    """Whether a request under `own` would escape something by reaching the handler of `other`."""
+    if other.serves:  # the application has no handler there
+        return False
+    ours, theirs = _stated(own), _stated(_with_own(own, other))
+    return (
+        other.openness < own.openness
+        or _needs_credentials(other) > _needs_credentials(own)
+        or any(value != ours.get(name) for name, value in theirs.items())
+    )
+
+
+def combined(own: Route, other: Route) -> Route | None:
+    """`other` with the rules of both, or None if one route cannot hold them, as with two scopes.
+
+    If a limit of `own` counts by a path parameter, the arguments of `own` come before those of `other`.
+    """
+    try:
+        route = _with_both(own, _with_own(own, other))
+    except _Conflict:
+        return None
+    if counts_by_path(own):
+        parameters = tuple(Segment("", name) for name in own.template.parameters)
+        route = replace(
+            route, template=replace(other.template, segments=parameters + other.template.segments)
+        )
+    if _needs_credentials(other):
+        closed: dict[str, Any] = dict.fromkeys(_stated(route).keys() & {"anonymous"})
+        route = replace(route, **closed)
+    return replace(route, public=own.public and other.public, exempt=False)
+
+
+def counts_by_path(route: Route) -> bool:
+    return any(str(per).startswith("path.") for limit in route.limits[0] for per in limit.per or ())
+
+
+def refusing_methods(route: Route, methods: frozenset[str]) -> Route:
+    """The route for a POST whose body must not name one of these methods."""
+    methods |= route.body[0].refused_methods if route.body else set()
+    live, sandbox = (replace(each, refused_methods=methods) for each in route.body or [BodyRules()] * 2)
+    return replace(route, body=(live, sandbox))
+
+
+def _needs_credentials(route: Route) -> bool:
+    return not route.public and "anonymous" not in _stated(route)
+
+
+def _with_own(own: Route, other: Route) -> Route:
+    kept = {each.name: getattr(own, each.name) for each in fields(own) if each.name in _OWN}
+    if other.idempotency == "off":
+        kept["idempotency"] = own.idempotency
+    return replace(other, **kept)
+
+
+def _with_both(own: Rules, other: Rules) -> Rules:
+    theirs = _stated(other)
+    changes: dict[str, Any] = {
+        name: _stricter(name, value, theirs[name]) if theirs.get(name, value) != value else value
+        for name, value in _stated(own).items()
+    }
+    return replace(other, **changes)
+
+
+def _stricter(name: str, own: Any, other: Any) -> Any:
+    if name == "limits":
+        return tuple(tuple(dict.fromkeys(theirs + ours)) for ours, theirs in zip(own, other, strict=True))
+    if name == "quotas":
+        return tuple(dict.fromkeys(other + own))
+    if name == "body":
+        return tuple(map(_with_both, own, other))
+    if name == "idempotency":
+        return "required"  # and not "off"
+    if name.startswith("max_"):
+        return min(own, other)
+    if name.endswith("cost"):
+        return max(own, other)
+    raise _Conflict
