@@ -163,6 +163,7 @@ class Account(Struct):
     quotas: dict[str, str]
     overrides_end_at: datetime | None
     overrides: list[Override]
+    overridable_limits: list[str]
     timezone: str | None
     suspended: bool
     external: bool

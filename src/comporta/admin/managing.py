@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import UNSET, structs
 
 from comporta.accounts import keys
+from comporta.accounts.overrides import limits_of
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
@@ -162,6 +163,7 @@ def _account(gate: Gate, account: records.Account) -> docs.Account:
             docs.Override(each.kind, each.name, each.rate, instant_of(each.ends_at))
             for each in account.living_overrides(now)
         ],
+        overridable_limits=limits_of(account, gate.policy),
         timezone=account.timezone,
         suspended=account.suspended,
         external=account.external,

@@ -52,10 +52,12 @@ def _read_table(text: str) -> Iterator[Row]:
         if _titles(cells) == columns:
             continue
         row = dict(zip(columns, cells, strict=False))
-        if not (row.get("account") and row.get("secret")) or any(cells[len(columns) :]):
+        if missing := [column for column in ("account", "secret") if not row.get(column)]:
+            raise ComportaError(f"line {number} has no {missing[0]}. If it is a title or a note, remove it.")
+        if any(cells[len(columns) :]):
             raise ComportaError(
-                f"line {number} is not a row of {', '.join(filter(None, columns))}. If it is a title or a"
-                " note, remove it. Put spaces between scopes, and name any other columns in a line above."
+                f"line {number} has more columns than {', '.join(filter(None, columns))}. Put spaces between"
+                " scopes, and name any other columns in a line above."
             )
         scopes = tuple(row.get("scopes", "").replace(",", " ").split())
         yield Row(

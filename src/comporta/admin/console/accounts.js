@@ -1,8 +1,9 @@
 // Finding and creating accounts.
 
-import { call, get } from "./api.js";
-import { accountLink, address, badge, card, field, fill, form, h, pager, select, table } from "./elements.js";
+import { call, drawing, get, session } from "./api.js";
+import { accountLink, address, badge, card, fill, h, pager, table } from "./elements.js";
 import { moment } from "./format.js";
+import { field, form, input, select } from "./forms.js";
 
 export const planChoices = (plans) => plans.map(({ name, limits }) => [name, `${name} (${limits.default})`]);
 
@@ -11,37 +12,43 @@ export const stateBadge = ({ suspended }) => (suspended ? badge("suspended", "ba
 const row = (account) => [
   accountLink(account.name),
   account.plan,
-  [account.effective_limit, (account.limit || Object.keys(account.quotas).length > 0) && badge("override")],
+  [account.effective_limit, account.overrides.length > 0 && badge("override")],
   stateBadge(account),
   moment(account.created_at),
 ];
 
-async function listing(parameters) {
-  const { accounts, next } = await get("accounts", parameters);
-  const empty = parameters.search ? "No account's name holds that." : "There are no accounts yet.";
-  return [table(["Account", "Plan", "Limit", "State", "Created"], accounts.map(row), empty), pager("accounts", parameters, next)];
-}
+export async function accounts({ search = "", after = "", before = "" }) {
+  const { plans } = await get("plans");
+  const list = h("div");
+  let query = { search, after, before };
 
-export async function accounts({ search = "", after = "" }) {
-  const [{ plans }, first] = await Promise.all([get("plans"), listing({ search, after })]);
-  const list = h("div", {}, first);
+  const refresh = drawing(() => get("accounts", { ...query, order: "natural" }), ({ accounts, previous, next }) => {
+    const { search } = query;
+    const empty = search ? "No account's name holds that." : "There are no accounts here.";
+    fill(list, table(["Account", "Plan", "Limit", "State", "Created"], accounts.map(row), empty), pager("accounts", {
+      "First page": (previous || (!accounts.length && (query.after || query.before))) && { search },
+      "Previous page": previous && { search, before: previous },
+      "Next page": next && { search, after: next },
+    }));
+  });
 
   let pause;
-  const find = async () => {
-    const search = box.value;
-    const found = await listing({ search }).catch((error) => h("p.error", {}, error.message));
-    if (search !== box.value || !box.isConnected) return;  // a later search, or another page, has taken over
-    history.replaceState(null, "", address("accounts", { search }));
-    fill(list, found);
+  const find = () => {
+    if (!box.isConnected) return;  // another page has taken over
+    query = { search: box.value };
+    history.replaceState(null, "", address("accounts", query));
+    refresh().catch((error) => fill(list, h("p.error", {}, error.message)));
   };
   const oninput = () => { clearTimeout(pause); pause = setTimeout(find, 200); };
-  const box = h("input", { type: "search", value: search, placeholder: "Search by name", ariaLabel: "Search by name", oninput });
+  const box = input("search", { type: "search", value: search, placeholder: "Search by name", ariaLabel: "Search by name", oninput });
 
-  const create = form("Create account", async (values) => {
+  const create = form("Create account", async (values, doubt) => {
+    const { names } = await get("accounts/look-alikes", { name: values.get("name") });
+    if (names.length) doubt(`There is already an account named ${names.map((name) => `“${name}”`).join(" and ")}.`);
     const { name } = await call("POST", "accounts", {}, Object.fromEntries(values));
     location.hash = address("account", { name });
-  }, field("Name", h("input", { name: "name", required: true })), field("Plan", select("plan", planChoices(plans), "default")));
+  }, field("Name", input("name", { required: true })), field("Plan", select("plan", planChoices(plans), "default")));
   create.classList.add("inline");
 
-  return { title: "Accounts", content: [card("New account", null, create), card("Accounts", box, list)] };
+  return { title: "Accounts", refresh, content: [session.mayChange && card("New account", null, create), card("Accounts", box, list)] };
 }

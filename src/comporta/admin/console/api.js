@@ -1,26 +1,47 @@
 // The admin API. The token stays in this tab, and goes out in a header that no other site can set.
 
 const TOKEN = "comporta.token";
+const GIVE_UP_AFTER = 10000;
 
 export const session = {
+  bearer: null,  // the token's name and role, once they are known
   get token() { return sessionStorage.getItem(TOKEN); },
-  begin(token) { sessionStorage.setItem(TOKEN, token.trim()); },
-  end() { sessionStorage.removeItem(TOKEN); },
+  get mayChange() { return this.bearer?.role === "operator"; },
+  begin(token) { this.bearer = null; sessionStorage.setItem(TOKEN, token.trim()); },
+  end() { this.bearer = null; sessionStorage.removeItem(TOKEN); },
 };
 
 export class Unauthorized extends Error {}
 
 export async function call(method, path, query = {}, body = undefined) {
+  const reads = method === "GET";
+  const lost = (cause) => new Error(reads ? cause : `${cause} The change may or may not have been made.`);
   if (!/^[!-~]+$/.test(session.token)) throw new Unauthorized("That is not the admin token.");
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
     method,
     headers: { authorization: `Bearer ${session.token}`, "content-type": "application/json" },
     body: JSON.stringify(body),
-  }).catch(() => { throw new Error("Comporta cannot be reached."); });
+    signal: reads ? AbortSignal.timeout(GIVE_UP_AFTER) : null,
+  }).catch((error) => {
+    throw lost(error.name === "TimeoutError" ? "Comporta is not answering." : "Comporta cannot be reached.");
+  });
   if (response.status === 401) throw new Unauthorized("That is not the admin token.");
   if (response.ok) return response.json();
-  const problem = await response.json().catch(() => ({}));  // a proxy's error may be anything
-  throw new Error(problem.detail ?? `The answer was ${response.status}.`);
+  const { detail } = await response.json().catch(() => ({}));  // a proxy's error may be anything
+  if (response.status === 503 && detail) throw lost(`The store is unavailable. ${detail}`);
+  throw new Error(detail ?? `The answer was ${response.status}.`);
 }
 
 export const get = (path, query) => call("GET", path, query);
+
+// Makes a function that reads and then draws, unless a later call has drawn already.
+export function drawing(read, draw) {
+  let [begun, drawn] = [0, 0];
+  return async () => {
+    const turn = ++begun;
+    const found = await read();
+    if (turn < drawn) return;
+    drawn = turn;
+    draw(found);
+  };
+}

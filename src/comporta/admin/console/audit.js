@@ -1,16 +1,56 @@
-// Every change to an account or an API key, however it was made.
+// Every change to an account, an API key or an admin token, however it was made.
 
 import { get } from "./api.js";
-import { accountLink, card, h, pager, table } from "./elements.js";
+import { accountLink, address, card, fill, h, pager, table } from "./elements.js";
 import { moment } from "./format.js";
+import { field, form, input } from "./forms.js";
 
-const detail = ([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`;
+const ACTIONS = {
+  "account.create": "Created the account",
+  "account.set": "Changed the account",
+  "account.reset": "Reset what it had used",
+  "account.delete": "Deleted the account",
+  "key.create": "Created an API key",
+  "key.import": "Imported an API key",
+  "key.rotate": "Rotated an API key",
+  "key.expire": "Set an API key's expiry",
+  "key.revoke": "Revoked an API key",
+  "token.create": "Created an admin token",
+  "token.revoke": "Revoked an admin token",
+  "backup.merge": "Ended access from a backup",
+};
+const WAYS = { admin: "console or admin API", command: "command", python: "Python", import: "import" };
+const SETTINGS = { timezone: "time zone", expires_at: "expires", old_expires_at: "old one expires", revoked_at: "revoked", overrides_end_at: "until" };
+const INSTANT = /\d{4}-\d\d-\d\dT[\d:]{8}Z/g;
 
-const row = ({ at, actor, action, account, details }) =>
-  [moment(at), accountLink(account), action, h("span.note", {}, Object.entries(details).map(detail).join(", ")), actor];
+function shown(value) {
+  if (typeof value === "boolean") return value ? "yes" : "no";
+  if (Array.isArray(value)) return value.join(" ") || "none";
+  if (value instanceof Object) return Object.entries(value).map(([name, each]) => `${name} ${shown(each)}`).join(", ");
+  return String(value ?? "none").replace(INSTANT, moment);
+}
 
-export async function audit({ after = "" }) {
-  const { entries, next } = await get("audit", { after });
-  const list = table(["When", "Account", "Change", "Details", "Through"], entries.map(row), "Nothing has changed yet.");
-  return { title: "Audit log", content: card("Audit log", null, list, pager("audit", { after }, next)) };
+const changes = ({ before, details }) => Object.keys({ ...details, ...before }).map((name) => h("div", {},
+  h("span.note", {}, `${SETTINGS[name] ?? name}: `), name in before && `${shown(before[name])} → `, shown(details[name])));
+
+const row = (entry) => [
+  moment(entry.at),
+  [entry.who && h("div", {}, h("bdi", {}, entry.who)), h("span.note", {}, WAYS[entry.actor] ?? entry.actor)],
+  entry.account && accountLink(entry.account),
+  ACTIONS[entry.action] ?? entry.action,
+  changes(entry),
+];
+
+export function audit({ after = "", account = "" }) {
+  const [list, filter] = [h("div"), account ? { account } : {}];
+  const refresh = async () => {
+    const { entries, next } = await get("audit", { ...filter, after });
+    const empty = account ? "No change is recorded for an account with exactly that name." : "Nothing has changed yet.";
+    fill(list, table(["When", "Who", "Account", "Change", "Details"], entries.map(row), empty),
+      pager("audit", { Newest: after && filter, Older: next && { ...filter, after: next } }));
+  };
+  const choose = form("Filter", (values) => { location.hash = address("audit", { account: values.get("account").trim() }); },
+    field("Account (empty for all)", input("account", { value: account })));
+  choose.classList.add("inline");
+  return { title: "Audit log", refresh, content: card("Audit log", null, choose, list) };
 }

@@ -1,6 +1,6 @@
 // Bars made of plain elements, so that they fit any width.
 
-import { h } from "./elements.js";
+import { fill, h } from "./elements.js";
 import { compact, day, number, timeOfDay } from "./format.js";
 
 const OUTCOMES = { admitted: "Admitted", limited: "Limited (429)", refused: "Other 4xx", failed: "Failed (5xx)" };
@@ -21,23 +21,46 @@ function roundUp(value) {
     .find((top) => top >= value && top % 2 === 0);
 }
 
-// Each column is { label, title, parts }, where parts has a count for each outcome.
+const STEPS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1, Home: -Infinity, End: Infinity };
+
+const chosenColumns = new Map();  // the label in each chart, which outlasts a refresh
+
+// Each column is { label, figures, parts }, where parts has a count for each outcome.
+// A pointer, a finger or the arrow keys choose the one whose figures are written below.
 function columns(description, data) {
   const top = roundUp(Math.max(...data.map(({ parts }) => sum(Object.values(parts)))));
-  const column = ({ title, parts }) => h("div.column", { title }, Object.entries(parts).map(
-    ([outcome, count]) => count > 0 && sized(h(`div.${outcome}`), "height", count / top)));
+  const bars = data.map(({ parts }, place) => h("div.column", { onpointerenter: () => choose(place) },
+    Object.entries(parts).map(([outcome, count]) => count > 0 && sized(h(`div.${outcome}`), "height", count / top))));
+  const onkeydown = (event) => {
+    if (!Object.hasOwn(STEPS, event.key)) return;
+    event.preventDefault();
+    choose(Math.max(0, Math.min(Number(slider.ariaValueNow) + STEPS[event.key], data.length - 1)));
+  };
+  const slider = h("div.columns", { role: "slider", ariaLabel: description, ariaValueMax: data.length - 1, tabIndex: 0, onkeydown }, bars);
+  const figures = h("p.figures");
+  const show = (place) => {
+    bars.forEach((bar, each) => bar.classList.toggle("chosen", each === place));
+    slider.ariaValueNow = place;
+    fill(figures, slider.ariaValueText = `${data[place].label}: ${data[place].figures}`);
+  };
+  const choose = (place) => {
+    chosenColumns.set(description, place === data.length - 1 ? null : data[place].label);
+    show(place);
+  };
+  const chosen = data.findIndex(({ label }) => label === chosenColumns.get(description));
+  show(chosen < 0 ? data.length - 1 : chosen);
   const labels = [0, data.length >> 1, data.length - 1].map((place) => h("span", {}, data[place].label));
-  return h("div.chart", { role: "img", ariaLabel: description },
+  return h("div.chart", {},
     h("div.scale", {}, [top, top / 2, 0].map((value) => h("span", {}, compact(value)))),
-    h("div.columns", {}, data.map(column)),
-    h("div.labels", {}, labels));
+    slider, h("div.labels", {}, labels), figures);
 }
 
 export function trafficChart({ seconds, points }) {
   const label = (at) => (seconds >= 86400 ? day(at) : timeOfDay(at, seconds < 60 ? "medium" : "short"));
   const data = points.map(({ starts_at, ...parts }) => ({
     label: label(starts_at),
-    title: [label(starts_at), ...Object.entries(parts).map(([name, count]) => `${OUTCOMES[name]}: ${number(count)}`)].join("\n"),
+    figures: Object.entries(parts).filter(([, count]) => count > 0)
+      .map(([name, count]) => `${OUTCOMES[name]} ${number(count)}`).join(", ") || "no requests",
     parts,
   }));
   const totals = Object.entries(OUTCOMES).map(([outcome, name]) => h("div", {},
@@ -49,13 +72,13 @@ export function trafficChart({ seconds, points }) {
 
 export function daysChart(quota, days) {
   const data = Object.entries(days).map(([date, admitted]) =>
-    ({ label: day(date), title: `${day(date)}: ${number(admitted)}`, parts: { admitted } }));
+    ({ label: day(date), figures: number(admitted), parts: { admitted } }));
   const total = h("span.note", {}, `${number(sum(Object.values(days)))} in all`);
   return h("div.days", {}, h("div.heading", {}, h("h3", {}, quota), total), columns(`${quota} on each day`, data));
 }
 
 export function gauge({ name, used, capacity }) {
-  const share = used / capacity;
+  const share = capacity ? used / capacity : 1;
   const tone = share >= 1 ? "failed" : share >= 0.8 ? "limited" : "admitted";
   const range = { ariaValueMin: 0, ariaValueMax: capacity, ariaValueNow: Math.min(used, capacity) };
   return h("div.gauge", {},

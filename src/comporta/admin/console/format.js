@@ -17,11 +17,9 @@ export function duration(seconds) {
   return `${Math.round(seconds / size)} ${unit}`;
 }
 
-// To and from the value of a datetime-local input.
+// As the value of a datetime-local input.
 export function localInput(instant) {
   if (!instant) return "";
   const date = new Date(instant);
   return new Date(date - date.getTimezoneOffset() * 60000).toISOString().slice(0, 16);
 }
-
-export const instantOf = (input) => (input ? new Date(input).toISOString() : null);

@@ -1,74 +1,107 @@
-// Signs in, shows the page that the address names, and keeps it fresh.
+// Signs in, shows the page that the address names, and says how fresh it is.
 
 import { account } from "./account.js";
 import { accounts } from "./accounts.js";
 import { Unauthorized, get, session } from "./api.js";
 import { audit } from "./audit.js";
-import { card, field, fill, form, h, note } from "./elements.js";
+import { card, fill, h, note } from "./elements.js";
+import { timeOfDay } from "./format.js";
+import { field, form, input } from "./forms.js";
 import { overview } from "./overview.js";
+import { tokens } from "./tokens.js";
 
-const PAGES = new Map(Object.entries({ overview, accounts, account, audit }));
+// A page is { title, content, refresh, live }. One that is not live is refreshed only when its tab comes back.
+const PAGES = new Map(Object.entries({ overview, accounts, account, audit, tokens }));
 const REFRESH_AFTER = 2000;
 
-const [main, nav, trouble, signOut] = ["main", "nav", "#trouble", "#sign-out"].map((name) => document.querySelector(name));
-let visits = 0;  // an answer for a page that was left is dropped
+const [main, nav, trouble, updated, bearer, signOut] =
+  ["main", "nav", "#trouble", "#updated", "#bearer", "#sign-out"].map((name) => document.querySelector(name));
+let visit;  // an answer for a page that was left is dropped
 
 function signIn() {
   const submit = async (values) => {
     session.begin(values.get("token"));
-    await get("plans").catch((error) => { session.end(); throw error; });
-    show();
+    await get("me").catch((error) => { session.end(); throw error; });
+    open();
   };
-  const token = h("input", { type: "password", name: "token", autocomplete: "current-password", required: true, autofocus: true });
-  const hint = note("The token is the value of COMPORTA_ADMIN_TOKEN. It is kept until this tab closes.");
-  return { title: "Sign in", content: h("div.sign-in", {}, card("Sign in", null, hint, form("Sign in", submit, field("Admin token", token)))) };
+  const token = input("token", { type: "password", autocomplete: "current-password", required: true });
+  const hint = note("Use a named admin token, or the value of COMPORTA_ADMIN_TOKEN. It is kept until this tab closes.");
+  document.title = "Sign in · Comporta";
+  fill(main, h("div.sign-in", {}, card("Sign in", null, hint, form("Sign in", submit, field("Admin token", token)))));
+  token.focus();
 }
 
 function leave() {
   session.end();
-  show();
+  open();
 }
 
-function report(error) {
+function drawHeader() {
+  nav.hidden = signOut.hidden = !session.token;
+  nav.querySelector("[href='#tokens']").hidden = !session.mayChange;
+  for (const link of nav.children) link.ariaCurrent = link.hash.startsWith(`#${visit.name}`) ? "page" : null;
+  fill(bearer, session.bearer && `${session.bearer.name} (${session.bearer.role})`);
+}
+
+async function load(current) {
+  session.bearer ??= await get("me");
+  const page = await PAGES.get(current.name)(current.parameters);
+  await page.refresh();
+  if (current !== visit) return;
+  current.page = page;
+  drawHeader();
+  document.title = `${page.title} · Comporta`;
+  fill(main, page.content).focus();
+  scrollTo(0, 0);
+}
+
+function report(error, { page, updatedAt }) {
   if (error instanceof Unauthorized) leave();
-  fill(trouble, error.message);
+  else if (page) main.classList.add("stale");
+  else fill(main, card("This page could not be loaded", null, note("It will appear as soon as it can be read.")));
+  const text = page && session.token ? `${error.message} What is shown is from ${updatedAt}.` : error.message;
+  if (trouble.firstChild?.textContent === text) return;  // or it would be announced again
+  fill(trouble, h("span", {}, text), session.token && h("button.quiet", { onclick: update }, "Retry"));
 }
 
-async function keepFresh(refresh, visit) {
-  while (true) {
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_AFTER));
-    if (visit !== visits) return;
-    // Redrawing would take the focus from a link that the keyboard has reached.
-    if (document.hidden || main.querySelector("table a:focus-visible")) continue;
-    await refresh().then(() => fill(trouble), (error) => visit === visits && report(error));
-  }
+async function update() {
+  const current = visit;
+  if (current.busy || !session.token) return;
+  clearTimeout(current.timer);
+  current.busy = true;
+  const error = await (current.page ? current.page.refresh() : load(current)).then(() => null, (error) => error);
+  current.busy = false;
+  if (current !== visit) return;
+  if (error || current.page.live) current.timer = setTimeout(() => current === visit && !document.hidden && update(), REFRESH_AFTER);
+  main.classList.remove("stale");
+  if (error) return report(error, current);
+  current.updatedAt = timeOfDay(Date.now(), "medium");
+  fill(updated, `Updated at ${current.updatedAt}`);
+  fill(trouble);
 }
 
-async function show() {
-  const visit = ++visits;
+function open() {
   if (location.hash.startsWith("#token=")) {  // the demo's link
     session.begin(location.hash.slice("#token=".length));
     history.replaceState(null, "", "#overview");
   }
   const [, asked, query] = location.hash.match(/^#?([^?]*)\??(.*)$/);
-  const name = PAGES.has(asked) ? asked : "overview";
-  nav.hidden = signOut.hidden = !session.token;
-  for (const link of nav.children) link.ariaCurrent = link.hash.startsWith(`#${name}`) ? "page" : null;
+  visit = { name: PAGES.has(asked) ? asked : "overview", parameters: Object.fromEntries(new URLSearchParams(query)) };
+  drawHeader();
   fill(trouble);
-  try {
-    const page = session.token ? await PAGES.get(name)(Object.fromEntries(new URLSearchParams(query))) : signIn();
-    if (visit !== visits) return;
-    document.title = `${page.title} · Comporta`;
-    fill(main, page.content);
-    scrollTo(0, 0);
-    if (page.refresh) keepFresh(page.refresh, visit);
-  } catch (error) {
-    if (visit !== visits) return;
-    fill(main);
-    report(error);
-  }
+  fill(updated, session.token && "Loading…");
+  main.classList.toggle("stale", Boolean(session.token));
+  if (session.token) update();
+  else signIn();
+}
+
+function comeBack() {
+  if (document.hidden || !session.token) return;
+  main.classList.add("stale");
+  update();
 }
 
 signOut.onclick = leave;
-addEventListener("hashchange", show);
-show();
+addEventListener("hashchange", open);
+document.addEventListener("visibilitychange", comeBack);
+open();

@@ -5,7 +5,7 @@ import { allowanceName, gauge, trafficChart } from "./charts.js";
 import { accountLink, address, badge, card, fill, h, table, tabs } from "./elements.js";
 import { duration } from "./format.js";
 
-export async function overview({ span = "10m" }) {
+export function overview({ span = "10m" }) {
   const chart = h("div");
   const nearest = h("div");
   const row = ({ account, plan, environment, stored, allowance }) => [
@@ -21,7 +21,6 @@ export async function overview({ span = "10m" }) {
     fill(nearest, table(["Account", "Plan", "Allowance", "Used", "Resets in"], accounts.map(row),
       "No account has used half of a limit or a quota."));
   };
-  await refresh();
   const spans = tabs(["10m", "1h", "24h", "30d"], span, (each) => address("overview", { span: each }));
-  return { title: "Overview", refresh, content: [card("Traffic", spans, chart), card("Nearest their limits", null, nearest)] };
+  return { title: "Overview", live: true, refresh, content: [card("Traffic", spans, chart), card("Nearest their limits", null, nearest)] };
 }
