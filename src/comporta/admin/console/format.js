@@ -7,6 +7,9 @@ export const compact = (value) => value.toLocaleString("en", { notation: "compac
 export const moment = (instant) =>
   new Date(instant).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
 
+export const exactMoment = (instant) =>
+  new Date(instant).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+
 export const timeOfDay = (instant, timeStyle) => new Date(instant).toLocaleTimeString("en-GB", { timeStyle });
 
 export const day = (date) =>

@@ -5,7 +5,7 @@ import { accounts } from "./accounts.js";
 import { Unauthorized, get, session } from "./api.js";
 import { audit } from "./audit.js";
 import { card, fill, h, note } from "./elements.js";
-import { timeOfDay } from "./format.js";
+import { exactMoment } from "./format.js";
 import { field, form, input } from "./forms.js";
 import { overview } from "./overview.js";
 import { tokens } from "./tokens.js";
@@ -75,8 +75,8 @@ async function update() {
   if (error || current.page.live) current.timer = setTimeout(() => current === visit && !document.hidden && update(), REFRESH_AFTER);
   main.classList.remove("stale");
   if (error) return report(error, current);
-  current.updatedAt = timeOfDay(Date.now(), "medium");
-  fill(updated, `Updated at ${current.updatedAt}`);
+  current.updatedAt = exactMoment(Date.now());
+  fill(updated, `Updated ${current.updatedAt}`);
   fill(trouble);
 }
 
