@@ -29,7 +29,7 @@ FORGED = {
 
 
 def added(api):
-    usual = ("host", "accept", "accept-encoding", "user-agent", "x-forwarded-proto")
+    usual = ("host", "accept", "accept-encoding", "user-agent", "x-forwarded-proto", "via")
     return {name: value for name, value in api.app.calls[-1].headers.items() if name not in usual}
 
 

@@ -137,7 +137,7 @@ def test_curl_reads_the_413_of_an_upload_that_it_sends_whole(serve, tmp_path):
     [
         (["--upstream", "localhost:8000"], "starts with http://"),
         (["--store", "memory://", "--workers", 2], "count alone"),
-        (["--store", "postgres://user:hunter2@db/x"], "sqlite:///relative.db"),
+        (["--store", "mysql://user:hunter2@db/x"], "sqlite:///relative.db"),
         (["--store", "sqlite:///no/such/folder.db"], "Cannot create"),
     ],
 )

@@ -10,9 +10,10 @@ from pathlib import Path
 import httpx
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from comporta import Policy, asgi, wsgi
+from comporta import Gate, Policy, asgi, wsgi
 from comporta.gateway.background import listen, serving
-from comporta.gateway.server import gateway, server_options
+from comporta.gateway.proxy import Proxy
+from comporta.gateway.server import Server, in_thread
 from tests.support.application import Application
 
 EDGES = ("asgi", "wsgi", "gateway")
@@ -29,10 +30,6 @@ class _Switch:
     """Lets one long-lived server run each test's application in turn."""
 
     app = None
-
-    @property
-    def gate(self):
-        return self.app.gate
 
     async def __call__(self, scope, receive, send):
         await self.app(scope, receive, send)
@@ -68,19 +65,21 @@ def asgi_serving(app, **options):
 class Servers(ExitStack):
     def __init__(self):
         super().__init__()
-        self._switches = {name: _Switch() for name in (*EDGES, "upstream")}
-        options = server_options(Policy()) | {"lifespan": "off", "timeout_graceful_shutdown": 1}
+        self._switches = {name: _Switch() for name in ("asgi", "wsgi", "upstream")}
+        self.gateway = Server(Proxy(self.enter_context(Gate(store="memory://")), []))
         self.urls = {
             "upstream": self.enter_context(asgi_serving(self._switches["upstream"])),
             "asgi": self.enter_context(asgi_serving(self._switches["asgi"])),
-            "gateway": self.enter_context(asgi_serving(self._switches["gateway"], **options)),
+            "gateway": self.enter_context(in_thread(self.gateway, listen("127.0.0.1", 0))),
             "wsgi": self.enter_context(wsgi_serving(lambda *call: self._switches["wsgi"].app(*call))),
         }
 
     def mount(self, edge, gate, app, upstream=None):
         if edge == "gateway":
             self._switches["upstream"].app = app
-            self._switches[edge].app = gateway(gate, upstream or self.urls["upstream"])
+            urls = upstream if isinstance(upstream, list) else [upstream or self.urls["upstream"]]
+            self.gateway.service = Proxy(gate, urls)
+            gate.housekeeper.start()
         else:
             self._switches[edge].app = (wsgi if edge == "wsgi" else asgi).GateMiddleware(app, gate=gate)
         return self.urls[edge]

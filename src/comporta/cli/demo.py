@@ -16,7 +16,8 @@ from comporta.demo.traffic import SampleTraffic
 from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.gateway.background import listen, serving
-from comporta.gateway.server import gateway, server_options
+from comporta.gateway.proxy import Proxy
+from comporta.gateway.server import Server, in_thread
 
 _FIRST_PATH = {"signatures": "/v1/envelopes", "fiscal": "/v1/conta/uso"}
 
@@ -32,7 +33,7 @@ def demo(arguments: Namespace) -> None:
         secret = gate.keys.create("acme", ["conta:ler"]).secret
         upstream = stack.enter_context(serving(sample_api, listen("127.0.0.1", 0)))
         listener = _listen(arguments.port, 8080)
-        url = stack.enter_context(serving(gateway(gate, upstream), listener, **server_options(gate.policy)))
+        url = stack.enter_context(in_thread(Server(Proxy(gate, [upstream])), listener))
         token = secrets.token_urlsafe(24)
         console = stack.enter_context(serving_admin(gate, _listen(arguments.admin_port, 8081), token))
         if arguments.traffic:

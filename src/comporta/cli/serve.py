@@ -9,7 +9,7 @@ from functools import partial
 from comporta.accounts.registry import checked
 from comporta.errors import ComportaError
 from comporta.gate import Gate
-from comporta.gateway import server
+from comporta.gateway import workers
 from comporta.gateway.background import listen
 from comporta.policy import values
 
@@ -17,13 +17,11 @@ _log = logging.getLogger("comporta")
 
 
 def serve(arguments: Namespace) -> None:
-    upstream = checked("--upstream", values.each(values.upstream), arguments.upstream)[0]
+    upstreams = tuple(dict.fromkeys(checked("--upstream", values.each(values.upstream), arguments.upstream)))
     if arguments.admin_port == arguments.port:
         raise ComportaError("--admin-port must differ from --port.")
-    server.serve(
-        arguments.policy,
-        arguments.store,
-        upstream,
+    workers.serve(
+        workers.Settings(arguments.policy, arguments.store, upstreams),
         arguments.host,
         arguments.port,
         arguments.workers,

@@ -1,4 +1,4 @@
-"""A uvicorn server in a thread, beside the main one."""
+"""Listening sockets, and an ASGI application on uvicorn in a thread beside the main one."""
 
 import socket
 import threading
@@ -20,15 +20,19 @@ def listen(host: str, port: int) -> socket.socket:
         raise ComportaError(f"Cannot listen on {host}:{port}: {error.strerror or error}.") from None
 
 
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 @contextmanager
 def serving(app: Any, listener: socket.socket, **options: Any) -> Iterator[str]:
     """Yields the server's URL. Connections wait in the listener's queue until it has started."""
-    host, port = listener.getsockname()[:2]
     server = uvicorn.Server(uvicorn.Config(app, **{"log_config": None, "access_log": False, **options}))
     thread = threading.Thread(target=server.run, args=([listener],), name="comporta-server", daemon=True)
     thread.start()
     try:
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        yield url_of(listener)
     finally:
         server.should_exit = True
         thread.join()

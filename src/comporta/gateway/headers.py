@@ -5,10 +5,13 @@ from collections.abc import Collection
 from functools import lru_cache
 from urllib.parse import quote
 
-from comporta.dialects.writing import Header
-from comporta.engine.admission import Admission
+from comporta.dialects.writing import REPORT_HEADERS, Header
+from comporta.engine.admission import Admission, Answer
 from comporta.engine.records import SECRET_PREFIX
-from comporta.engine.request import bearer_token
+from comporta.engine.request import Request, bearer_token
+from comporta.gateway.parsing import Incoming
+
+UPGRADE = ((b"connection", b"upgrade"), (b"upgrade", b"websocket"))
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
@@ -31,6 +34,7 @@ _CREDENTIALS = frozenset((b"authorization", b"x-api-key"))
 _CHECKED = _CREDENTIALS | _FROM_PROXIES | {b"content-type", b"content-encoding", b"accept-encoding"}
 _CHECKED |= {b"x-http-method-override", b"x-http-method", b"x-method-override"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"date"}  # the server adds a date
+_NOT_IN_INTERIM = _NOT_RETURNED | {b"content-length", *REPORT_HEADERS}
 
 
 @lru_cache(maxsize=1024)
@@ -46,34 +50,68 @@ def _as_header(text: str) -> bytes:
     return quote(text, safe=" " + string.punctuation.replace("%", "")).encode()
 
 
-def _nominated(connection: bytes) -> Collection[bytes]:
+def _nominated(connection: bytes) -> list[bytes]:
     return [token.strip() for token in connection.lower().split(b",")]
 
 
-def to_upstream(admission: Admission, given: list[Header], secure: bool) -> list[Header]:
-    """All but Host and the body's framing."""
-    request, principal = admission.request, admission.principal
-    nominated = _nominated(request.headers[b"connection"]) if b"connection" in request.headers else ()
-    headers = []
-    for header in given:
+def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes | None) -> list[bytes]:
+    """The lines of all but Host and the body's framing."""
+    request = admission.request
+    dropped = _nominated(request.headers[b"connection"]) if b"connection" in request.headers else []
+    added = [
+        (b"x-forwarded-for", admission.origin.address.encode()),
+        (b"via", incoming.version + b" comporta"),
+    ]
+    if not (request.from_proxy and b"x-forwarded-proto" in request.headers):
+        added.append((b"x-forwarded-proto", b"http"))
+    if admission.principal:
+        added += of_principal(admission)
+    if accept_encoding is not None:
+        dropped.append(b"accept-encoding")
+        added.append((b"accept-encoding", accept_encoding))
+    if b"max-forwards" in request.headers and (left := forwards_left(request)):
+        dropped.append(b"max-forwards")
+        added.append((b"max-forwards", b"%d" % (left - 1)))
+    if incoming.websocket:
+        dropped.append(b"sec-websocket-extensions")  # a compressed message's size could not be checked
+        added += UPGRADE
+    kept = []
+    for header in incoming.headers:
         name = header[0]
         if name in _CREDENTIALS:
             if _is_api_key(admission, *header):
                 continue
         elif name in _FROM_PROXIES and not request.from_proxy:
             continue
-        if _may_cross(name) and name not in nominated:
-            headers.append(header)
-    headers.append((b"x-forwarded-for", admission.origin.address.encode()))
-    if not (request.from_proxy and b"x-forwarded-proto" in request.headers):
-        headers.append((b"x-forwarded-proto", b"https" if secure else b"http"))
-    if principal:
-        headers += (
-            (b"comporta-account", _as_header(principal.caller.account)),
-            (b"comporta-plan", _as_header(principal.plan.name)),
-            (b"comporta-environment", b"sandbox" if principal.caller.sandbox else b"live"),
-        )
-    return headers
+        if _may_cross(name) and name not in dropped:
+            kept.append(header)
+    return [*map(b": ".join, kept + added)]
+
+
+def of_principal(admission: Admission) -> list[Header]:
+    if (principal := admission.principal) is None:
+        return []
+    return [
+        (b"comporta-account", _as_header(principal.caller.account)),
+        (b"comporta-plan", _as_header(principal.plan.name)),
+        (b"comporta-environment", b"sandbox" if principal.caller.sandbox else b"live"),
+    ]
+
+
+def forwards_left(request: Request) -> int | None:
+    """Max-Forwards, on the methods that it applies to."""
+    value = request.headers.get(b"max-forwards", b"")
+    applies = request.method in ("OPTIONS", "TRACE") and value.isdigit() and len(value) < 20
+    return int(value) if applies else None
+
+
+def as_last_recipient(admission: Admission, incoming: Incoming) -> Answer:
+    """A TRACE gets its request line back and no header, since any may hold a secret."""
+    request = admission.request
+    if request.method == "OPTIONS":
+        return admission.respond(200, [])
+    line = b"TRACE %b HTTP/%b\r\n\r\n" % (request.raw_path or b"/", incoming.version)
+    return admission.respond(200, [(b"content-type", b"message/http")], line)
 
 
 def _is_api_key(admission: Admission, name: bytes, value: bytes) -> bool:
@@ -86,9 +124,9 @@ def _is_api_key(admission: Admission, name: bytes, value: bytes) -> bool:
     )
 
 
-def to_caller(given: list[Header]) -> list[Header]:
-    dropped: Collection[bytes] = _NOT_RETURNED
+def to_caller(given: list[Header], interim: bool = False) -> list[Header]:
+    dropped: Collection[bytes] = _NOT_IN_INTERIM if interim else _NOT_RETURNED
     for name, value in given:
         if name == b"connection" and value != b"keep-alive":
-            dropped = {*dropped, *_nominated(value)} - {b"content-length"}
+            dropped = {*dropped, *(set(_nominated(value)) - {b"content-length"})}
     return [header for header in given if header[0] not in dropped]

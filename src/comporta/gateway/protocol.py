@@ -1,158 +1,311 @@
-"""uvicorn's HTTP protocol, with the bounds that a server on the open internet needs."""
+"""One caller's connection: its requests are served one at a time, within bounds of time and memory."""
+
+from __future__ import annotations
 
 import asyncio
-import weakref
-from typing import Any
-
-import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import socket
+import struct
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from comporta.dialects.causes import CAUSES
-from comporta.engine.request import LINGER_FOR, LINGER_IDLE
-from comporta.policy import Policy
+from comporta.dialects.writing import Header
+from comporta.engine.admission import Answer
+from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Refusal
+from comporta.gateway.driver import NOT_YET
+from comporta.gateway.parsing import MAX_HEAD, SLICE, Incoming, RequestParser
+from comporta.policy.sections import Timeouts
 
-MAX_HEAD = 64 * 1024
-_TICK = 0.25
+if TYPE_CHECKING:
+    from comporta.gateway.server import Server
 
-_swept_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+__all__ = ["MAX_HEAD", "CallerConnection"]
 
-
-class _Trailers(list[tuple[bytes, bytes]]):
-    """Drops them. uvicorn would add them to the headers, after the gate has read those."""
-
-    def append(self, header: tuple[bytes, bytes]) -> None:
-        pass
-
-
-_TRAILERS = _Trailers()
-
-
-class _HeadTooLarge(Exception):
-    pass
+_PAUSE_ABOVE = 64 * 1024  # bytes of a body that nobody has taken
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {
+    status: b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"")) for status in range(100, 600)
+}
 
 
-class BoundedProtocol(HttpToolsProtocol):
-    _awaits_head = True
+class Handler(Protocol):
+    """The work on one request. It ends by calling the connection's `finish`."""
+
+    def wake(self) -> None:
+        """Something has changed on the connection."""
+
+    def cut_short(self) -> None:
+        """The server can wait no longer."""
+
+
+class CallerConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+    incoming: Incoming  # the request being served, or the last one
+    handler: Handler | None = None
+    gone = False
+    blocked = False  # the caller has yet to take some of what we wrote
+    responded = False  # the head of a final response has gone out
+
+    _answered: Incoming | None = None  # before its body had all come
+    _closing = False  # we have written our last
+    _paused = False
     _awaits_body = False
-    _refused = False
-    _unparsed = 0  # bytes since the parser last gave us anything
-    _waited = 0.0  # for the head, or for the end of a body that nobody wants
-    _stalled = 0.0  # for the caller to take what we sent
+    _continued = False
+    _chunked = False
+    _used = False
+    _unread: memoryview | None = None
+    _unsent = 0
 
-    @property
-    def _policy(self) -> Policy:
-        app: Any = self.app
-        policy: Policy = app.gate.policy
-        return policy
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        # In the server's own time, which moves by ticks.
+        self._heard_at = self._waiting_since = self._blocked_at = server.now
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        if self.loop not in _swept_loops:
-            _swept_loops.add(self.loop)
-            _sweep(self.loop, self.connections)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(0)
+        self.peer: str = (transport.get_extra_info("peername") or [""])[0]
+        self._parser = RequestParser(self.peer)
+        self.server.connections.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.gone, self.blocked, self._unread = True, False, None
+        self._parser.fail(Refusal("incomplete_body"))
+        if self.handler:
+            self.handler.wake()
+        else:
+            self.server.connections.remove(self)
+
+    # Reading.
 
     def data_received(self, data: bytes) -> None:
-        if self._refused:
+        self._heard_at, parser = self.server.now, self._parser
+        if parser.ended and not self._may_upgrade():
             return
-        self._unparsed += len(data)
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            self._refuse(
-                "headers_too_large" if isinstance(error.__context__, _HeadTooLarge) else "malformed_request"
-            )
-        else:
-            if self._unparsed > MAX_HEAD:
-                self._refuse("headers_too_large")
+        if self._unread or parser.ended or len(data) > SLICE:
+            self._unread = memoryview(b"".join((self._unread, data)) if self._unread else data)
+            # The loop would read on for megabytes before it gave another connection its turn.
+            self._pause()
+            self.server.loop.call_soon(self._advance)
+            return
+        was_in_head = parser.in_head
+        if rest := parser.feed(data):
+            self._unread = memoryview(rest)
+        if parser.in_head and not was_in_head and self._used and not self.handler:
+            self._waiting_since = self._heard_at
+        self._advance()
 
-    def on_message_begin(self) -> None:
-        self._unset_keepalive_if_required()
-        self._awaits_head, self._waited = True, 0
-        super().on_message_begin()
+    def _may_upgrade(self) -> bool:
+        waiting = self._parser.waiting
+        return waiting[-1].websocket if waiting else bool(self.handler and self.incoming.websocket)
 
-    def on_headers_complete(self) -> None:
-        if len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers]) > MAX_HEAD:
-            raise _HeadTooLarge
-        self._awaits_head, self._awaits_body, self._unparsed, self._waited = False, True, 0, 0
-        super().on_headers_complete()
-        if not self.parser.should_upgrade():
-            self.headers = _TRAILERS
+    def _advance(self) -> None:
+        """Parse what may be parsed, move the work on, and read only while there is room."""
+        if self.gone:
+            return
+        parser = self._parser
+        if self._unread:
+            self._parse_unread()
+        if self.handler:
+            self.handler.wake()
+        elif self._closing or self.blocked:
+            pass
+        elif parser.waiting:
+            self._begin(parser.waiting.popleft())
+        elif parser.fault:
+            self.refuse(parser.fault)
+        elif parser.ended:
+            self.close()
+        if self._unread or (parser.waiting and not self._closing) or self._body_is_backed_up():
+            self._pause()
+            if self._unread and not parser.waiting and not parser.ended and not self._body_is_backed_up():
+                self.server.loop.call_soon(self._advance)
+        elif self._paused and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
 
-    def on_body(self, body: bytes) -> None:
-        self._unparsed = 0
-        super().on_body(body)
+    def _parse_unread(self) -> None:
+        parser, unread = self._parser, self._unread
+        if self._body_is_backed_up():
+            return
+        was_in_head = parser.in_head
+        while unread and not parser.waiting and not parser.ended:
+            rest, unread = parser.feed(unread[:SLICE]), unread[SLICE:]
+            unread = memoryview(rest + unread) if rest else unread
+        if parser.in_head and not was_in_head and self._used:
+            self._waiting_since = self.server.now
+        self._unread = unread if unread and (not parser.ended or self._may_upgrade()) else None
 
-    def on_message_complete(self) -> None:
-        self._awaits_body = False
-        super().on_message_complete()
+    def _body_is_backed_up(self) -> bool:
+        return self.handler is not None and self.incoming.buffered > _PAUSE_ABOVE
 
-    def _should_upgrade(self) -> bool:
-        return True  # uvicorn starts no request until `_upgrade` has had a look
+    def _pause(self) -> None:
+        if not self._paused and not self.transport.is_closing():
+            self._paused = True
+            self.transport.pause_reading()
 
-    def _upgrade(self, rest: bytes) -> None:
-        if self.cycle and not self.cycle.response_complete:
-            return self._refuse("malformed_request")
-        method = self.parser.get_method()
-        if self._get_upgrade() == b"websocket" and method == b"GET":
-            return self.handle_websocket_upgrade()
-        if method == b"CONNECT":
-            return self._refuse("malformed_request")
-        # Java offers h2c on every request, and the parser stops short of the body. Read it again without.
-        lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
-        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        return self.data_received(b"\r\n".join(lines) + b"\r\n\r\n" + rest)
+    def _begin(self, incoming: Incoming) -> None:
+        self.incoming, self._used, self._answered = incoming, True, None
+        self.responded = self._continued = self._awaits_body = False
+        self.server.connections.note_busy(self)
+        self.handler = handler = self.server.service.handle(self)
+        handler.wake()
 
-    def _refuse(self, cause: str) -> None:
-        self._refused, cycle = True, self.cycle
-        if cycle and not cycle.response_complete:
-            if not self._awaits_body:  # the fault is in a later request: answer this one, and close
-                cycle.keep_alive = False
-                return
-            if self.pipeline:  # an answer now would pass for that of an earlier request
-                self.transport.close()
-                return
-            cycle.disconnected = True
-            cycle.message_event.set()
-        if not (cycle and self._awaits_body and cycle.response_started):
-            dialect = self._policy.dialect
-            body = dialect.error_body(cause, (("limit", MAX_HEAD),))
-            head = b"content-type: %b\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % (
-                dialect.content_type,
-                len(body),
-            )
-            self.transport.write(STATUS_LINE[CAUSES[cause].status] + head + body)
-        self.flow.resume_reading()
-        self.loop.call_later(LINGER_IDLE, self.transport.abort)
-        if self.transport.can_write_eof():
-            self.transport.write_eof()
+    def read(self) -> Any:
+        """The body's next `(chunk, more)`, or NOT_YET. Raises a Refusal if it broke off."""
+        incoming = self.incoming
+        if incoming.failure:
+            raise incoming.failure
+        if incoming.chunks or incoming.complete:
+            chunk, incoming.chunks, incoming.buffered = b"".join(incoming.chunks), [], 0
+            self._awaits_body = False
+            if self._paused:
+                self.server.loop.call_soon(self._advance)
+            return chunk, not incoming.complete
+        if not self._awaits_body:
+            self._awaits_body, self._heard_at = True, self.server.now
+            if self._awaits_continue() and not self.responded:
+                self._continued = True
+                self.send_interim(100, [])
+        return NOT_YET
 
-    def tick(self) -> None:
-        timeouts = self._policy.timeouts
-        self._stalled = self._stalled + _TICK if self.flow.write_paused else 0
-        if self._stalled > timeouts.body:
+    def _awaits_continue(self) -> bool:
+        return (
+            not self._continued
+            and self.incoming.request.headers.get(b"expect", b"").lower() == b"100-continue"
+        )
+
+    def take_unread(self) -> bytes:
+        """What has come since a WebSocket's handshake."""
+        unread, self._unread = self._unread, None
+        if unread:
+            self.server.loop.call_soon(self._advance)
+        return bytes(unread or b"")
+
+    # Writing.
+
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def send_interim(self, status: int, headers: list[Header]) -> None:
+        if self.incoming.version == b"1.1":
+            self.write(b"\r\n".join([_STATUS_LINES[status], *map(b": ".join, headers), b"\r\n"]))
+
+    def respond(self, status: int, headers: list[Header], chunk: bytes, last: bool, sized: bool) -> None:
+        """`sized` says that the headers give the body's length, or that there can be no body."""
+        incoming, self.responded = self.incoming, True
+        lines = [_STATUS_LINES[status], *map(b": ".join, headers), self.server.date]
+        self._chunked = not sized and incoming.version == b"1.1"
+        if self._chunked:
+            lines.append(b"transfer-encoding: chunked")
+            chunk = as_chunk(chunk, last)
+        # A body that waits for 100 Continue may never come.
+        if self.server.stopping or (not incoming.complete and self._awaits_continue()):
+            incoming.keep_alive = False
+        if not incoming.keep_alive:
+            lines.append(b"connection: close")
+        lines += (b"", chunk)
+        self.write(b"\r\n".join(lines))
+
+    def send(self, chunk: bytes, last: bool) -> None:
+        if data := as_chunk(chunk, last) if self._chunked else chunk:
+            self.write(data)
+
+    def answer(self, answer: Answer) -> None:
+        """In place of a response that has begun, the caller learns that it broke off."""
+        if not self.responded:
+            body = b"" if self.incoming.request.method == "HEAD" else answer.body
+            return self.respond(answer.status, answer.headers, body, True, True)
+        self.incoming.keep_alive = False
+        if self.incoming.version == b"1.0" and not self.transport.is_closing():
+            # A plain close would pass for the end of the body.
+            reset = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            self.transport.get_extra_info("socket").setsockopt(*reset)
             self.transport.abort()
-        if self._refused or (self.cycle and not self.cycle.response_complete):
-            return
-        if self._awaits_head or self._awaits_body:
-            self._waited += _TICK
-        if self._awaits_body and self._waited > LINGER_FOR:
-            self.transport.close()
-        elif self._awaits_head and self._waited > timeouts.headers:
-            if self.scope is None:  # it never began a request
-                self.transport.close()
-            else:
-                self._refuse("caller_too_slow")
+        return None
+
+    def refuse(self, fault: Refusal) -> None:
+        """For what has no admission."""
+        if self.handler and self.responded:
+            return self.transport.abort()
+        dialect = self.server.service.gate.policy.dialect
+        body = dialect.error_body(fault.cause, tuple(fault.figures.items()))
+        head = _STATUS_LINES[CAUSES[fault.cause].status], self.server.date, dialect.content_type, len(body)
+        self.write(
+            b"%b\r\n%b\r\ncontent-type: %b\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % head + body
+        )
+        return self.close()
+
+    def pause_writing(self) -> None:
+        self.blocked, self._blocked_at = True, self.server.now
 
     def resume_writing(self) -> None:
-        self._stalled = 0
-        super().resume_writing()
+        self.blocked = False
+        if not self.handler:
+            self._note_idle()
+        self.server.loop.call_soon(self._advance)
+
+    # Ending.
+
+    def finish(self) -> None:
+        incoming, self.handler = self.incoming, None
+        if self.gone:
+            return self.server.connections.remove(self)
+        if not incoming.complete or incoming.chunks:
+            incoming.wanted, incoming.chunks, self._answered = False, [], incoming
+            self._heard_at = self.server.now
+        if not self.blocked:
+            self._note_idle()
+        if not (incoming.keep_alive and self.responded) or self.server.stopping:
+            self.close()
+        if self._paused or self._parser.ended or self._parser.waiting:
+            self.server.loop.call_soon(self._advance)  # on the next turn, so that others have theirs
+        return None
+
+    def _note_idle(self) -> None:
+        self._waiting_since = self._heard_at = self.server.now
+        self.server.connections.note_idle(self)
+
+    def close(self) -> None:
+        """Send what is left, and drop what the caller still sends: a reset could erase our answer."""
+        if not self._closing and not self.transport.is_closing():
+            self._closing, self._unread = True, None
+            self._waiting_since = self._heard_at = self.server.now
+            self._parser.fail(Refusal("incomplete_body"))
+            self._parser.waiting.clear()
+            self.transport.write_eof()
+
+    def close_if_idle(self) -> None:
+        if not (self.handler or self.blocked or self._closing):
+            self.transport.close()
+
+    def tick(self, now: float, timeouts: Timeouts) -> None:
+        if self.blocked:
+            if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
+                self._unsent, self._blocked_at = unsent, now
+            if now - self._blocked_at > timeouts.body:
+                self.transport.abort()
+        elif self.handler:
+            if self._awaits_body and now - self._heard_at > timeouts.body:
+                self.stop_reading(Refusal("caller_too_slow"))
+            elif self.incoming.websocket:
+                self.handler.wake()  # it keeps its own time
+        elif self._closing or (self._answered and not self._answered.complete):
+            if now - self._heard_at >= LINGER_IDLE or now - self._waiting_since > LINGER_FOR:
+                self.transport.close()
+        elif self._parser.in_head:
+            if now - self._waiting_since > timeouts.headers:
+                self.stop_reading(Refusal("caller_too_slow"))
+        elif now - self._waiting_since > (timeouts.idle if self._used else timeouts.headers):
+            self.transport.close()
+
+    def stop_reading(self, refusal: Refusal) -> None:
+        self._awaits_body = False
+        self._parser.fail(refusal)
+        self._advance()
 
 
-def _sweep(loop: asyncio.AbstractEventLoop, connections: set[Any]) -> None:
-    loop.call_later(_TICK, _sweep, loop, connections)
-    for connection in list(connections):
-        if isinstance(connection, BoundedProtocol):
-            connection.tick()
+def as_chunk(data: bytes, last: bool) -> bytes:
+    chunk = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return chunk + b"0\r\n\r\n" if last else chunk

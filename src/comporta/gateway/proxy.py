@@ -1,143 +1,287 @@
-"""The ASGI application that passes admitted requests on, streaming both ways."""
+"""Passes admitted requests on, streaming both ways."""
 
-import asyncio
+import logging
+from collections.abc import Sequence
 
-from comporta.asgi.messages import Receive, Scope, Send
-from comporta.engine.admission import ADMISSION, Admission
-from comporta.engine.request import CallerGone, Refusal
+from comporta.engine.admission import Admission, Answer
+from comporta.engine.exchange import Exchange
+from comporta.engine.request import CallerGone, OutcomeLost, Refusal
+from comporta.flow import Call
 from comporta.gate import Gate
 from comporta.gateway import headers
-from comporta.gateway.connection import Connection
-from comporta.gateway.upstream import Upstream
-from comporta.gateway.websocket import proxy_websocket
+from comporta.gateway.capacity import Connections
+from comporta.gateway.connection import UpstreamConnection
+from comporta.gateway.driver import Driver, Steps
+from comporta.gateway.protocol import CallerConnection, as_chunk
+from comporta.gateway.upstream import Balancer, Upstream
+
+_log = logging.getLogger("comporta")
 
 
 class Proxy:
-    def __init__(self, gate: Gate, upstream: str) -> None:
-        self._gate, self._url = gate, upstream
+    """The service of `comporta serve`. `urls` take the routes that name no upstream."""
+
+    def __init__(self, gate: Gate, urls: Sequence[str]) -> None:
+        self.gate, self._urls = gate, tuple(urls)
         self._upstreams: dict[str, Upstream] = {}
+        self._balancers: dict[tuple[str, ...], Balancer] = {}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                await send({"type": (await receive())["type"] + ".complete"})
-            return
-        admission: Admission = scope[ADMISSION]
-        url, sandbox = self._url, admission.policy.sandbox
-        if sandbox and sandbox.upstream and admission.principal and admission.principal.caller.sandbox:
-            url = sandbox.upstream
-        upstream = self._upstreams.get(url)
-        if upstream is None:
-            upstream = self._upstreams[url] = Upstream(url, lambda: self._gate.policy.timeouts)
-        target = upstream.prefix + scope["raw_path"]
-        if query := scope["query_string"]:
-            target += b"?" + query
-        if scope["type"] == "websocket":
-            await proxy_websocket(admission, upstream, target, scope, receive, send)
+    def handle(self, caller: CallerConnection) -> "Forwarding":
+        return Forwarding(self, caller)
+
+    def upstreams_for(self, admission: Admission, connections: Connections) -> Sequence[Upstream]:
+        policy, principal = admission.policy, admission.principal
+        if policy.sandbox and policy.sandbox.upstream and principal and principal.caller.sandbox:
+            urls: tuple[str, ...] = (policy.sandbox.upstream,)
         else:
-            await _Passage(admission, upstream, receive).forward(target, scope, send)
+            urls = self._urls
+        balancer = self._balancers.get(urls)
+        if balancer is None:
+            for url in set(urls) - self._upstreams.keys():
+                self._upstreams[url] = Upstream(url, lambda: self.gate.policy, connections)
+            balancer = self._balancers[urls] = Balancer([self._upstreams[url] for url in urls])
+        return balancer.in_order()
 
 
-class _Passage:
-    """One request on its way to the upstream and back."""
+class Forwarding:
+    """One request, from its admission to the end of its answer."""
 
-    _caller: "asyncio.Task[None] | None" = None  # sends the rest of the body, then listens for a hang-up
-    _connection: Connection
+    _exchange: Exchange | None = None
+    _upstream: Upstream
+    _connection: UpstreamConnection | None = None
+    _upload: Driver | None = None  # sends the rest of the body while the answer is awaited
+    _upload_refusal: Refusal | None = None
+    _delivered = False  # the request's last byte has gone to an upstream, so it may have run
+    _cut_short = False
 
-    def __init__(self, admission: Admission, upstream: Upstream, receive: Receive) -> None:
-        self._admission, self._upstream, self._receive = admission, upstream, receive
+    def __init__(self, proxy: Proxy, caller: CallerConnection) -> None:
+        self._proxy, self._caller = proxy, caller
+        self._driver = Driver(self._serve(), proxy.gate.store, caller.server.loop)
 
-    async def forward(self, target: bytes, scope: Scope, send: Send) -> None:
-        request, upstream = self._admission.request, self._upstream
-        lines = [
-            b"%b %b HTTP/1.1\r\nhost: " % (request.method.encode(), target),
-            upstream.host_header(request.single(b"host")),
-        ]
-        for name, value in headers.to_upstream(self._admission, scope["headers"], scope["scheme"] == "https"):
-            lines += (b"\r\n", name, b": ", value)
+    def wake(self) -> None:
+        if self._upload:
+            self._upload.wake()
+        self._driver.wake()
+
+    def cut_short(self) -> None:
+        self._cut_short = True
+        self._caller.stop_reading(Refusal("shutting_down"))
+        self.wake()
+
+    def _serve(self) -> Steps[None]:
+        caller, gate, exchange = self._caller, self._proxy.gate, None
+        try:
+            admission = yield from gate.engine.admit(caller.incoming.request, gate.identify)
+            answer, exchange = admission.answer, admission.exchange
+            if exchange and not answer:
+                self._exchange = exchange
+                answer = yield from exchange.prepare(caller.read)
+            if not answer:
+                try:
+                    answer = yield from self._forward(admission)
+                except Refusal as refusal:
+                    self._release()
+                    if exchange and not exchange.ended:
+                        answer = yield from exchange.interrupt(refusal)
+                    else:
+                        answer = admission.refuse(refusal)
+            if answer:
+                caller.answer(answer)
+        except Exception:
+            _log.exception("The gateway failed on a request.")
+            caller.refuse(Refusal("application_error"))
+        finally:
+            self._release()
+            if exchange:
+                exchange.close()
+            caller.finish()
+
+    def _forward(self, admission: Admission) -> Steps[Answer | None]:
+        incoming, exchange = self._caller.incoming, self._exchange
+        request = incoming.request
+        if b"max-forwards" in request.headers and headers.forwards_left(request) == 0:
+            if exchange:
+                raise Refusal("invalid_header", header="Max-Forwards")
+            return headers.as_last_recipient(admission, incoming)
+
         # The framing is always our own, so that the upstream cannot read a second request into a body.
+        lines = headers.to_upstream(admission, incoming, exchange.accept_encoding if exchange else None)
         declared, first, more = request.declared_length, b"", request.has_body
         if declared is not None:
-            lines.append(b"\r\ncontent-length: %d" % declared)
+            lines.append(b"content-length: %d" % declared)
             if more:
-                first, more = await self._from_caller()
+                first, _ = yield from self._next_chunk()
+                more = len(first) < declared
         elif more:
-            lines.append(b"\r\ntransfer-encoding: chunked")
-        lines += (b"\r\n\r\n", first)
-        self._unsent = None if declared is None else declared - len(first)
-        more = more and self._unsent != 0
-        may_repeat = request.method in ("GET", "HEAD", "OPTIONS") and not request.has_body
+            lines.append(b"transfer-encoding: chunked")
+        lines += (b"", first)
+        message = b"\r\n".join(lines)
+        target = (request.raw_path or b"") + (b"?" + request.query if request.query else b"")
 
-        connection = upstream.reuse()
+        upstreams = self._proxy.upstreams_for(admission, self._caller.server.connections)
         while True:
-            connection = self._connection = connection or await upstream.connect()
-            try:
-                connection.start(b"".join(lines), request.method == "HEAD", whole=not more)
-                if more:
-                    self._attend_caller()
-                else:
-                    connection.on_slow = self._attend_caller
-                return await self._return_response(connection, send)
-            except Refusal as refusal:
-                closed_while_idle = (
-                    connection.reused and not connection.heard and refusal.cause == "upstream_unavailable"
-                )
-                if not (closed_while_idle and may_repeat):
-                    raise
-            finally:
-                if self._caller:
-                    self._caller.cancel()
-                upstream.release(connection)
-            connection = None
-
-    async def _return_response(self, connection: Connection, send: Send) -> None:
-        while not connection.status:
-            await connection.news()
-        returned = headers.to_caller(connection.headers)
-        if connection.status in (204, 304):  # the server would wait for a body of the stated length
-            returned = [header for header in returned if header[0] != b"content-length"]
-        await send({"type": "http.response.start", "status": connection.status, "headers": returned})
-        while True:
-            chunk, last = connection.take(), connection.complete
-            if chunk or last:
-                await send({"type": "http.response.body", "body": chunk, "more_body": not last})
-                if last:
-                    return
+            upstream = upstreams[0] if upstreams else None
+            connection = upstream.reuse() if upstream and not self._delivered else None
+            if upstream and connection:
+                self._upstream, self._connection = upstream, connection
             else:
-                await connection.news()
+                connection = yield from self._connect(upstreams)
+                upstream = self._upstream
+            if self._cut_short or self._caller.gone:
+                self._check(connection)
+            prefix = b"" if target == b"*" else upstream.prefix
+            host = upstream.host_header(request.headers.get(b"host"))
+            start = b"%b %b%b HTTP/1.1\r\nhost: %b\r\n%b" % (
+                request.method.encode(),
+                prefix,
+                target,
+                host,
+                message,
+            )
+            connection.wake, self._delivered = self.wake, not more
+            connection.start(start, request.method == "HEAD", not more, incoming.websocket)
+            if more:
+                rest = self._send_rest(connection, None if declared is None else declared - len(first))
+                self._upload = Driver(rest, self._proxy.gate.store, self._caller.server.loop)
+                self._upload.wake()
 
-    async def _from_caller(self) -> tuple[bytes, bool]:
-        try:
-            async with asyncio.timeout(
-                None if self._admission.exchange else self._admission.policy.timeouts.body
+            while not (connection.status or connection.failure):
+                self._check(connection)
+                yield
+                while connection.interim:
+                    status, fields = connection.interim.pop(0)
+                    self._caller.send_interim(status, headers.to_caller(fields, interim=True))
+            closed_while_idle = (
+                connection.failure == "upstream_unavailable" and connection.reused and not connection.heard
+            )
+            if not (
+                closed_while_idle and request.method in ("GET", "HEAD", "OPTIONS") and not request.has_body
             ):
-                message = await self._receive()
-        except TimeoutError:
-            raise Refusal("caller_too_slow") from None
-        if message["type"] != "http.request":
-            raise Refusal("incomplete_body")
-        return message.get("body", b""), message.get("more_body", False)
+                break
+            # To the same upstream alone: if it has died instead, it may have been running the request.
+            self._release()
+            upstreams = [upstream]
 
-    def _attend_caller(self) -> None:
-        self._caller = asyncio.create_task(self._send_rest_and_listen(self._connection))
+        if not connection.status:
+            self._check(connection)
+        if connection.status == 101:
+            yield from self._carry_websocket(admission, connection)
+        else:
+            yield from self._return_response(admission, connection)
+        return None
 
-    async def _send_rest_and_listen(self, connection: Connection) -> None:
+    def _connect(self, upstreams: Sequence[Upstream]) -> Steps[UpstreamConnection]:
+        """Nothing is sent before a connection stands, so any number of upstreams may be tried."""
+        for upstream in upstreams:
+            connection = None if self._delivered else upstream.reuse()
+            if connection is None:
+                connecting = upstream.connect()
+                connecting.add_done_callback(lambda _: self.wake())
+                while not connecting.done():
+                    if self._cut_short:
+                        connecting.cancel()
+                        raise self._refusal("shutting_down")
+                    yield
+                connection = connecting.result()
+            if connection:
+                self._upstream, self._connection = upstream, connection
+                if not connection.closed:
+                    return connection
+                self._release()
+        raise self._refusal("upstream_unavailable")
+
+    def _next_chunk(self) -> Steps[tuple[bytes, bool]]:
+        if self._exchange:
+            return (yield from self._exchange.next_chunk())
+        piece: tuple[bytes, bool] = yield Call(self._caller.read)
+        return piece
+
+    def _send_rest(self, connection: UpstreamConnection, unsent: int | None) -> Steps[None]:
         try:
-            while not connection.sent_whole and not connection.closed:
-                connection.awaits_caller = True
-                chunk, more = await self._from_caller()
-                connection.awaits_caller = False
-                if self._unsent is None:
-                    chunk = (b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunk else b"") + (
-                        b"" if more else b"0\r\n\r\n"
-                    )
+            while not connection.sent_whole:
+                while connection.blocked:
+                    yield
+                chunk, more = yield from self._next_chunk()
+                if connection.transport.is_closing() or connection is not self._connection:
+                    return
+                if unsent is None:
+                    chunk = as_chunk(chunk, not more)
                 else:
-                    self._unsent -= len(chunk)
-                    more = self._unsent > 0
-                connection.sent_whole = not more and not connection.closed
-                await connection.write(chunk)
-        except Refusal as refusal:
-            return connection.fail(refusal)
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        return connection.fail(CallerGone("incomplete_body"))
+                    unsent -= len(chunk)
+                    more = unsent > 0
+                connection.sent_whole = self._delivered = not more
+                connection.write(chunk)
+        except Exception as error:
+            self._upload_refusal = error if isinstance(error, Refusal) else Refusal("application_error")
+            if connection is self._connection:
+                connection.fail("incomplete_body")
+            if not isinstance(error, Refusal):
+                raise
+
+    def _return_response(self, admission: Admission, connection: UpstreamConnection) -> Steps[None]:
+        caller, exchange, status = self._caller, self._exchange, connection.status
+        returned, sized = headers.to_caller(connection.headers), connection.sized
+        if status in (204, 304):
+            returned, sized = [header for header in returned if header[0] != b"content-length"], True
+        sized = sized or admission.request.method == "HEAD"
+        if exchange:
+            exchange.begin(status, returned)
+        # The head waits for the first chunk, so that its figures are settled. Not so a stream's.
+        head_is_due = not (exchange and (exchange.length is not None or status >= 400))
+        while True:
+            chunk, last = (b"", False) if caller.blocked else (connection.take(), connection.complete)
+            if not (chunk or last or head_is_due):
+                self._check(connection)
+                yield
+                continue
+            if last:
+                self._release()
+            if exchange:
+                yield from exchange.record(chunk, last)
+            if caller.responded:
+                caller.send(chunk, last)
+            else:
+                caller.respond(status, admission.response_headers(returned), chunk, last, sized)
+            if last:
+                return
+            head_is_due = False
+
+    def _carry_websocket(self, admission: Admission, connection: UpstreamConnection) -> Steps[None]:
+        from comporta.gateway.websocket import carry  # most gateways never need the library
+
+        caller, exchange, returned = self._caller, self._exchange, headers.to_caller(connection.headers)
+        if exchange:
+            exchange.begin(101, returned)
+            yield from exchange.record(b"", True)
+        caller.send_interim(101, [*admission.response_headers(returned), *headers.UPGRADE])
+        caller.responded = True
+        yield from carry(caller, connection)
+        self._release()
+        if exchange:
+            yield from exchange.break_off()
+
+    def _check(self, connection: UpstreamConnection) -> None:
+        """Raises if there is no more to wait for."""
+        if connection.failure:
+            raise self._upload_refusal or self._refusal(connection.failure)
+        if self._cut_short:
+            raise self._refusal("shutting_down")
+        if self._caller.gone:
+            if exchange := self._exchange:
+                exchange.note_hang_up()
+                # The upstream works on until it answers, whatever we do with its connection.
+                if exchange.must_finish or (getattr(exchange, "holds_slots", False) and not exchange.status):
+                    return
+            raise CallerGone("incomplete_body") if self._delivered else Refusal("incomplete_body")
+
+    def _refusal(self, cause: str) -> Refusal:
+        if not self._delivered:
+            return Refusal(cause)
+        return OutcomeLost("upstream_timeout" if cause == "shutting_down" else cause)  # a 503 invites a retry
+
+    def _release(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            self._upstream.release(connection)
+        if self._upload:
+            self._upload.stop()

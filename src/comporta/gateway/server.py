@@ -1,121 +1,102 @@
-"""Runs the gateway under uvicorn, in one worker or several."""
+"""An HTTP/1.1 server on one event loop, which hands each request to a service."""
 
-import gc
-import json
-import logging.config
-import os
-import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import Any
+import asyncio
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from email.utils import formatdate
+from functools import partial
+from typing import Protocol
 
-import uvicorn
-
-from comporta.asgi import GateMiddleware
-from comporta.errors import ComportaError, PolicyError
 from comporta.gate import Gate
-from comporta.gateway.protocol import BoundedProtocol
-from comporta.gateway.proxy import Proxy
-from comporta.gateway.websocket import MAX_MESSAGE
-from comporta.policy import Policy, read_policy_file
+from comporta.gateway.background import url_of
+from comporta.gateway.capacity import Connections, raise_file_limit
+from comporta.gateway.protocol import CallerConnection, Handler
 
-_log = logging.getLogger("comporta")
+if sys.platform == "win32":
+    from asyncio import SelectorEventLoop as new_event_loop
+else:
+    from uvloop import new_event_loop
 
-_WORKER_SETTINGS = "COMPORTA_WORKER"
-_LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
-    "handlers": {
-        "stderr": {"class": "logging.StreamHandler", "formatter": "plain"},
-        "bare": {"class": "logging.StreamHandler"},  # for lines that are JSON from end to end
-    },
-    "loggers": {
-        "comporta": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
-        "comporta.refusals": {"handlers": ["bare"], "level": "INFO", "propagate": False},
-        "uvicorn": {"handlers": ["stderr"], "level": "WARNING", "propagate": False},
-    },
-}
+TICK = 0.25
+_SETTLE_FOR = 3  # seconds for requests that were cut short to settle and say so
 
 
-def gateway(gate: Gate, upstream: str) -> GateMiddleware:
-    return GateMiddleware(Proxy(gate, upstream), gate=gate)
+class Service(Protocol):
+    gate: Gate
+
+    def handle(self, caller: CallerConnection) -> Handler: ...
 
 
-def server_options(policy: Policy) -> dict[str, Any]:
-    return {
-        "http": BoundedProtocol,
-        "interface": "asgi3",
-        "proxy_headers": False,  # the policy's trusted_proxies decides whom to believe
-        "server_header": False,
-        "access_log": False,
-        "lifespan": "on",
-        "ws_max_size": MAX_MESSAGE,
-        "timeout_keep_alive": policy.timeouts.idle,
-        "timeout_graceful_shutdown": policy.timeouts.shutdown,
-    }
+class Server:
+    loop: asyncio.AbstractEventLoop
+    now = 0.0  # moves by ticks, so that a loop that was held up times nobody out
+    stopping = False
 
+    _told_to_stop = False
+    _patient = True
 
-def serve(
-    policy_file: Path,
-    store: str | None,
-    upstream: str,
-    host: str,
-    port: int,
-    workers: int,
-    alongside: Callable[[Gate], AbstractContextManager[object]] = nullcontext,
-) -> None:
-    """`alongside` is entered with this process's gate for as long as the gateway runs."""
-    text = read_policy_file(policy_file)
-    policy = Policy.from_toml(text, str(policy_file))
-    logging.config.dictConfig(_LOGGING)
-    options = {"host": host, "port": port, "log_config": _LOGGING, **server_options(policy)}
-    with Gate(policy, store=store, beside=policy_file.parent) as gate:  # a bad store stops us here, once
-        if workers > 1 and not gate.store.shared:
-            raise ComportaError(
-                "Each worker would count alone in memory://. Use SQLite or Redis, or one worker."
-            )
-        gate.follow(policy_file, text)
-        if workers > 1:
-            gate.store.close()  # a supervisor holds no connection unless `alongside` uses one
-        with alongside(gate):
-            _log.info("Serving on http://%s:%d with %d worker%s.", host, port, workers, "s" * (workers > 1))
-            if workers == 1:
-                uvicorn.run(_as_worker(gate, upstream), workers=1, **options)
-            else:
-                settings = {"file": str(policy_file), "text": text, "store": store, "upstream": upstream}
-                _supervise(workers, settings, options)
+    def __init__(self, service: Service, files: int | None = None) -> None:
+        self.service = service
+        self.connections = Connections(files or raise_file_limit(), lambda: self.service.gate.policy)
 
+    def stop(self, at_once: bool = False) -> None:
+        """From any thread, or a signal's handler."""
+        self._told_to_stop, self._patient = True, self._patient and not at_once
 
-def _as_worker(gate: Gate, upstream: str) -> GateMiddleware:
-    # The process is ours. By default the collector would walk every request in flight many times over.
-    gc.freeze()
-    gc.set_threshold(10_000)
-    return gateway(gate, upstream)
+    def run(self, listener: socket.socket, on_tick: Callable[[], None] = lambda: None) -> None:
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            runner.run(self._serve(listener, on_tick))
 
-
-def _supervise(workers: int, settings: dict[str, Any], options: dict[str, Any]) -> None:
-    with tempfile.NamedTemporaryFile("w", prefix="comporta-") as file:
-        json.dump(settings, file)
-        file.flush()
-        os.environ[_WORKER_SETTINGS] = file.name
-        uvicorn.run(
-            f"{__name__}:start_worker",
-            factory=True,
-            workers=workers,
-            timeout_worker_healthcheck=30,
-            **options,
+    async def _serve(self, listener: socket.socket, on_tick: Callable[[], None]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.service.gate.housekeeper.start()
+        self._tick(on_tick)
+        accepting = await self.loop.create_server(
+            partial(CallerConnection, self), sock=listener, backlog=2048
         )
+        while not self._told_to_stop:
+            await asyncio.sleep(0.05)
+
+        self.stopping = True
+        accepting.close()
+        await self._drain(lambda: self.service.gate.policy.timeouts.shutdown * self._patient)
+        for connection in list(self.connections.open):
+            if connection.handler:
+                connection.handler.cut_short()
+        await self._drain(lambda: _SETTLE_FOR)
+        for connection in list(self.connections.open):
+            connection.transport.abort()
+
+    async def _drain(self, seconds: Callable[[], float]) -> None:
+        began_at = self.loop.time()
+        while self.connections.open and self.loop.time() - began_at < seconds():
+            for connection in list(self.connections.open):
+                connection.close_if_idle()
+            await asyncio.sleep(0.02)
+
+    def _tick(self, on_tick: Callable[[], None]) -> None:
+        self.loop.call_later(TICK, self._tick, on_tick)
+        self.date = b"date: " + formatdate(usegmt=True).encode()
+        # Waits are measured up to the tick before, so that none is ended early.
+        before, timeouts = self.now, self.service.gate.policy.timeouts
+        self.now += TICK
+        for connection in list(self.connections.open):
+            connection.tick(before, timeouts)
+        on_tick()
 
 
-def start_worker() -> GateMiddleware:
-    settings = json.loads(Path(os.environ[_WORKER_SETTINGS]).read_text())
-    file = Path(settings["file"])
+@contextmanager
+def in_thread(server: Server, listener: socket.socket) -> Iterator[str]:
+    """Yields the server's URL. Connections wait in the listener's queue until it has started."""
+    url = url_of(listener)
+    thread = threading.Thread(target=server.run, args=(listener,), name="comporta-gateway", daemon=True)
+    thread.start()
     try:
-        gate = Gate.from_file(file, store=settings["store"])
-    except PolicyError as error:  # a worker that replaces a dead one must start, whatever the file holds now
-        _log.error("This worker uses the policy that the gateway started with. %s", error)
-        gate = Gate(Policy.from_toml(settings["text"]), store=settings["store"], beside=file.parent)
-        gate.follow(file, settings["text"])
-    return _as_worker(gate, settings["upstream"])
+        yield url
+    finally:
+        server.stop(at_once=True)
+        thread.join()
+        listener.close()

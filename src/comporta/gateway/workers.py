@@ -1,0 +1,174 @@
+"""Runs the gateway in this process, or in several that it keeps alive."""
+
+import gc
+import logging.config
+import multiprocessing
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+from comporta.errors import ComportaError, PolicyError
+from comporta.gate import Gate
+from comporta.gateway.background import listen, url_of
+from comporta.gateway.proxy import Proxy
+from comporta.gateway.server import TICK, Server, Service
+from comporta.policy import Policy, read_policy_file
+
+_log = logging.getLogger("comporta")
+
+_HUNG_AFTER = 30  # seconds with no tick
+_RESTART_AFTER = 0.5  # since a worker's start, so that one that cannot start does not spin
+_LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {
+        "stderr": {"class": "logging.StreamHandler", "formatter": "plain"},
+        "bare": {"class": "logging.StreamHandler"},  # for lines that are JSON from end to end
+    },
+    "loggers": {
+        "comporta": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
+        "comporta.refusals": {"handlers": ["bare"], "level": "INFO", "propagate": False},
+        "uvicorn": {"handlers": ["stderr"], "level": "WARNING", "propagate": False},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy_file: Path
+    store: str | None
+    upstreams: tuple[str, ...]
+
+    def open_gate(self, text: str) -> Gate:
+        policy = Policy.from_toml(text, str(self.policy_file))
+        gate = Gate(policy, store=self.store, beside=self.policy_file.parent)
+        gate.follow(self.policy_file, text)
+        return gate
+
+    def service(self, gate: Gate) -> Service:
+        return Proxy(gate, self.upstreams)
+
+
+def serve(
+    settings: Settings,
+    host: str,
+    port: int,
+    workers: int,
+    alongside: Callable[[Gate], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """`alongside` is entered with this process's gate for as long as the gateway runs."""
+    text = read_policy_file(settings.policy_file)
+    logging.config.dictConfig(_LOGGING)
+    with settings.open_gate(text) as gate:  # a bad store stops us here, once
+        if workers > 1 and not gate.store.shared:
+            raise ComportaError(
+                "Each worker would count alone in memory://. Use another store, or one worker."
+            )
+        if workers > 1:
+            gate.store.close()  # a supervisor holds no connection unless `alongside` uses one
+        with alongside(gate):
+            runner = Server(settings.service(gate)) if workers == 1 else _Supervisor(workers, settings, text)
+            _stop_on_signals(runner.stop)
+            with listen(host, port) as listener:
+                _log.info("Serving on %s with %d worker%s.", url_of(listener), workers, "s" * (workers > 1))
+                _calm_the_collector()
+                runner.run(listener)
+
+
+def _stop_on_signals(stop: Callable[[bool], None]) -> None:
+    """A second Ctrl-C waits for no request."""
+    heard: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        heard.append(number)
+        stop(heard.count(signal.SIGINT) > 1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+
+
+def _calm_the_collector() -> None:
+    """The process is ours. By default the collector would walk every request in flight many times over."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+class _Worker:
+    def __init__(self, settings: Settings, text: str, listener: socket.socket) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.ticks, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=_work, args=(settings, text, listener, theirs))
+        self.process.start()
+        theirs.close()
+        self.started_at, self.silent_for = time.monotonic(), 0.0
+
+    def is_gone(self) -> bool:
+        """Kills it if it hangs."""
+        self.silent_for += TICK
+        try:
+            while self.ticks.poll():
+                self.ticks.recv_bytes()
+                self.silent_for = 0
+        except (EOFError, OSError):
+            pass
+        if self.silent_for > _HUNG_AFTER:
+            self.process.kill()
+        return not self.process.is_alive()
+
+
+class _Supervisor:
+    _stopping = False
+
+    def __init__(self, count: int, settings: Settings, text: str) -> None:
+        self._count, self._settings, self._text = count, settings, text
+
+    def stop(self, at_once: bool) -> None:
+        self._stopping = True  # Ctrl-C reaches the workers by itself
+
+    def run(self, listener: socket.socket) -> None:
+        workers: list[_Worker] = []
+        try:
+            workers += (_Worker(self._settings, self._text, listener) for _ in range(self._count))
+            while not self._stopping:
+                for place, worker in enumerate(workers):
+                    if worker.is_gone() and time.monotonic() - worker.started_at > _RESTART_AFTER:
+                        _log.error(
+                            "A worker ended with status %s. Starting another.", worker.process.exitcode
+                        )
+                        worker.ticks.close()
+                        workers[place] = _Worker(self._settings, self._text, listener)
+                time.sleep(TICK)
+        finally:
+            listener.close()
+            for worker in workers:
+                worker.process.terminate()
+            while workers := [worker for worker in workers if not worker.is_gone()]:
+                wait([worker.process.sentinel for worker in workers], TICK)
+
+
+def _work(settings: Settings, text: str, listener: socket.socket, ticks: Connection) -> None:
+    logging.config.dictConfig(_LOGGING)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C while it starts
+    try:
+        gate = settings.open_gate(read_policy_file(settings.policy_file))
+    except PolicyError as error:  # a worker that replaces a dead one must start, whatever the file holds now
+        _log.error("This worker uses the policy that the gateway started with. %s", error)
+        gate = settings.open_gate(text)
+    with gate:
+        server = Server(settings.service(gate))
+        _stop_on_signals(server.stop)
+
+        def tell_the_supervisor() -> None:
+            try:
+                ticks.send_bytes(b"")
+            except OSError:  # it is gone, and the next one will need the port
+                server.stop()
+
+        _calm_the_collector()
+        server.run(listener, tell_the_supervisor)
