@@ -78,8 +78,8 @@ def test_a_user_who_lacks_a_right_is_told_which(redis_url, withheld, says):
 
 
 def test_a_server_that_lacks_a_command_is_refused(tmp_path):
-    with redis_server(tmp_path, "--rename-command", "HVALS", "") as server:
-        assert refusal(server.url).endswith(": HVALS.")
+    with redis_server(tmp_path, "--rename-command", "HSETNX", "") as server:
+        assert refusal(server.url).endswith(": HSETNX.")
 
 
 def test_a_missing_password_or_database_is_refused(own_redis):

@@ -35,52 +35,73 @@ local look, write, finish
 local function prepare_the_rest()
   local LEASE, EXTEND, GET, PUT, NAMES = 2, 3, 4, 5, 6
   local LAPSED_LEASE_KEPT = 3600
-  local held_totals, last_ends = {}, {}
+  local sums, last_ends, enlisted_until = {}, {}, {}
 
-  local function drop_forgotten_leases(key)
-    local fields = call('HGETALL', key)
-    for i = 1, #fields, 2 do
-      local _, ends_at = cmsgpack.unpack(fields[i + 1])
-      if ends_at + LAPSED_LEASE_KEPT < now then call('HDEL', key, fields[i]) end
+  -- A name with many leases keeps their sum beside them, so that a decision need not read them all:
+  -- {the live amounts, how many leases there are, the times from which and until which that holds}.
+  -- It is stored as a lease that ended at 0. An older Comporta deletes that before it adds a lease, and
+  -- its releases show in the count.
+  local SUM, TOTAL, COUNT, FROM, UNTIL = '#sum', 1, 2, 3, 4
+  local MANY_LEASES, RECOUNT_AFTER = 16, 1
+
+  local function include(sum, amount, ends_at)
+    sum[COUNT] = sum[COUNT] + 1
+    if ends_at > now then
+      sum[TOTAL] = sum[TOTAL] + amount
+      if ends_at < sum[UNTIL] then sum[UNTIL] = ends_at end
+    elseif ends_at > sum[FROM] then
+      sum[FROM] = ends_at
     end
   end
 
-  local function held(name)
-    local total = held_totals[name]
-    if total then return total end
-    local leases, any_forgotten = call('HVALS', prefix .. name), false
-    total = 0
-    if leases[1] then
-      -- Each is an amount and an end. Behind the header of an array, they all unpack in one call.
-      local numbers = cmsgpack.unpack(struct.pack('>BI4', 0xdd, 2 * #leases) .. table.concat(leases))
-      for i = 2, #numbers, 2 do
-        if numbers[i] > now then
-          total = total + numbers[i - 1]
-        elseif numbers[i] + LAPSED_LEASE_KEPT < now then
-          any_forgotten = true
+  local function exclude(sum, amount, ends_at)
+    sum[COUNT] = sum[COUNT] - 1
+    if ends_at > now then sum[TOTAL] = sum[TOTAL] - amount end
+  end
+
+  local function sum_of(name)
+    local sum = sums[name]
+    if sum then return sum end
+    local key = prefix .. name
+    local size = call('HLEN', key)
+    local stored = size > MANY_LEASES and call('HGET', key, SUM)
+    sum = stored and cmsgpack.unpack(stored)
+    if not (sum and sum[COUNT] == size - 1 and sum[FROM] <= now and now < sum[UNTIL]) then
+      sum = {0, 0, 0, now + RECOUNT_AFTER}
+      local fields = size > 0 and call('HGETALL', key)
+      for i = 1, 2 * size, 2 do
+        local amount, ends_at = cmsgpack.unpack(fields[i + 1])
+        if ends_at + LAPSED_LEASE_KEPT < now or fields[i] == SUM then
+          call('HDEL', key, fields[i])
+        else
+          include(sum, amount, ends_at)
         end
       end
-      if any_forgotten then drop_forgotten_leases(prefix .. name) end
+      stored = false
     end
-    held_totals[name] = total
-    return total
-  end
-
-  local function add_to_held(name, amount, ends_at)
-    if ends_at > now and held_totals[name] then held_totals[name] = held_totals[name] + amount end
+    sums[name], sum.stored = sum, stored
+    return sum
   end
 
   local function set_lease(name, owner, amount, ends_at)
-    if call('HSET', prefix .. name, owner, cmsgpack.pack(amount, ends_at)) == 1 then
-      add_to_held(name, amount, ends_at)
-    else
-      held_totals[name] = nil
+    local key, lease, sum = prefix .. name, cmsgpack.pack(amount, ends_at), sums[name]
+    if call('HSETNX', key, owner, lease) == 0 then
+      if sum then exclude(sum, cmsgpack.unpack(call('HGET', key, owner))) end
+      call('HSET', key, owner, lease)
     end
+    if sum then include(sum, amount, ends_at) end
     if ends_at > (last_ends[name] or 0) then last_ends[name] = ends_at end
   end
 
-  -- One expiry for each name, however many leases were set under it. It is never brought forward.
+  -- One sum and one expiry for each name, however many leases changed. An expiry is never brought forward.
   function finish()
+    for name, sum in pairs(sums) do
+      if sum[COUNT] >= MANY_LEASES then
+        call('HSET', prefix .. name, SUM, cmsgpack.pack({unpack(sum)}, 0))
+      elseif sum.stored then
+        call('HDEL', prefix .. name, SUM)
+      end
+    end
     for name, ends_at in pairs(last_ends) do
       local key, expires_at = prefix .. name, math.ceil(ends_at) + LAPSED_LEASE_KEPT
       if evicts then
@@ -97,10 +118,12 @@ local function prepare_the_rest()
   function look(op)
     local kind, name = op[1], op[2]
     if kind == LEASE then
-      local total = held(name)
+      local total = sum_of(name)[TOTAL]
       return total + (counters[op[7]] or 0) + op[4] <= op[5], total
     elseif kind == EXTEND then
-      op.lease = call('HGET', prefix .. name, op[3])
+      local found = call('HMGET', prefix .. name, op[3], SUM)
+      if found[2] then sum_of(name) end
+      op.lease = found[1]
       local present = op.lease ~= false
       return present or not op[5], present
     elseif kind == NAMES then
@@ -120,11 +143,18 @@ local function prepare_the_rest()
       call('ZREM', ends, member)
       return
     end
-    local ended = call('ZRANGE', ends, '-inf', now, 'BYSCORE', 'LIMIT', '0', '2')
+    -- Where this call has found none ended and has set as late an expiry, a member needs no more than adding.
+    if expires_at <= (enlisted_until[members] or 0) and expires_at > now and not evicts then
+      call('ZADD', members, '0', member)
+      call('ZADD', ends, format('%d', expires_at), member)
+      return
+    end
+    local ended = call('ZRANGE', ends, '-inf', format('%d', now), 'BYSCORE', 'LIMIT', '0', '2')
     if ended[1] then
       call('ZREM', members, unpack(ended))
       call('ZREM', ends, unpack(ended))
     end
+    enlisted_until[members] = not ended[1] and expires_at
     local life = call('TTL', members)
     call('ZADD', members, '0', member)
     call('ZADD', ends, format('%d', expires_at), member)
@@ -163,6 +193,7 @@ local function prepare_the_rest()
     if tag == '' then
       call('ZREM', members, member)
       call('ZREM', ends, member)
+      enlisted_until[members] = nil
     else
       enlist(members, ends, member, expires_at)
     end
@@ -176,8 +207,8 @@ local function prepare_the_rest()
       local amount, ends_at = cmsgpack.unpack(op.lease)
       if op[4] ~= 0 then
         set_lease(name, op[3], amount, op[4])
-      elseif call('HDEL', prefix .. name, op[3]) == 1 then
-        add_to_held(name, -amount, ends_at)
+      elseif call('HDEL', prefix .. name, op[3]) == 1 and sums[name] then
+        exclude(sums[name], amount, ends_at)
       end
     elseif kind == PUT then
       put(name, op[4], op[5], op[6])

@@ -1,15 +1,13 @@
 #!lua flags=no-writes
 -- Lists what the other scripts need and this server, or this user, lacks. ARGV[1] is one of our names.
 local name, lacking = ARGV[1], {}
-for _, library in ipairs({'cmsgpack', 'struct'}) do
-  if not pcall(function() return _G[library].pack end) then lacking[#lacking + 1] = library end
-end
+if not pcall(function() return cmsgpack.pack end) then lacking[1] = 'cmsgpack' end
 -- Redis checks the rights to a command only together with the right number of arguments.
 for _, command in ipairs({
   {'EVALSHA', '', '0'}, {'MGET', name}, {'SET', name, '0'}, {'UNLINK', name},
   {'EXPIRE', name, '0'}, {'PERSIST', name}, {'TTL', name}, {'TYPE', name},
-  {'HGET', name, ''}, {'HMGET', name, ''}, {'HGETALL', name}, {'HVALS', name},
-  {'HSET', name, '', ''}, {'HDEL', name, ''},
+  {'HGET', name, ''}, {'HMGET', name, ''}, {'HGETALL', name}, {'HLEN', name},
+  {'HSET', name, '', ''}, {'HSETNX', name, '', ''}, {'HDEL', name, ''},
   {'ZADD', name, '0', ''}, {'ZREM', name, ''}, {'ZRANGE', name, '0', '0'}, {'ZCOUNT', name, '0', '0'},
   {'SCAN', '0'},
 }) do
