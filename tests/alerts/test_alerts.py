@@ -6,10 +6,11 @@ import httpx
 import pytest
 
 from comporta import Gate
-from comporta.alerts.courier import RECLAIM_AFTER, RETRY_AFTER
+from comporta.alerts.delivery import RECLAIM_AFTER, RETRY_AFTER
 from comporta.alerts.outbox import KEPT_FOR, Delivery
 from comporta.cli import main
 from comporta.errors import PolicyError
+from comporta.policy import Policy
 from tests.support.edges import as_policy
 from tests.support.processes import eventually, gateway_process
 
@@ -233,3 +234,27 @@ def test_delivery_after_a_restart_and_the_commands(tmp_path, receiver, monkeypat
     assert receiver.secret not in gateway.log.read_text()
     with pytest.raises(SystemExit, match="There is no alert"):
         command("alerts", "resend", "evt_0")
+
+
+@pytest.mark.parametrize("remedy", ["resend", "new url"])
+def test_an_endpoint_that_is_gone_is_left_alone_until_it_is_taken_up_again(
+    open_gate, store_url, receiver, clock, remedy
+):
+    gate, body = open_gate(receiver.endpoint(), store_url), json.dumps({"data": {"threshold": 80}})
+    receiver.status = 410
+    for event_id in ("evt_1", "evt_2"):
+        gate.alerts.outbox.add(event_id, body, ["ops"])
+        gate.alerts.run_now()
+        clock.advance(3600)
+    assert receiver.ids() == ["evt_1"]
+    results = [event.deliveries["ops"].result for event in gate.alerts.outbox.recent()]
+    assert results == ["endpoint gone", "HTTP 410"]
+
+    receiver.status = 204
+    if remedy == "resend":
+        gate.alerts.outbox.resend("evt_2", ["ops"])
+    else:
+        gate.reload(Policy.from_toml(receiver.endpoint(path="/moved")))
+    gate.alerts.outbox.add("evt_3", body, ["ops"])
+    gate.alerts.run_now()
+    assert sorted(receiver.ids()) == ["evt_1", *["evt_2"] * (remedy == "resend"), "evt_3"]

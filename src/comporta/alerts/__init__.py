@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from comporta.alerts.courier import deliver_next
-from comporta.alerts.errand import Errand
+from comporta.alerts.background import BackgroundTask
+from comporta.alerts.delivery import deliver_next
 from comporta.alerts.outbox import Outbox
 from comporta.alerts.watch import Watch
 from comporta.alerts.webhook import Sender
@@ -18,35 +18,37 @@ class Alerts:
 
     def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks) -> None:
         self.outbox = Outbox(store)
-        self._confirming = Errand("comporta-alerts", Watch(store, self.outbox, hooks).confirm)
-        self._couriers: list[Errand] = []
-        housekeeper.jobs.append(self._nudge)
+        self._confirming = BackgroundTask("comporta-alerts", Watch(store, self.outbox, hooks).confirm)
+        self._senders: list[BackgroundTask] = []
+        housekeeper.jobs.append(self._wake)
         housekeeper.last_jobs.append(self._stop)
 
     def deliver_to(self, rules: AlertRules | None) -> None:
         """Raises PolicyError, and changes nothing, if a secret or the library is missing."""
         # A thread for each endpoint, so that one that hangs delays no other.
-        couriers = [
-            Errand(f"comporta-alerts-{endpoint.name}", partial(deliver_next, self.outbox, Sender(endpoint)))
+        senders = [
+            BackgroundTask(
+                f"comporta-alerts-{endpoint.name}", partial(deliver_next, self.outbox, Sender(endpoint))
+            )
             for endpoint in (rules.endpoints if rules else ())
         ]
-        former, self._couriers = self._couriers, couriers
-        for errand in former:
-            errand.stop()
+        former, self._senders = self._senders, senders
+        for task in former:
+            task.stop()
 
     def run_now(self) -> None:
         """Confirm and send all that is due, and wait for it. For tests with a fake clock."""
-        for errand in self._errands():
-            errand.run_now()
+        for task in self._tasks():
+            task.run_now()
 
-    def _errands(self) -> list[Errand]:
-        return [self._confirming, *self._couriers]
+    def _tasks(self) -> list[BackgroundTask]:
+        return [self._confirming, *self._senders]
 
-    def _nudge(self) -> None:
-        for errand in self._errands():
-            errand.nudge()
+    def _wake(self) -> None:
+        for task in self._tasks():
+            task.wake()
 
     def _stop(self) -> None:
-        for errand in self._errands():
-            errand.stop()
+        for task in self._tasks():
+            task.stop()
         self._confirming.run_now()  # what is queued outlives this process

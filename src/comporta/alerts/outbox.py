@@ -4,6 +4,7 @@ Every name is in one partition, so that each change is atomic on Redis Cluster t
 """
 
 from collections.abc import Iterable, Iterator
+from hashlib import sha256
 from itertools import islice
 from typing import Literal
 
@@ -12,12 +13,14 @@ from msgspec import Struct, json, structs
 from comporta.accounts.registry import countdown, encode, new_tag
 from comporta.errors import NotFound
 from comporta.operations import ABSENT, SHARED, Change, Get, Names, Operation, Put
+from comporta.policy.alerts import Endpoint
 from comporta.stores import Store
 
 # Longer than any period, because an event's record is also what stops a second one.
 KEPT_FOR = 45 * 86400
 
 _RECORD = SHARED + "alert:"
+_GONE = SHARED + "alert-endpoint-gone:"
 _NEWEST_FIRST = SHARED + "alerts/"
 _STAMP = 16  # digits of the time that starts a name in a collection
 _PAGE = 200
@@ -78,14 +81,24 @@ class Outbox:
             if self._replace(tag, event, {endpoint: delivery}):
                 return True
 
+    def mark_gone(self, endpoint: Endpoint) -> None:
+        self._store.apply(Change([Put(_GONE + endpoint.name, None, _url_digest(endpoint))], durable=True))
+
+    def is_gone(self, endpoint: Endpoint) -> bool:
+        """Whether it has answered 410 at its present URL."""
+        (record,) = self._store.apply(Change([Get(_GONE + endpoint.name)])).seen
+        return bool(record) and record[0] == _url_digest(endpoint)
+
     def resend(self, event_id: str, endpoints: Iterable[str]) -> None:
-        """Start the event's deliveries again, with the same id and body."""
+        """Start the event's deliveries again, with the same id and body, even to endpoints that were gone."""
         deliveries = dict.fromkeys(endpoints, Delivery("pending", due_at=self.now()))
         while True:
             tag, event = self._read(event_id)
             if event is None:
                 raise NotFound(f"There is no alert {event_id!r}. `comporta alerts list` shows those kept.")
-            if self._replace(tag, event, deliveries):
+            if self._replace(
+                tag, event, deliveries, [Put(_GONE + each, None, ABSENT) for each in deliveries]
+            ):
                 return
 
     def _read(self, event_id: str) -> tuple[str, Event | None]:
@@ -93,10 +106,12 @@ class Outbox:
         event = json.decode(record[1], type=Event) if record else None
         return (record[0], event) if event and self.now() < event.expires_at else (ABSENT, None)
 
-    def _replace(self, tag: str, event: Event, deliveries: dict[str, Delivery]) -> bool:
+    def _replace(
+        self, tag: str, event: Event, deliveries: dict[str, Delivery], others: Iterable[Put] = ()
+    ) -> bool:
         changed = structs.replace(event, deliveries=event.deliveries | deliveries)
         left = {place.name for place in _places(event)} - {place.name for place in _places(changed)}
-        return self._write(tag, changed, [Put(name, None, ABSENT) for name in left])
+        return self._write(tag, changed, [*others, *(Put(name, None, ABSENT) for name in left)])
 
     def _write(self, tag: str, event: Event, others: list[Operation]) -> bool:
         record = Put(_RECORD + event.id, tag, new_tag(), encode(event), event.expires_at)
@@ -109,6 +124,10 @@ class Outbox:
     def _remove(self, collection: str, names: list[str]) -> None:
         if names:
             self._store.apply(Change([Put(collection + name, None, ABSENT) for name in names]))
+
+
+def _url_digest(endpoint: Endpoint) -> str:
+    return sha256(endpoint.url.encode()).hexdigest()[:16]  # the URL may hold a token
 
 
 def _queue_of(endpoint: str) -> str:

@@ -28,8 +28,8 @@ class Sender:
         self._signers = [Webhook(secret) for secret in _secrets_of(endpoint)]
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
 
-    def send(self, event_id: str, body: str) -> tuple[bool, str]:
-        """Whether the endpoint accepted it, and what happened, in words that hold none of its text."""
+    def send(self, event_id: str, body: str) -> tuple[int | None, str]:
+        """The status if there was one, and what happened, in words that hold none of its text."""
         sent_at = datetime.now(UTC)  # the receiver compares it with a real clock, whatever the gate's is
         headers = {
             "content-type": "application/json",
@@ -42,8 +42,8 @@ class Sender:
         try:
             status = self._post(headers, body.encode(), gives_up_at)
         except (OSError, HTTPException, UnicodeError) as error:  # the last is a host name's
-            return False, "timeout" if time.monotonic() >= gives_up_at else type(error).__name__
-        return 200 <= status < 300, f"HTTP {status}"
+            return None, "timeout" if time.monotonic() >= gives_up_at else type(error).__name__
+        return status, f"HTTP {status}"
 
     def _post(self, headers: dict[str, str], body: bytes, gives_up_at: float) -> int:
         """http.client follows no redirect and caps the headers. The response's body is never read."""

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from http import HTTPStatus
 
 from comporta.alerts.outbox import Delivery, Outbox
 from comporta.alerts.webhook import Sender
@@ -22,6 +23,9 @@ def deliver_next(outbox: Outbox, sender: Sender) -> bool:
     if event is None:
         return False
     waiting = event.deliveries[name]
+    if outbox.is_gone(sender.endpoint):
+        outbox.move(event.id, name, waiting, Delivery("failed", waiting.attempts, None, "endpoint gone"))
+        return True
     attempts = waiting.attempts + 1
     # The claim is a place further back in the queue, so a worker that dies has nothing to give back.
     reclaim_at = outbox.now() + sender.endpoint.timeout + RECLAIM_AFTER
@@ -29,9 +33,18 @@ def deliver_next(outbox: Outbox, sender: Sender) -> bool:
     if not outbox.move(event.id, name, waiting, claimed):
         return True
 
-    accepted, result = sender.send(event.id, event.body)
-    if accepted:
+    status, result = sender.send(event.id, event.body)
+    if status and 200 <= status < 300:
         outcome = Delivery("delivered", attempts, None, result)
+    elif status == HTTPStatus.GONE:
+        outbox.mark_gone(sender.endpoint)
+        outcome = Delivery("failed", attempts, None, result)
+        _log.error(
+            "The alert endpoint %s answered 410, so it gets no more alerts."
+            " To take it up again, change its url or run `comporta alerts resend %s`.",
+            name,
+            event.id,
+        )
     elif attempts > len(RETRY_AFTER):
         outcome = Delivery("failed", attempts, None, result)
         _log.error(

@@ -5,39 +5,39 @@ import threading
 from collections.abc import Callable
 
 from comporta.errors import StoreUnavailable
-from comporta.forking import after_each_fork
+from comporta.forking import ProcessLock, after_each_fork
 
 _log = logging.getLogger("comporta")
 
-_RETIRE_AFTER = 5  # with no nudge, so that a gate that is dropped leaves no thread behind
+_RETIRE_AFTER = 5  # unwoken, so that a gate that is dropped leaves no thread behind
 
 
-class Errand:
-    """At each nudge, a thread calls `step` until it returns False."""
+class BackgroundTask:
+    """Each time it is woken, a thread calls `step` until it returns False."""
 
     def __init__(self, name: str, step: Callable[[], bool]) -> None:
         self._name, self._step = name, step
+        self._stepping = ProcessLock()
         self.start_afresh()
-        _errands.add(self)
+        _tasks.add(self)
 
     def start_afresh(self) -> None:
-        self._stepping = threading.Lock()  # after a fork, the parent's thread may have held the old one
         self._thread: threading.Thread | None = None
-        self._nudged = threading.Event()
+        self._woken = threading.Event()
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         if self._thread is None or not self._thread.is_alive():
-            self._nudged = threading.Event()
+            self._woken = threading.Event()
             self._thread = threading.Thread(
-                target=self._serve, args=(self._nudged,), name=self._name, daemon=True
+                target=self._serve, args=(self._woken,), name=self._name, daemon=True
             )
             self._thread.start()
-        self._nudged.set()
+        self._woken.set()
 
     def stop(self) -> None:
-        """Begin no more steps until the next nudge. One that is under way is not waited for."""
+        """Begin no more steps until it is woken. One that is under way is not waited for."""
         self._thread = None
-        self._nudged.set()
+        self._woken.set()
 
     def run_now(self) -> None:
         while self._take_step():
@@ -47,10 +47,10 @@ class Errand:
         with self._stepping:
             return self._step()
 
-    def _serve(self, nudged: threading.Event) -> None:
+    def _serve(self, woken: threading.Event) -> None:
         this = threading.current_thread()
-        while self._thread is this and nudged.wait(_RETIRE_AFTER):
-            nudged.clear()
+        while self._thread is this and woken.wait(_RETIRE_AFTER):
+            woken.clear()
             try:
                 while self._thread is this and self._take_step():
                     pass
@@ -60,4 +60,4 @@ class Errand:
                 _log.exception("Background work for alerts failed.")
 
 
-_errands = after_each_fork(Errand.start_afresh)
+_tasks = after_each_fork(BackgroundTask.start_afresh)
