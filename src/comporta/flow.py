@@ -1,10 +1,12 @@
 """Logic is written once, as generators that yield what they need done. These two drivers do it."""
 
 import asyncio
+import sys
+import time
 from asyncio import sleep as sleep_async
 from collections.abc import Awaitable, Callable, Generator
+from contextvars import copy_context
 from inspect import isawaitable
-from time import sleep
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from comporta.operations import Change, Reply
@@ -48,7 +50,7 @@ def run(flow: Flow[T], store: Target) -> T:
                 elif isinstance(command, Sleep):
                     sleep(command.seconds)
                 elif isawaitable(result := command.function()):
-                    result = asyncio.run(_awaited(result))
+                    result = _wait_for(result)
             except BaseException as error:
                 command = flow.throw(error)
             else:
@@ -79,5 +81,28 @@ async def run_async(flow: Flow[T], store: Target) -> T:
         return finished.value  # type: ignore[no-any-return]
 
 
-async def _awaited(pending: Awaitable[T]) -> T:
-    return await pending
+def sleep(seconds: float) -> None:
+    time.sleep(seconds)  # looked up now, since gevent may have replaced it after this module was imported
+
+
+def _wait_for(pending: Awaitable[T]) -> T:
+    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_anything_patched():
+        # All requests share this thread and would see its event loop, so the loop gets a real thread.
+        threads = sys.modules["gevent"].get_hub().threadpool
+        result, error = threads.apply(copy_context().run, (_outcome_of, pending))
+        if error:
+            raise error
+        return result  # type: ignore[no-any-return]
+    return _run_loop(pending)
+
+
+def _outcome_of(pending: Awaitable[T]) -> tuple[T | None, Exception | None]:
+    try:
+        return _run_loop(pending), None
+    except Exception as error:  # gevent would print it
+        return None, error
+
+
+def _run_loop(pending: Awaitable[T]) -> T:
+    with asyncio.Runner() as runner:  # its own `run` would replace uWSGI's handler of SIGINT for good
+        return runner.get_loop().run_until_complete(pending)

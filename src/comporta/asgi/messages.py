@@ -18,12 +18,12 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 async def send_answer(answer: Answer, request: Request, receive: Receive | None, send: Send) -> None:
     """`receive` is given while some of the request's body may be unread."""
     linger = receive is not None and request.has_body
-    headers = answer.headers
+    headers, body = request.readable_by_site(answer.headers), b"" if request.method == "HEAD" else answer.body
     # The body may never come, or the server is about to close on the application's exception.
-    if (linger and b"expect" in request.headers) or answer.status == 500:
+    if not request.unframed and ((linger and b"expect" in request.headers) or answer.status == 500):
         headers = [*headers, (b"connection", b"close")]
     await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    await send({"type": "http.response.body", "body": answer.body, "more_body": linger})
+    await send({"type": "http.response.body", "body": body, "more_body": linger})
     if receive and linger:
         with suppress(TimeoutError):
             async with asyncio.timeout(LINGER_FOR):

@@ -12,6 +12,7 @@ from comporta.engine.principals import Identify
 from comporta.engine.request import Refusal, Request
 from comporta.flow import run_async
 from comporta.gate import Gate
+from comporta.introspection.cors import ApplicationCors
 
 
 class GateMiddleware:
@@ -23,6 +24,8 @@ class GateMiddleware:
         self._identify = identify or gate.identify
         self._root_path = own_root_path(app) if root_path is None else root_path
         self._locate = locator_for(app)
+        self._add_cors = ApplicationCors(app).add_to
+        self._lifespan_loop: asyncio.AbstractEventLoop | None = None
         gate.housekeeper.start()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
@@ -46,6 +49,8 @@ class GateMiddleware:
             scope["headers"],
             client[0] if client else "",
             root,
+            scope.get("http_version", "1.1") >= "2",
+            self._add_cors,
         )
         admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
 
@@ -77,7 +82,10 @@ class GateMiddleware:
             raise
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
-        heard = False
+        heard, loop = False, asyncio.get_running_loop()
+        # Mangum runs a whole lifespan around each call, on one loop. The connections are kept for the next.
+        recurring = loop is self._lifespan_loop or getattr(send, "__module__", "").startswith("mangum.")
+        self._lifespan_loop = loop
 
         async def receive_for_app() -> Message:
             nonlocal heard
@@ -86,7 +94,7 @@ class GateMiddleware:
 
         async def send_after_closing(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown."):
-                await asyncio.to_thread(self.gate.close)
+                await asyncio.to_thread(self.gate.housekeeper.stop if recurring else self.gate.close)
             await send(message)
 
         try:

@@ -1,6 +1,6 @@
 """A request as the engine sees it, whatever server it came through."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from comporta.dialects.writing import Header
@@ -9,6 +9,8 @@ from comporta.dialects.writing import Header
 # So the rest of its body is read and dropped: this many seconds in all, and this many with no data.
 LINGER_FOR = 30
 LINGER_IDLE = 1
+
+AddCors = Callable[[list[Header], "Request"], list[Header]]
 
 
 class Refusal(Exception):
@@ -28,6 +30,7 @@ class CallerGone(OutcomeLost):
 
 class Request:
     __slots__ = (
+        "add_cors",
         "from_proxy",
         "headers",
         "method",
@@ -37,6 +40,7 @@ class Request:
         "query",
         "raw_path",
         "repeated",
+        "unframed",
     )
 
     def __init__(
@@ -45,20 +49,28 @@ class Request:
         path: str,  # decoded, and relative to where the application is mounted
         raw_path: bytes | None,
         query: bytes,
-        headers: Collection[Header],  # names in lower case
+        headers: Collection[Header] | dict[bytes, bytes],  # names in lower case
         peer: str,
         mounted_at: str = "",
+        unframed: bool = False,  # from HTTP/2 on, a body needs no header to announce it
+        add_cors: AddCors | None = None,  # the application's own
     ) -> None:
         self.method, self.path, self.raw_path, self.query = method, path, raw_path, query
         self.peer, self.mounted_at = peer, mounted_at
         self.from_proxy = False  # a trusted one; the engine sets it
-        self.headers = dict(headers)
+        self.unframed, self.add_cors = unframed, add_cors
         self.repeated: Collection[bytes] = ()
+        if isinstance(headers, dict):
+            self.headers: dict[bytes, bytes] = headers
+            return
+        self.headers = dict(headers)
         if len(self.headers) != len(headers):
             lines: dict[bytes, list[bytes]] = {}
             for name, value in headers:
                 lines.setdefault(name, []).append(value)
             self.headers = {name: b", ".join(values) for name, values in lines.items()}
+            if b"cookie" in lines:  # HTTP/2 sends a line for each
+                self.headers[b"cookie"] = b"; ".join(lines[b"cookie"])
             self.repeated = {name for name, values in lines.items() if len(values) > 1}
 
     def single(self, name: bytes) -> bytes | None:
@@ -91,9 +103,17 @@ class Request:
         return self.headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in self.headers
 
     @property
+    def may_have_body(self) -> bool:
+        return self.has_body or (self.unframed and b"content-length" not in self.headers)
+
+    @property
     def is_preflight(self) -> bool:
         asks = b"origin" in self.headers and b"access-control-request-method" in self.headers
         return asks and self.method == "OPTIONS" and not self.has_body
+
+    def readable_by_site(self, headers: list[Header]) -> list[Header]:
+        """The headers of an answer of ours, with those that the application's CORS middleware would add."""
+        return self.add_cors(headers, self) if self.add_cors and b"origin" in self.headers else headers
 
 
 def bearer_token(authorization: bytes) -> bytes | None:
@@ -102,7 +122,7 @@ def bearer_token(authorization: bytes) -> bytes | None:
 
 
 class Headers(Mapping[str, str]):
-    """Request headers, by name in any letter case. Repeated lines are joined with commas."""
+    """Request headers, by name in any letter case. Repeated lines are joined into one."""
 
     def __init__(self, headers: dict[bytes, bytes]) -> None:
         self._headers = headers

@@ -1,40 +1,66 @@
 """Translates between WSGI and the engine."""
 
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from http import HTTPStatus
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from comporta.dialects.writing import Header
 from comporta.engine.admission import Answer
-from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Refusal, Request
+from comporta.engine.request import LINGER_FOR, LINGER_IDLE, AddCors, Refusal, Request
 
 _CHUNK = 256 * 1024
+_MOST_NAMES = 512
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
-@lru_cache(maxsize=512)
-def _header_name(variable: str) -> bytes:
-    """Empty for a variable that is no header."""
-    is_header = variable.startswith("HTTP_") or variable in ("CONTENT_TYPE", "CONTENT_LENGTH")
-    return variable.removeprefix("HTTP_").replace("_", "-").lower().encode() if is_header else b""
+class _HeaderNames(dict[str, bytes]):
+    """By variable. Empty for one that is no header."""
+
+    def __missing__(self, variable: str) -> bytes:
+        is_header = variable.startswith("HTTP_") or variable in ("CONTENT_TYPE", "CONTENT_LENGTH")
+        name = variable.removeprefix("HTTP_").replace("_", "-").lower().encode() if is_header else b""
+        if len(self) >= _MOST_NAMES:  # callers choose them
+            self.clear()
+        self[variable] = name
+        return name
 
 
-def request_of(environ: WSGIEnvironment) -> Request:
-    headers = {
-        name: value.encode("latin-1", "replace")
-        for variable, value in environ.items()
-        if (name := _header_name(variable)) and (value or name != b"content-length")
-    }
-    path, root = (
-        environ.get(name, "").encode("latin-1").decode(errors="replace")
-        for name in ("PATH_INFO", "SCRIPT_NAME")
+_header_names = _HeaderNames()
+
+
+def request_of(environ: WSGIEnvironment, add_cors: AddCors | None = None) -> Request:
+    headers = {}
+    for variable in environ:
+        if name := _header_names[variable]:
+            headers[name] = environ[variable].encode("latin-1", "replace")
+    if b"content-length" in headers:
+        if not headers[b"content-length"]:
+            del headers[b"content-length"]
+        elif b"transfer-encoding" in headers and "wsgi.input_terminated" not in environ:
+            del headers[b"transfer-encoding"]  # nginx has undone the chunks, and passes the header on still
+    path, root = environ.get("PATH_INFO") or "/", environ.get("SCRIPT_NAME", "")
+    return Request(
+        environ["REQUEST_METHOD"].upper(),
+        path if path.isascii() else _as_utf8(path),
+        None,
+        environ.get("QUERY_STRING", "").encode("latin-1", "replace"),
+        headers,
+        environ.get("REMOTE_ADDR") or "",
+        root and _as_utf8(root).rstrip("/"),
+        environ.get("SERVER_PROTOCOL", "") >= "HTTP/2",
+        add_cors,
     )
-    query = environ.get("QUERY_STRING", "").encode("latin-1", "replace")
-    method, peer = environ["REQUEST_METHOD"].upper(), environ.get("REMOTE_ADDR") or ""
-    return Request(method, path or "/", None, query, headers.items(), peer, root.rstrip("/"))
+
+
+def is_granian(environ: WSGIEnvironment) -> bool:
+    return environ.get("SERVER_SOFTWARE") == "Granian"
+
+
+def _as_utf8(text: str) -> str:
+    return text.encode("latin-1").decode(errors="replace")
 
 
 def encoded(headers: Iterable[tuple[str, str]]) -> list[Header]:
@@ -49,16 +75,21 @@ class CallerInput:
     """The body as it comes from the server."""
 
     def __init__(self, environ: WSGIEnvironment) -> None:
-        self._stream = environ["wsgi.input"]
+        self._read: Callable[[int], bytes] = environ["wsgi.input"].read
         self._socket = environ.get("gunicorn.socket")
         length = environ.get("CONTENT_LENGTH") or ""
-        # With no length, only a server that says so ends the stream by itself.
-        unknown = None if environ.get("wsgi.input_terminated") else 0
-        self._left = int(length) if length.isdecimal() and len(length) < 64 else unknown
+        self._left: int | None = None  # the stream ends by itself
+        if length.isdecimal() and len(length) < 64:
+            self._left = int(length)
+        elif not environ.get("wsgi.input_terminated") and not is_granian(environ):
+            if "uwsgi.version" in environ and "HTTP_TRANSFER_ENCODING" in environ:
+                self._read = lambda _: sys.modules["uwsgi"].chunked_read()  # its `wsgi.input` is empty
+            else:
+                self._left = 0
 
     def read(self) -> tuple[bytes, bool]:
         try:
-            chunk = self._stream.read(min(self._left or _CHUNK, _CHUNK)) if self._left != 0 else b""
+            chunk = self._read(min(self._left or _CHUNK, _CHUNK)) if self._left != 0 else b""
         except Exception as error:  # each server has errors of its own for a body that breaks off
             self._left = 0
             raise Refusal(
@@ -89,5 +120,6 @@ def answer_body(answer: Answer, request: Request, caller_input: CallerInput | No
         caller_input.linger()
 
 
-def start_answer(answer: Answer, start_response: StartResponse) -> None:
-    start_response(f"{answer.status} {_PHRASES.get(answer.status, 'Unknown')}", decoded(answer.headers))
+def start_answer(answer: Answer, start_response: StartResponse, request: Request | None = None) -> None:
+    headers = request.readable_by_site(answer.headers) if request else answer.headers
+    start_response(f"{answer.status} {_PHRASES.get(answer.status, 'Unknown')}", decoded(headers))

@@ -7,26 +7,34 @@ from comporta.engine.admission import ADMISSION
 from comporta.engine.principals import Identify
 from comporta.flow import run
 from comporta.gate import Gate
-from comporta.wsgi.environ import CallerInput, answer_body, request_of, start_answer
-from comporta.wsgi.passage import Passage
+from comporta.introspection.cors import ApplicationCors
+from comporta.introspection.layers import find_framework
+from comporta.wsgi.chunked import with_content_length
+from comporta.wsgi.environ import CallerInput, answer_body, is_granian, request_of, start_answer
+from comporta.wsgi.passthrough import PassThrough
 from comporta.wsgi.relay import Relay
+from comporta.wsgi.start import with_write
 
 
 class GateMiddleware:
     def __init__(self, app: WSGIApplication, *, gate: Gate, identify: Identify | None = None) -> None:
         self.app, self.gate = app, gate
         self._identify = identify or gate.identify
+        self._add_cors = ApplicationCors(app).add_to
+        self._app = with_content_length(app, gate._spool) if find_framework(app)[0] == "django" else app
         gate.housekeeper.start()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         gate = self.gate
         if not gate.housekeeper.running:  # threads do not survive a fork
             gate.housekeeper.start()
-        request = request_of(environ)
+        request = request_of(environ, self._add_cors)
         admission = environ[ADMISSION] = run(gate.engine.admit(request, self._identify), gate.store)
         if admission.answer:
-            start_answer(admission.answer, start_response)
+            start_answer(admission.answer, start_response, request)
             return answer_body(admission.answer, request, CallerInput(environ))
+        if is_granian(environ):
+            start_response = with_write(start_response)
         if admission.exchange:
-            return Relay(self.app, admission, admission.exchange, gate.store, environ, start_response)
-        return Passage(admission, start_response).run(self.app, environ)
+            return Relay(self._app, admission, admission.exchange, gate.store, environ, start_response)
+        return PassThrough(admission, start_response).run(self._app, environ)

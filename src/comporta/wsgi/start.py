@@ -3,6 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
+from wsgiref.types import StartResponse
+
+
+def with_write(start_response: Callable[..., Any]) -> StartResponse:
+    """For granian, whose `start_response` returns no `write`."""
+
+    def refuse_to_write(_: bytes) -> None:
+        raise NotImplementedError("This server offers no write(). Return the body instead.")
+
+    return lambda *arguments: start_response(*arguments) or refuse_to_write
 
 
 class HeldStart(ABC):

@@ -6,19 +6,21 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import Admission
 from comporta.engine.request import Refusal
-from comporta.wsgi.environ import answer_body, decoded, encoded, start_answer
+from comporta.wsgi.environ import answer_body, decoded, encoded, is_granian, start_answer
 from comporta.wsgi.start import HeldStart
 
 _log = logging.getLogger("comporta")
 
 
-class Passage(HeldStart):
+class PassThrough(HeldStart):
     def __init__(self, admission: Admission, start_response: StartResponse) -> None:
         self._admission, self._start_response = admission, start_response
 
     def run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterable[bytes]:
         try:
             chunks = app(environ, self._start_for_app)
+        except Refusal as refusal:  # of a body that was being measured
+            return self._refuse(refusal)
         except Exception:
             if self._write:
                 raise
@@ -27,6 +29,8 @@ class Passage(HeldStart):
             if name.lower() == "content-length":  # no stream: the server gets it as it is, for sendfile
                 self._begin()
                 return chunks
+        if is_granian(environ):  # it sends the status as soon as this returns
+            self._begin()
         self._chunks = chunks
         return self
 
@@ -59,6 +63,9 @@ class Passage(HeldStart):
 
     def _fail(self) -> Iterator[bytes]:
         _log.exception("The application failed.")
-        answer = self._admission.refuse(Refusal("application_error"))
-        start_answer(answer, self._start_response)
+        return self._refuse(Refusal("application_error"))
+
+    def _refuse(self, refusal: Refusal) -> Iterator[bytes]:
+        answer = self._admission.refuse(refusal)
+        start_answer(answer, self._start_response, self._admission.request)
         return answer_body(answer, self._admission.request, None)
