@@ -9,6 +9,8 @@ from starlette.routing import Mount
 
 from comporta.accounts.tokens import Tokens
 from comporta.admin import admin_app
+from comporta.engine.origins import ProxyNotice
+from comporta.monitoring.notices import Notices
 from tests.admin.setting import AWKWARD_NAMES, TOKEN
 from tests.support.edges import asgi_serving
 from tests.support.processes import program, redis_server
@@ -348,3 +350,11 @@ def test_a_viewer_is_offered_no_change_and_leaves_when_revoked(api, console, pag
     Tokens(api.gate.store, lambda: api.gate.policy).revoke("support")
     refresh(page)
     expect(page.get_by_label("Admin token")).to_be_visible()
+
+
+def test_the_overview_warns_of_a_proxy_that_is_not_trusted(api, console, page):
+    notices = Notices(api.gate.store)
+    notices.add(ProxyNotice("100.64.0.9", "X-Forwarded-For", True, False))
+    notices.send()
+    page.goto(f"{console}#token={TOKEN}")
+    expect(page.locator(".warning")).to_contain_text("100.64.0.9")

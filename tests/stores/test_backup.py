@@ -202,3 +202,16 @@ def test_an_import_needs_a_durable_redis(folder, own_redis):
     redis_client(own_redis).config_set("appendonly", "no")
     with pytest.raises(SystemExit, match="volatile=true"):
         main(["import", "backup", "--store", own_redis.url])
+
+
+def test_a_rotation_a_deletion_and_their_merge_on_a_cluster(serve, empty_store, clock):
+    ours, theirs = serve(empty_store("cluster")), serve(empty_store("cluster")).gate
+    secrets = [ours.account(name) for name in ("rotated", "deleted", "kept")]
+    load_backup(theirs.store, io.BytesIO(exported(ours.gate.store)))
+    clock.advance(1)
+    theirs.keys.rotate(secrets[0], 0)
+    theirs.accounts.delete("deleted")
+    load_backup(ours.gate.store, io.BytesIO(exported(theirs.store)), merge=True)
+    states = [(each.account, each.state(clock())) for each in ours.gate.keys.find()]
+    assert states == [("kept", "active"), ("rotated", "expired"), ("rotated", "active")]
+    assert [each.name for each in ours.gate.accounts.find()] == ["kept", "rotated"]

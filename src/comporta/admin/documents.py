@@ -247,6 +247,15 @@ class Nearest(Struct):
     accounts: list[NearAccount]
 
 
+class Notice(Struct):
+    message: str
+    seen_at: datetime | None
+
+
+class Notices(Struct):
+    notices: list[Notice]
+
+
 class Point(Struct):
     """`limited` counts Comporta's 429s, `refused` its other 4xx, and `failed` its 5xx."""
 

@@ -14,6 +14,7 @@ from comporta.flow import run
 from comporta.gate import Gate
 from comporta.monitoring.history import SPANS, Resolution, read_history
 from comporta.monitoring.nearest import read_candidates
+from comporta.monitoring.notices import read_notices
 
 endpoint = Endpoints()
 
@@ -72,6 +73,13 @@ def list_nearest(gate: Gate, query: docs.NearestQuery) -> docs.Nearest:
                 found.append(docs.NearAccount(caller.account, plan, caller.environment, stored, fullest))
     found.sort(key=lambda each: (-_share(each.allowance), each.account))
     return docs.Nearest(found[: query.limit])
+
+
+@endpoint("GET /api/notices")
+def list_notices(gate: Gate) -> docs.Notices:
+    """List what workers have found wrong with the set-up, such as a proxy that is not trusted."""
+    found = read_notices(gate.store)
+    return docs.Notices([docs.Notice(each.message, docs.instant_of(each.seen_at)) for each in found])
 
 
 def _principal(gate: Gate, query: docs.NamedEnvironment) -> Principal:
