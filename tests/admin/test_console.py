@@ -140,6 +140,7 @@ def test_from_signing_in_to_a_raised_limit(store_url, api, console, page):
 @pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
 def test_ending_api_keys_resetting_and_suspending(store_url, api, console, page):
     api.statuses(2, "POST /reports")
+    ends_at = api.gate.keys.expire(api.secret, api.clock() + 9000).expires_at
     page.goto(f"{console}#token={TOKEN}")
     page.get_by_role("link", name="acme").click()
     assert TOKEN not in page.url
@@ -154,6 +155,7 @@ def test_ending_api_keys_resetting_and_suspending(store_url, api, console, page)
     confirm(page, "Rotate")
     secret = page.locator("#secret").inner_text()
     assert (api.call("GET /").status_code, api.call("GET /", secret=secret).status_code) == (401, 200)
+    assert api.gate.keys.get(secret).expires_at == ends_at
     press(page, "Set expiry")
     page.get_by_label("Expires").fill("2030-01-16T09:00")
     confirm(page, "Set expiry")

@@ -206,10 +206,11 @@ def test_an_import_needs_a_durable_redis(folder, own_redis):
 
 def test_a_rotation_a_deletion_and_their_merge_on_a_cluster(serve, empty_store, clock):
     ours, theirs = serve(empty_store("cluster")), serve(empty_store("cluster")).gate
-    secrets = [ours.account(name) for name in ("rotated", "deleted", "kept")]
+    for name in ("kept", "deleted", "rotated"):
+        secret = ours.gate.keys.create(ours.gate.accounts.create(name).name).secret
     load_backup(theirs.store, io.BytesIO(exported(ours.gate.store)))
     clock.advance(1)
-    theirs.keys.rotate(secrets[0], 0)
+    theirs.keys.rotate(secret, 0)
     theirs.accounts.delete("deleted")
     load_backup(ours.gate.store, io.BytesIO(exported(theirs.store)), merge=True)
     states = [(each.account, each.state(clock())) for each in ours.gate.keys.find()]
