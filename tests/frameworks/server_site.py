@@ -19,13 +19,18 @@ from comporta.wsgi import GateMiddleware as WSGIMiddleware
 settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], SECRET_KEY="for tests")
 
 
+@async_unsafe  # as the ORM is
+def exists(name):
+    return Path(name).exists()
+
+
 def wait_for(name):
     gives_up_at = time.monotonic() + 30
-    while not Path(name).exists() and time.monotonic() < gives_up_at:
+    while not exists(name) and time.monotonic() < gives_up_at:
         time.sleep(0.01)
 
 
-@async_unsafe  # as the ORM is
+@async_unsafe
 def echo(request):
     with Path("runs").open("a") as runs:
         runs.write(request.headers.get("idempotency-key", "") + "\n")

@@ -15,7 +15,7 @@ import pytest
 from comporta.operations import Advance, Change
 from comporta.stores import open_store
 from tests.support.edges import code
-from tests.support.processes import ROOT, Server, eventually, free_port, program
+from tests.support.processes import ROOT, Server, eventually, free_port, program, redis_server
 
 LEASE = 1
 POLICY = f"""
@@ -207,6 +207,21 @@ def test_over_http2(name, tmp_path):
         for scenario in SCENARIOS[2:]:
             with site.new_caller() as caller:
                 scenario(site, caller)
+
+
+def test_no_request_sees_an_event_loop_while_a_lease_is_being_renewed(tmp_path):
+    with (
+        redis_server(tmp_path) as redis,
+        Site(SERVERS["gunicorn-gevent"], tmp_path, redis.url) as site,
+        site.new_caller() as caller,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        running = thread.submit(caller.post, "/reports?wait_for=released")
+        eventually((tmp_path / "released.waiting").exists)
+        with redis.frozen():  # so that a renewal lasts
+            time.sleep(LEASE)
+        (tmp_path / "released").touch()
+        assert running.result().status_code == 200
 
 
 def test_uwsgi_behind_nginx(tmp_path):
