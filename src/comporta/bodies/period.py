@@ -14,8 +14,8 @@ from comporta.bodies.rules import PeriodRule
 _TIME = (
     r"(?:[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-6]\d(?:[.,]\d{1,9})?)?(?:[Zz]| UTC| ?[-+ ]\d\d(?::?\d\d)?)?)?"
 )
-_ISO = re.compile(rf"(?P<year>\d{{4}})-(?P<month>\d\d)(?:-(?P<day>\d\d){_TIME})?", re.ASCII)
-_DAY_FIRST = re.compile(rf"(?:(?P<day>\d\d)/)?(?P<month>\d\d)/(?P<year>\d{{4}}){_TIME}", re.ASCII)
+_ISO = re.compile(rf"(?P<year>\d{{4}})([-/])(?P<month>\d\d)(?:\2(?P<day>\d\d){_TIME})?", re.ASCII)
+_DAY_FIRST = re.compile(rf"(?:(?P<day>\d\d)[/.])?(?P<month>\d\d)[/.](?P<year>\d{{4}}){_TIME}", re.ASCII)
 
 
 def limit_period(sources: Iterable[Mapping[Path, set[str]]], rule: PeriodRule) -> None:

@@ -49,7 +49,10 @@ BODY_CAUSES: dict[str, Cause] = {
     "too_many_fields": _too_large(
         "The form has more than {limit} fields.", "O formulário tem mais de {limit} campos."
     ),
-    "json_malformed": invalid("The JSON is not valid.", "O JSON não é válido."),
+    "json_malformed": invalid(
+        "The JSON is not valid. It must be one whole value, with no comments, trailing commas or NaN.",
+        "O JSON não é válido. Ele deve ser um único valor completo, sem comentários, vírgulas finais ou NaN.",
+    ),
     "json_too_large": _too_large("The JSON exceeds {limit} bytes.", "O JSON excede {limit} bytes."),
     "json_too_deep": invalid(
         "The JSON is nested more than {limit} levels deep.",
