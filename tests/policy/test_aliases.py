@@ -1,5 +1,6 @@
 """Requests that a framework routes to a handler whose path or method they do not spell."""
 
+from itertools import product
 from urllib.parse import unquote
 
 import pytest
@@ -157,3 +158,18 @@ def test_combined_routes_take_the_stricter_of_each_rule():
     route, _ = route_of(routes, "POST /v1/a.json")
     assert (route.scope, route.body[0].max_body, route.idempotency) == ("read", 10, "required")
     assert route_of(routes, "POST /v1/b.json") is None  # no route can ask for two scopes
+
+
+def test_the_quick_paths_agree_with_the_full_reading():
+    limits = {"limits": {"n": {"limit": "1/hour", "per": "path.id"}}}
+    names = ["/a/{id}", "/a/{id}.pdf", "/b/{id}", "/c/{id:path}"]
+    routes = Policy(
+        routes=dict.fromkeys(names, limits) | {"/a/b": {"scope": "s"}, "/b": {"scope": "s"}}
+    ).routes
+    pieces = ["a", "b", "C", "es", "pt-br", "index.php", "b.json", "7.pdf", "7.pdf.xml", "B.a.b"]
+    for count in (1, 2, 3):
+        for parts in product(pieces, repeat=count):
+            path = "/" + "/".join(parts)
+            # A second method, though it is the same one, sends the path the long way.
+            quick, full = routes.match("GET", path), routes.match("GET", path, None, "GET")
+            assert quick == full, path

@@ -109,9 +109,13 @@ class Origins:
             if named or not known or origin.spent:
                 self._notice(origin, request, trusted)
             return origin
+        text = named.decode("latin-1")
+        # Most often one proxy names one caller, who has been here before.
+        if (caller := self._cache.get(text)) and caller.known and self._header != b"forwarded":
+            return caller
         # From the right: each trusted proxy vouches for the entry before its own, and no further.
         hops = 0
-        for entry in self._entries(named.decode("latin-1")):
+        for entry in self._entries(text):
             if entry := entry.strip()[:64]:
                 hop = self.at(entry)
                 if not hop.known:

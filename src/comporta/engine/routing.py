@@ -9,7 +9,7 @@ from comporta.policy.templates import METHODS
 
 _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 # The bodies in which Rack, Symfony, Spring or Express look for `_method`. Laravel adds JSON.
-_may_name_method = re.compile(rb"[/+]json|urlencoded|multipart/|^\s*$", re.IGNORECASE).search
+_may_name_method = re.compile(rb"[/+]json|urlencoded|multipart/", re.IGNORECASE).search
 # PHP reads a dot as `_` and ends a name at a NUL. Rack and Express allow brackets.
 _is_method = re.compile(rb"[ \[\]]*[_.]method(?:[\0\[\]]|$)").match
 _KNOWN_METHODS = frozenset(METHODS)
@@ -17,22 +17,32 @@ _KNOWN_METHODS = frozenset(METHODS)
 
 def find_route(routes: RouteTable, request: Request) -> Match | None:
     """None if that depends on how the application reads the request."""
-    method, path, raw_path, also = request.method, request.path, request.raw_path, ""
+    method, path, headers, also = request.method, request.path, request.headers, ""
     if method not in _KNOWN_METHODS:
         method = method.upper()  # as Django, Flask and Symfony do
-    if method == "POST" and (request.query or not request.headers.keys().isdisjoint(_OVERRIDES)):
+    posts = method == "POST"
+    if posts and (
+        b"x-http-method-override" in headers
+        or b"x-http-method" in headers
+        or b"x-method-override" in headers
+        or request.query
+    ):
         also, *others = _overrides(request) or [""]
         if others:
             return None
-    match = routes.match(method, path, raw_path, also)
+    match = routes.match(method, path, request.raw_path, also)
     if request.mounted_at and match and match[0] is routes.fallback:
         match = routes.match(method, request.mounted_at + path, None, also)
-    if method != "POST" or not match or not request.has_body:
+    if not posts or not match:
         return match
-    content_type = request.headers.get(b"content-type", b"")
-    if content_type != b"application/json" and not _may_name_method(content_type):
+    content_type = headers.get(b"content-type")
+    # Over HTTP/2 a body need not be declared, so a type is taken for a sign of one.
+    if not (
+        content_type == b"application/json"
+        or (_may_name_method(content_type) if content_type else request.has_body)
+    ):
         return match
-    route = routes.for_form(match[0], path, raw_path)
+    route = routes.for_form(match[0], path, request.raw_path)
     if request.mounted_at:
         route = routes.for_form(route, request.mounted_at + path, None)
     return route, match[1]

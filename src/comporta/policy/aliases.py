@@ -12,10 +12,9 @@ _CODES = """
     ts tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu ast ckb dsb fil hsb kab udm
 """
 _LANGUAGES = frozenset(_CODES.split())
-_LONG_CODES = "|".join(sorted(code for code in _LANGUAGES if len(code) > 2))
-MAYBE_LOCALE = rf"/(?:[a-z][a-z]|{_LONG_CODES})(?![a-z0-9])"  # a pattern for the start of a path
 # Django serves `es-anything` in Spanish.
-_LOCALE = re.compile(r"([a-z]{2,3})(?:[-_@]\w+){0,2}")
+_with_region = re.compile(r"[a-z]{2,3}(?:[-_@][^\W_]+){1,2}").fullmatch
+_STARTS = frozenset((code + separator)[:3] for code in _LANGUAGES for separator in "-_@")
 _FRONT_CONTROLLERS = frozenset(("index.php", "app.php", "app_dev.php"))  # Laravel's and Symfony's
 _FORMATS = "api|atom|csv|html?|ics|js|json|jsonp|md|pdf|rss|te?xt|turbo_stream|xlsx?|xml|ya?ml|zip"
 _WITH_FORMAT = re.compile(
@@ -32,7 +31,7 @@ def without_prefixes(parts: list[str], locale: bool) -> list[list[str]]:
         # The policy may or may not name the folder that the script is in.
         found = [parts[at + 1 :], parts[:at] + parts[at + 1 :]]
     if locale:
-        found += [each[1:] for each in (parts, *found) if each and _is_locale(each[0])]
+        found += [each[1:] for each in (parts, *found) if each and is_locale(each[0])]
     return found
 
 
@@ -51,6 +50,5 @@ def without_format(argument: str) -> str:
     return (found[1] or found[2]) if found else argument
 
 
-def _is_locale(part: str) -> bool:
-    found = _LOCALE.fullmatch(part)
-    return found is not None and found[1] in _LANGUAGES
+def is_locale(part: str) -> bool:
+    return part in _LANGUAGES or (part[:3] in _STARTS and bool(_with_region(part)))

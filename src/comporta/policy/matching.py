@@ -9,7 +9,7 @@ import re
 from urllib.parse import quote, unquote
 
 from comporta.bounded import BoundedCache
-from comporta.policy.aliases import MAYBE_LOCALE, without_format, without_prefixes, without_suffixes
+from comporta.policy.aliases import is_locale, without_format, without_prefixes, without_suffixes
 from comporta.policy.derived import adds_rules, combined, counts_by_path, refusing_methods
 from comporta.policy.routes import Route
 from comporta.policy.templates import METHODS, Segment
@@ -21,8 +21,8 @@ MAX_DERIVED = 16_384
 
 # A path that every application reads alike, letter case and aliases aside.
 _is_plain = re.compile(r"(?:/[\w~!$&'()*+,=:@-][\w.~!$&'()*+,=:@-]*)+", re.ASCII).fullmatch
-# One that is in lower case and has no aliases either.
-_is_simple = re.compile(rf"(?!{MAYBE_LOCALE})(?:/[a-z0-9_~!$&'()*+,=:@-]++)++").fullmatch
+# One that is in lower case and has no dots either.
+_is_simple = re.compile(r"(?:/[a-z0-9_~!$&'()*+,=:@-]++)++").fullmatch
 _PATH_PARAMETERS = re.compile(";[^/]*")
 _has_control = re.compile(r"[\x00-\x1f\x7f]").search
 
@@ -38,6 +38,10 @@ class RouteTable:
             self._loose.add(route, [segment for segment in folded if segment != Segment("")])
         self._all_plain = all(_is_plain_lower(route.template.segments) for route in routes)
         self._open_ended = set(filter(_ends_in_parameter, (*routes, fallback)))
+        self._catch_alls = {route for route in (*routes, fallback) if not route.template.segments}
+        every = {segment for route in routes for segment in route.template.segments}
+        self._names = {segment.before.casefold() for segment in every if not segment.parameter}
+        self._endings = tuple({segment.after.casefold() for segment in every if segment.after})
         self._counting_by_path = set(filter(counts_by_path, self._open_ended))
         # The engine keeps what it works out for each route, so a derived one is made once.
         self._combined: BoundedCache[tuple[Route, Route], Route | None] = BoundedCache(MAX_DERIVED)
@@ -60,20 +64,13 @@ class RouteTable:
             if path in self._fixed and (match := self._fixed[path].get(method)):
                 return match
             if self._all_plain and _is_simple(path):
-                return self._exact.match(method, path[1:].split("/")) or (self.fallback, [])
+                parts = path[1:].split("/")
+                match = self._exact.match(method, parts) or (self.fallback, [])
+                if match[0] in self._catch_alls and is_locale(parts[0]):
+                    return self._with_aliases(match, (method,), [parts])
+                return match
             if _is_plain(path):
-                lower = path.lower()
-                parts = lower[1:].split("/")
-                match = self._loose.match(method, parts)
-                if lower == path and self._all_plain:
-                    match = match or (self.fallback, [])
-                else:
-                    match = self._agreed([self._exact.match(method, path[1:].split("/")), match])
-                return (
-                    self._with_aliases(match, (method,), [parts])
-                    if match and not _is_simple(lower)
-                    else match
-                )
+                return self._match_plain(method, path)
         if not path.startswith("/") or _has_control(path):
             return (self.fallback, []) if (method, path) == ("OPTIONS", "*") else None
 
@@ -94,6 +91,33 @@ class RouteTable:
         )
         return match and self._with_aliases(match, methods, readings)
 
+    def _match_plain(self, method: str, path: str) -> Match | None:
+        lower = path.lower()
+        parts = lower[1:].split("/")
+        match = loose = self._loose.match(method, parts)
+        if lower != path or not self._all_plain:
+            exact = self._exact.match(method, path[1:].split("/"))
+            if (exact and exact[0]) is not (loose and loose[0]):
+                match = self._agreed([exact, loose])
+                if match is None:
+                    return None
+        match = match or (self.fallback, [])
+        route, name = match[0], parts[-1]
+        if (
+            ".php" in lower
+            or (route in self._catch_alls and is_locale(parts[0]))
+            or ("." in name and self._could_end_route(name))
+        ):
+            return self._with_aliases(match, (method,), [parts])
+        return route, self._counted(*match)
+
+    def _could_end_route(self, name: str) -> bool:
+        """Whether cutting a suffix off could uncover a route's fixed text."""
+        shortest, longest = name.partition(".")[0], name.rpartition(".")[0]
+        if shortest in self._names or longest in self._names:
+            return True
+        return shortest.endswith(self._endings) or longest.endswith(self._endings)
+
     def for_form(self, route: Route, path: str, raw_path: bytes | None) -> Route:
         """The route of a POST whose body could name another method: `route`, unless that would matter."""
         if route.exempt or route.serves or not self.routes:
@@ -104,9 +128,8 @@ class RouteTable:
             if path in self._fixed:
                 if known := self._for_forms.get(kind):
                     return known
-            elif _is_simple(lower := path.lower()):
+            elif _is_simple(lower := path.lower()) and not is_locale((parts := lower[1:].split("/"))[0]):
                 # Paths that match the same routes have the same answer.
-                parts = lower[1:].split("/")
                 kind = tuple(self._loose.reachable(parts, [route]))
                 return self._for_forms.get(kind) or self._for_forms.keep(kind, self._guarded(route, [parts]))
         guarded = self._guarded(route, _readings(path, encoded))
@@ -164,11 +187,11 @@ class RouteTable:
     ) -> dict[Route, list[str]]:
         """What the path's aliases match. A prefix or a suffix that a route spells out is not cut off."""
         found: dict[Route, list[str]] = {}
-        locale = bool(spelt.template.tail) and not spelt.template.segments
+        locale = spelt in self._catch_alls
 
         def reached(method: str, parts: list[str]) -> Route:
             match = self._loose.match(method, parts)
-            if match is None or not match[0].template.segments:  # a catch-all would match any alias at all
+            if match is None or match[0] in self._catch_alls:  # it would match any alias at all
                 return spelt
             if match[0] is not spelt:
                 found.setdefault(*match)
