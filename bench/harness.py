@@ -21,6 +21,7 @@ import psutil
 from comporta import Gate
 from comporta.operations import Change
 from comporta.testing import MemoryGate
+from tests.support.postgres import Postgres
 from tests.support.processes import ROOT, Server, eventually, free_port, program, redis_server
 
 PEERS = ROOT / ".venv-peers/bin/python"
@@ -77,8 +78,15 @@ class Bench(ExitStack):
         server.command = pinned(OTHER_CORE, *server.command)
         return self.enter_context(server).url
 
+    def postgres(self) -> str:
+        """With the server's default settings."""
+        server = Postgres()
+        server.command = pinned(OTHER_CORE, *server.command)
+        return self.enter_context(server).url
+
     def store(self, kind: str, accounts: int = 1000) -> tuple[str, list[str]]:
-        url = self.redis() if kind == "Redis" else f"sqlite:///{self.scratch('store.db')}"
+        servers = {"Redis": self.redis, "PostgreSQL": self.postgres}
+        url = servers[kind]() if kind in servers else f"sqlite:///{self.scratch('store.db')}"
         secrets, entries = _population(accounts)
         with Gate(store=url) as gate:
             pending = iter(entries)

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from ipaddress import IPv4Address
 from itertools import count, takewhile
 from pathlib import Path
@@ -18,6 +19,7 @@ from comporta import Gate
 from comporta.clock import GRACE
 from tests.support.edges import asgi_serving
 from tests.support.fleet import redis_client
+from tests.support.postgres import Postgres
 from tests.support.processes import eventually, gateway_process, redis_server
 
 POLICY = """\
@@ -31,7 +33,8 @@ routes."POST /upload" = { max_body = "4MB", batch = { field = "", max_items = 10
 """
 CONNECTIONS = 32
 MIXED_RATE = 300  # requests a second. A steady rate gives a steady store, so any growth is a leak.
-SETTLED_AFTER = GRACE + 20  # by then, entries expire as fast as they are made
+# By then, entries expire as fast as they are made. PostgreSQL also needs two rounds of autovacuum.
+SETTLED_AFTER = {"SQLite": GRACE + 20, "Redis": GRACE + 20, "PostgreSQL": GRACE + 140}
 UPLOAD = b'["%b"]' % (b"x" * 2_000_000)
 MB = 1e6
 
@@ -53,22 +56,45 @@ async def upstream(scope, receive, send):
 
 
 @contextmanager
-def deployment(kind):
+def on_sqlite(folder):
+    # The log is left out: it is reused, and has a bound of its own.
+    yield f"sqlite:///{folder}/comporta.db", lambda: (folder / "comporta.db").stat().st_size
+
+
+@contextmanager
+def on_redis(folder):
+    with redis_server(folder) as server:
+        client = redis_client(server)
+        yield server.url, lambda: client.info("memory")["used_memory"]
+
+
+@contextmanager
+def on_postgres(folder, size="pg_total_relation_size('comporta.entries')"):
+    with Postgres() as server, server.connect() as connection:
+        yield server.url, lambda: connection.execute(f"SELECT {size}").fetchone()[0]
+
+
+# Each yields a URL and the function that gives the store's size in bytes.
+STORES = {"SQLite": on_sqlite, "Redis": on_redis, "PostgreSQL": on_postgres}
+# PostgreSQL reuses the room that a flood took, but does not give it all back to the disk.
+LIVE_ROWS = "coalesce(sum(pg_column_size(e)), 0) FROM comporta.entries e"
+FLOODED_STORES = STORES | {"PostgreSQL": partial(on_postgres, size=LIVE_ROWS)}
+
+
+@contextmanager
+def deployment(on_store):
     """Yields the gateway's port, a gate on its store, and the function that takes a Sample."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (policy := folder / "comporta.toml").write_text(POLICY)
-        redis = stack.enter_context(redis_server(folder)) if kind == "redis" else None
-        store = redis.url if redis else f"sqlite:///{folder}/comporta.db"
+        store, size = stack.enter_context(on_store(folder))
         gate = stack.enter_context(Gate.from_file(policy, store=store))
         behind = stack.enter_context(asgi_serving(upstream))
         gateway = stack.enter_context(gateway_process(policy, behind, store=store))
-        worker, client = psutil.Process(gateway.process.pid), redis and redis_client(redis)
+        worker = psutil.Process(gateway.process.pid)
 
         def sample():
-            # SQLite's log is left out: it is reused, and has a bound of its own.
-            size = client.info("memory")["used_memory"] if client else gate.store.path.stat().st_size
-            return Sample(worker.memory_info().rss / MB, worker.num_fds(), size / MB)
+            return Sample(worker.memory_info().rss / MB, worker.num_fds(), size() / MB)
 
         yield gateway.port, gate, sample
 
@@ -109,7 +135,7 @@ def flood(kind, options):
     def strangers(numbers):
         return (request("GET /", number, f"cmp_live_{number % 4096:03x}{number:037}") for number in numbers)
 
-    with deployment(kind) as (port, _, sample):
+    with deployment(FLOODED_STORES[kind]) as (port, _, sample):
         asyncio.run(send_all(port, strangers(range(100))))
         print(f"  before:  {(before := sample())}")
         statuses = asyncio.run(send_all(port, strangers(range(100, 100 + options.count))))
@@ -128,7 +154,7 @@ def flood(kind, options):
 
 def mixed(kind, options):
     """Limits, quotas, idempotency keys with their replays, and uploads. Yields what went wrong."""
-    with deployment(kind) as (port, gate, sample):
+    with deployment(STORES[kind]) as (port, gate, sample):
         plans = ["small"] + ["default"] * 6
         secrets = [
             gate.keys.create(gate.accounts.create(f"a{n}", p).name).secret for n, p in enumerate(plans)
@@ -149,7 +175,7 @@ def mixed(kind, options):
             ends_at, samples = time.monotonic() + options.duration, []
             requests = map(one, takewhile(lambda _: time.monotonic() < ends_at, numbers))
             load = asyncio.create_task(send_all(port, requests, CONNECTIONS / MIXED_RATE))
-            await asyncio.sleep(SETTLED_AFTER)
+            await asyncio.sleep(SETTLED_AFTER[kind])
             while not load.done():
                 samples.append(sample())
                 await asyncio.sleep(1)
@@ -171,17 +197,18 @@ def mixed(kind, options):
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["flood", "mixed"])
-    parser.add_argument("--store", choices=["sqlite", "redis"], help="default: both")
+    parser.add_argument("--store", type=str.lower, choices=list(map(str.lower, STORES)), help="default: all")
     parser.add_argument(
         "--count", type=int, default=1_000_000, help="origins and wrong API keys in the flood"
     )
     parser.add_argument("--duration", type=int, default=600, help="seconds of mixed load on each store")
     options = parser.parse_args()
-    if options.duration < SETTLED_AFTER + 10:
-        parser.error(f"--duration must be at least {SETTLED_AFTER + 10}, since entries take time to expire")
+    kinds = [kind for kind in STORES if options.store in (None, kind.lower())]
+    if options.duration < (least := max(map(SETTLED_AFTER.get, kinds)) + 10):
+        parser.error(f"--duration must be at least {least}, since entries take time to expire")
     failures = []
     for part in (flood, mixed):
-        for kind in [options.store] if options.store else ["sqlite", "redis"]:
+        for kind in kinds:
             if options.only in (None, part.__name__):
                 print(f"{part.__name__} on {kind}", flush=True)
                 failures += [f"{part.__name__} on {kind}: {failure}" for failure in part(kind, options)]

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from comporta import Gate
 from comporta.testing import FakeClock
 from tests.support.edges import EDGES, Api, Servers, as_policy
+from tests.support.postgres import PgBouncer, Postgres
 from tests.support.processes import redis_server
 
 settings.register_profile(
@@ -25,12 +26,39 @@ def redis_url(tmp_path_factory):
         yield server.url
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
-def store_url(request, tmp_path):
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres("fsync=off") as server:  # it is never crashed
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    with PgBouncer(postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def empty_store(request, tmp_path):
+    """Gives the URL of an empty store of any kind."""
+
+    def url_of(kind):
+        name = uuid.uuid4().hex[:8]
+        if kind in ("cluster", "sentinels"):
+            return f"{request.getfixturevalue(kind).url}&prefix={name}:"
+        if kind in ("postgres", "pgbouncer"):
+            return f"{request.getfixturevalue(kind).url}?schema={name}"
+        if kind == "redis":
+            return f"{request.getfixturevalue('redis_url')}?prefix={name}:"
+        return "memory://" if kind == "memory" else f"sqlite:///{tmp_path}/{name}.db"
+
+    return url_of
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
+def store_url(request, empty_store):
     """An empty store of each kind."""
-    if request.param == "redis":
-        return f"{request.getfixturevalue('redis_url')}?prefix={uuid.uuid4().hex[:8]}:"
-    return "memory://" if request.param == "memory" else f"sqlite:///{tmp_path}/store.db"
+    return empty_store(request.param)
 
 
 @pytest.fixture(params=EDGES)

@@ -39,7 +39,7 @@ class Trial:
             self.answers[plan], self.secrets[plan] = [], rig.gate.keys.create(account).secret
         self.account = f"default-{self.name}"
         self._idempotency_keys = {}  # each, and when it was first sent
-        self._may_lose = (0, 0)
+        self._may_lose, self._may_lose_claims = (0, 0), False
 
     def _keep_calling(self, plan, port):
         for number in range(MOST_REQUESTS):
@@ -67,7 +67,8 @@ class Trial:
         for plan in self.answers:
             self.wait_for(503, self.began_at - 0.5, plan)
 
-    def may_lose_writes_since(self, replicated_at):
+    def may_lose_writes_since(self, replicated_at, claims=True):
+        self._may_lose_claims = claims
         self._may_lose = replicated_at, time.time()
 
     @contextmanager
@@ -145,7 +146,11 @@ class Trial:
 
     def _check_runs(self, loses_outcomes):
         runs = self._runs("default")
-        counted = Counter(name for each, ran_at, name in runs if not self._is_excused(each.sent_at, ran_at))
+        counted = Counter(
+            name
+            for each, ran_at, name in runs
+            if not (self._may_lose_claims and self._is_excused(each.sent_at, ran_at))
+        )
         assert set(counted.values()) == {1}, counted
 
         def is_billed_rightly():

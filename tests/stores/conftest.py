@@ -1,5 +1,3 @@
-import uuid
-
 import pytest
 
 from comporta.stores import open_store
@@ -19,22 +17,7 @@ def sentinels(tmp_path_factory):
         yield running
 
 
-@pytest.fixture
-def empty_store(request, tmp_path):
-    """Gives the URL of an empty store of any kind."""
-
-    def url_of(kind):
-        name = uuid.uuid4().hex[:8]
-        if kind in ("cluster", "sentinels"):
-            return f"{request.getfixturevalue(kind).url}&prefix={name}:"
-        if kind == "redis":
-            return f"{request.getfixturevalue('redis_url')}?prefix={name}:"
-        return "memory://" if kind == "memory" else f"sqlite:///{tmp_path}/{name}.db"
-
-    return url_of
-
-
-@pytest.fixture(params=["memory", "sqlite", "redis", "cluster", "sentinels"])
+@pytest.fixture(params=["memory", "sqlite", "redis", "cluster", "sentinels", "postgres", "pgbouncer"])
 def store_url(request, empty_store):
     return empty_store(request.param)
 

@@ -3,9 +3,9 @@
 import time
 
 import pytest
-from comporta.stores.redis.dialogue import ServerClock
 
 from comporta import Gate, StoreUnavailable
+from comporta.stores.server_clock import ServerClock
 from comporta.testing import FakeClock
 from tests.support.fleet import redis_client
 
@@ -48,7 +48,7 @@ def test_a_worker_follows_a_server_whose_clock_steps(step):
     assert sent_at + clock.offset <= server_time + 1e-6 <= time.monotonic() + clock.offset + 2e-6
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis", "cluster"])
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "cluster", "postgres"])
 def test_uncorrected_workers_ten_seconds_apart_share_each_window(kind, empty_store):
     url, clocks = empty_store(kind), [FakeClock(), FakeClock()]
     clocks[1].advance(10)
@@ -72,7 +72,7 @@ def test_a_step_backwards_reopens_no_window(store_url, clock):
         assert taken(gate, 9) == 0
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres"])
 def test_a_worker_that_starts_after_the_step_finds_the_old_window_spent(kind, empty_store, clock):
     url = empty_store(kind)
     clock.advance(55)

@@ -1,4 +1,4 @@
-"""Whole requests on a Cluster and behind sentinels, through the async driver and the sync one."""
+"""Whole requests on a Cluster, behind sentinels and through PgBouncer, with both drivers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +12,7 @@ SHARED_LIMIT = 'routes."POST /a".limits.all = { limit = "5/minute", per = ["head
 SECRET = "a-secret-that-a-caller-already-holds"
 
 
-@pytest.fixture(params=["cluster", "sentinels"])
+@pytest.fixture(params=["cluster", "sentinels", "pgbouncer"])
 def store_url(request, empty_store):
     return empty_store(request.param)
 

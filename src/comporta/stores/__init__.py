@@ -29,8 +29,17 @@ def open_store(url: str, clock: Clock | None = None, beside: Path = Path()) -> S
         except ModuleNotFoundError as error:
             raise StoreUnfit("A Redis store needs the extra `redis`: install comporta[redis].") from error
         return open_redis(scheme, rest, clock)
+    if scheme in ("postgresql", "postgres"):
+        try:
+            from comporta.stores.postgres import PostgresStore
+        except ImportError as error:
+            raise StoreUnfit(
+                "A PostgreSQL store needs the extra `postgres`: install comporta[postgres]."
+            ) from error
+        return PostgresStore(rest, clock)
     # The URL is not repeated: it may hold a password.
     raise StoreUnfit(
-        "The store must be sqlite:///relative.db, sqlite:////absolute.db, redis://host:port, rediss://host:port,"
-        " redis+cluster://host:port,host:port, redis+sentinel://host:port,host:port/name or memory://."
+        "The store must be sqlite:///relative.db, sqlite:////absolute.db, postgresql://host/database,"
+        " redis://host:port, rediss://host:port, redis+cluster://host:port,host:port,"
+        " redis+sentinel://host:port,host:port/name or memory://."
     )

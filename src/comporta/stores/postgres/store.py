@@ -1,0 +1,173 @@
+"""The PostgreSQL store."""
+
+import pickle
+import tempfile
+import time
+from binascii import unhexlify
+from collections.abc import Awaitable, Iterator
+from contextlib import closing
+
+from psycopg.pq.abc import PGresult
+
+from comporta.clock import Clock
+from comporta.errors import StoreUnavailable
+from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
+from comporta.stores.base import TIMEOUT, Store, require_known_format
+from comporta.stores.postgres.connection import CONNECT_TIMEOUT, Connection, Session
+from comporta.stores.postgres.lane import Lane, Result
+from comporta.stores.postgres.schema import COUNTER, RECORD, Row, Schema, id_of, to_text, unpack_record
+from comporta.stores.postgres.settings import read_url
+from comporta.stores.postgres.transaction import Transaction, cell
+from comporta.stores.server_clock import ServerClock
+
+_SWEEP_AFTER = 1
+_SWEEP_ROWS = 1000
+_SWEEP_FOR = 0.1  # seconds in each call of `tend`
+_PAGE_ROWS, _PAGE_BYTES, _PAGE_TIMEOUT = 2000, 4_000_000, 30
+
+
+class PostgresStore(Store):
+    """A group of changes takes two round trips: one locks and reads, and one writes and commits."""
+
+    ready = False
+
+    def __init__(self, url_after_scheme: str, clock: Clock | None = None) -> None:
+        self._settings = read_url(url_after_scheme)
+        self._schema = Schema(self._settings.schema)
+        self._server_clock = ServerClock()
+        self._swept_at = 0.0
+        self._lanes: dict[bool, Lane] = {}
+        super().__init__(clock or (lambda: time.monotonic() + self._server_clock.offset))
+
+    def _lane(self, durable: bool) -> Lane:
+        """There are two, so that no ordinary decision waits for the disk, a standby or housekeeping."""
+        # Made at first use, because gevent may patch `threading` after the fork.
+        return self._lanes.get(durable) or self._lanes.setdefault(
+            durable, Lane(Connection(self._settings, self._greet), self._schema, self._commit)
+        )
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._lanes = {}  # psycopg does not close a connection that another process opened
+
+    def apply(self, change: Change) -> Reply:
+        (result,) = self._lane(_is_durable(change)).apply_each([change])
+        if isinstance(result, StoreUnavailable):
+            raise result
+        return result
+
+    def submit(self, change: Change) -> Awaitable[Reply]:
+        return self._lane(_is_durable(change)).submit(change)
+
+    def apply_each(self, changes: list[Change]) -> list[Result]:
+        return self._lane(any(map(_is_durable, changes))).apply_each(changes)
+
+    def _commit(self, connection: Connection, transaction: Transaction, patience: float) -> list[Reply]:
+        with connection.session(patience) as session:
+            reading, sent_at = transaction.reading(), time.monotonic()
+            *results, status = connection.begin(session, reading)
+            self._set_clock(status, sent_at)
+            _require_writable(status, session)
+            transaction.load(results)
+            replies = [transaction.carry_out(change, self.now) for change in transaction.changes]
+            durable = any(map(_is_durable, transaction.changes)) and any(each.applied for each in replies)
+            if transaction.writable or durable:
+                session.run(transaction.writing(durable))
+            return replies
+
+    def _greet(self, session: Session) -> None:
+        """Learn a new connection's time, and create the tables or check their format."""
+        sent_at = time.monotonic()
+        (status,) = session.run(self._schema.describe())
+        self._set_clock(status, sent_at)
+        if not _is_true(status, 3):
+            _require_writable(status, session)
+            session.run(self._schema.lock_for_creating())
+            (status,) = session.run(self._schema.describe())  # another worker may have come first
+            creating = "" if _is_true(status, 3) else self._schema.create(not _is_true(status, 2))
+            session.run(f"{creating}; COMMIT")
+        self._require_known_format(session.run(self._schema.read_format())[0])
+
+    def _require_known_format(self, version: PGresult) -> None:
+        require_known_format(int(cell(version)), self._settings.where)
+
+    def _set_clock(self, status: PGresult, sent_at: float) -> None:
+        self._server_clock.correct(float(cell(status)), sent_at)
+        if not self.ready:
+            self._clock.start_over()
+            self.ready = True
+
+    def check(self) -> None:
+        with self._lane(durable=False).connection.session(2 * CONNECT_TIMEOUT):
+            pass  # a distant or sleeping server may take longer to connect than a request can wait
+        super().check()
+
+    def tend(self) -> None:
+        if abs(self.now() - self._swept_at) < _SWEEP_AFTER:
+            return
+        connection, stops_at = self._lane(durable=True).connection, time.monotonic() + _SWEEP_FOR
+        with connection.session(TIMEOUT) as session:
+            version, _ = connection.begin(
+                session, f"{self._schema.read_format()}; {self._schema.end_abandoned()}"
+            )
+        self._require_known_format(version)
+        while time.monotonic() < stops_at:
+            with connection.session(TIMEOUT) as session:
+                (deleted,) = session.run(self._schema.sweep(self.now(), _SWEEP_ROWS))
+            if deleted.ntuples < _SWEEP_ROWS:
+                self._swept_at = self.now()
+                return
+            time.sleep(0.002)  # let durable changes in
+
+    def dump(self) -> Iterator[Advance | Put]:
+        # Through a file, because a snapshot that waited for a slow reader would stop all vacuuming.
+        with tempfile.TemporaryFile() as copy:
+            pages = 0
+            for page in self._snapshot():
+                pickle.dump(page, copy)
+                pages += 1
+            copy.seek(0)
+            for _ in range(pages):
+                for entry, expires_at, content in pickle.load(copy):
+                    if entry[0] == COUNTER:
+                        yield Advance(entry[1:], int(content), 0, UNBOUNDED, expires_at)
+                    elif entry[0] == RECORD:
+                        tag, value = unpack_record(content)
+                        yield Put(entry[1:], None, tag, value, expires_at)
+
+    def _snapshot(self) -> Iterator[list[Row]]:
+        connection, after = Connection(self._settings, self._greet), b""
+        with closing(connection):
+            with connection.session(_PAGE_TIMEOUT) as session:
+                session.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            while True:
+                with connection.session(_PAGE_TIMEOUT) as session:
+                    (found,) = session.run(self._schema.page(after, _PAGE_ROWS, _PAGE_BYTES))
+                    if not found.ntuples:
+                        session.run("COMMIT")
+                        return
+                page = [_row(found, number) for number in range(found.ntuples)]
+                after = id_of(page[-1][0])
+                yield page
+
+    def close(self) -> None:
+        for lane in list(self._lanes.values()):
+            lane.connection.close()
+
+
+def _is_durable(change: Change) -> bool:
+    return change.durable or change.replicated
+
+
+def _row(found: PGresult, number: int) -> Row:
+    entry, expires_at, content = (cell(found, number, column) for column in range(3))
+    return to_text(unhexlify(entry)), int(expires_at), unhexlify(content)
+
+
+def _is_true(status: PGresult, column: int) -> bool:
+    return cell(status, 0, column) in (b"t", b"on")
+
+
+def _require_writable(status: PGresult, session: Session) -> None:
+    if _is_true(status, 1):
+        raise StoreUnavailable(f"{session.where} is read-only. The store's URL must lead to the primary.")
