@@ -128,6 +128,12 @@ def test_a_lease_counts_the_counter_beside_it_that_no_operation_names(kind, empt
     assert [store.apply(Change([lease])).applied for lease in leases] == [True, False]
 
 
+def test_a_lease_counts_the_counter_as_it_was_before_the_lead_moved_it(empty_store, opened):
+    store = opened(empty_store("redis"))
+    operations = [Advance("{abc}used", 0, 4), Lease("{abc}held", "a", 2, 5, store.now() + 60, "{abc}used")]
+    assert [store.apply(Change(operations, lead=1)).applied for _ in range(2)] == [True, False]
+
+
 def test_on_a_cluster_that_user_also_reads_the_slots(cluster):
     for shard in cluster.shards:
         shard.ask("ACL", "SETUSER", "comporta", "on", ">" + PASSWORD, *RESTRICTED_RIGHTS, "+cluster|slots")

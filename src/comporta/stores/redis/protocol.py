@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable
-from comporta.operations import PARTITION_LENGTH, SHARED, Advance, Change, Lease, Put, Reply
+from comporta.operations import PARTITION_LENGTH, SHARED, Advance, Change, Extend, Lease, Put, Reply
 from comporta.stores.base import TIMEOUT
 from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.settings import RedisSettings
@@ -124,22 +124,31 @@ class Protocol:
 
     def _script_call(self, changes: list[Change], now: float, late_at: float) -> Command:
         prefix, counters, others = self._prefix, set(), set()
+        with_leases = with_puts = False
         for change in changes:
             for operation in change.operations:
                 if type(operation) is Advance:
                     counters.add(prefix + operation.name)
                     continue
                 others.add(prefix + operation.name)
-                if type(operation) is Lease and operation.beside:
-                    counters.add(prefix + operation.beside)
-                elif type(operation) is Put and "/" in operation.name:
-                    collection = prefix + operation.name[: operation.name.index("/")]
-                    others.update((collection + "/", collection + ":expiries"))
+                if type(operation) is Lease:
+                    with_leases = True
+                    if operation.beside:
+                        counters.add(prefix + operation.beside)
+                elif type(operation) is Extend:
+                    with_leases = True
+                elif type(operation) is Put:
+                    with_puts = True
+                    if "/" in operation.name:
+                        collection = prefix + operation.name[: operation.name.index("/")]
+                        others.update((collection + "/", collection + ":expiries"))
         partition = changes[0].operations[0].name[:PARTITION_LENGTH] if self._cluster else SHARED
         index = prefix + partition + EXPIRY_INDEX
         if self.evicts:
             others.add(index)
-        request = _encode((prefix, now, late_at, len(counters), index, self.evicts, changes))
+        request = _encode(
+            (prefix, now, late_at, index, self.evicts, len(counters), with_leases, with_puts, changes)
+        )
         return ("EVALSHA", _OPERATIONS.sha, len(counters) + len(others), *counters, *others, request)
 
     def _replicate(
@@ -168,8 +177,7 @@ class Protocol:
         elif "connected_slaves" in facts:
             has_replica = any("state=online" in value for value in facts.values())
         elif time.monotonic() < self._found_no_replica_at + _SEEK_REPLICA_AFTER:
-            (confirmed,) = yield [("WAIT", 0, 1)]  # returns at once, and shows a replica that has come since
-            has_replica = isinstance(confirmed, int) and confirmed > 0
+            has_replica = False
         if has_replica is False:
             return True
         (confirmed,) = yield [("WAIT", 1, int(_REPLICA_TIMEOUT * 1000))]
