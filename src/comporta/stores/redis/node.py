@@ -11,8 +11,9 @@ from comporta.stores.base import TIMEOUT
 from comporta.stores.grouping import MAX_GROUP, Deliver, Groupers
 from comporta.stores.redis import handshake
 from comporta.stores.redis.connection import AsyncConnection, Connection, Pipeline, describe, explain
-from comporta.stores.redis.protocol import Protocol, ServerClock
+from comporta.stores.redis.protocol import Protocol
 from comporta.stores.redis.settings import Address, RedisSettings
+from comporta.stores.server_clock import ServerClock
 
 T = TypeVar("T")
 

@@ -16,6 +16,7 @@ from comporta.operations import PARTITION_LENGTH, SHARED, Advance, Change, Exten
 from comporta.stores.base import TIMEOUT
 from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.settings import RedisSettings
+from comporta.stores.server_clock import ServerClock
 
 _log = logging.getLogger("comporta")
 
@@ -43,20 +44,6 @@ _OPERATIONS = read_script("operations.lua")
 
 class SlotUnavailable(StoreUnavailable):
     """Nothing was done, and the same change may succeed in a moment: its slot is moving or has moved."""
-
-
-class ServerClock:
-    """The server's time, carried forward by our monotonic clock, so that our own date does not matter."""
-
-    def __init__(self) -> None:
-        self.offset = time.time() - time.monotonic()
-
-    def correct(self, server_time: float, sent_at: float) -> None:
-        # The server read its clock between our two readings. Move no more than that requires.
-        if self.offset > (most := server_time - sent_at):
-            self.offset = most
-        elif self.offset < (least := server_time - time.monotonic()):
-            self.offset = least
 
 
 def read_info(reply: bytes | Exception) -> dict[str, str]:

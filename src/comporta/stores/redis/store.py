@@ -13,9 +13,10 @@ from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.expiry import Sweeper, TtlRemover, index_of
 from comporta.stores.redis.handshake import FORMAT_RECORD
 from comporta.stores.redis.node import Node
-from comporta.stores.redis.protocol import ServerClock, SlotUnavailable, ask, read_info
+from comporta.stores.redis.protocol import SlotUnavailable, ask, read_info
 from comporta.stores.redis.settings import Address, RedisSettings
 from comporta.stores.redis.topology import Topology
+from comporta.stores.server_clock import ServerClock
 
 T = TypeVar("T")
 
