@@ -11,11 +11,11 @@ from comporta.stores.sqlite_tables import TABLES, SQLiteTables
 
 Step = Callable[[SQLiteTables], None]
 
-_STEP_ROWS = 200
+_STEP_ROWS = {"counters": 200, "leases": 200, "records": 100}  # a record has one more index
 _STEP_BYTES = 250_000
 _STEP_PAGES = 200
 _KEPT_FREE_PAGES = 250  # new rows will soon fill these
-_LONG_FREE_LIST = 2000
+_LONG_FREE_LIST = 5000
 
 
 def next_steps(reader: sqlite3.Connection, now: float, first: bool) -> list[Step]:
@@ -38,7 +38,7 @@ def _expired(reader: sqlite3.Connection, table: str, now: float) -> list[str]:
     size = "length(value)" if table == "records" else "0"
     query = f"SELECT name, {size} FROM {table} WHERE expires_at > 0 AND expires_at <= ?"
     names, total = [], 0
-    rows = reader.execute(f"{query} ORDER BY expires_at DESC LIMIT {_STEP_ROWS}", (now,))
+    rows = reader.execute(f"{query} ORDER BY expires_at DESC LIMIT {_STEP_ROWS[table]}", (now,))
     for name, length in rows:
         names.append(name)
         total += length
