@@ -40,6 +40,7 @@ def test_sqlite_disk_full(trial, rig):
             for process, (_, hard) in limits.items():
                 process.rlimit(psutil.RLIMIT_FSIZE, (0, hard))
             trial.wait_for(503, trial.began_at)
+            assert rig.statuses("GET /ready") == [503, 503]
         finally:
             for process, limit in limits.items():
                 process.rlimit(psutil.RLIMIT_FSIZE, limit)

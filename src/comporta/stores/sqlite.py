@@ -221,7 +221,7 @@ class SQLiteStore(Store):
 
     def _restart_log(self, shrink: bool) -> None:
         with self._background() as checkpointer:
-            self._attempt(lambda _: checkpointer.restart(shrink))
+            self._attempt(lambda tables: checkpointer.restart(tables.database, shrink))
 
     def _shorten_log(self) -> None:
         """For programs that write much and never call `tend`."""

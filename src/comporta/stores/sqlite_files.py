@@ -106,7 +106,6 @@ class Checkpointer:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.reader, self._mover = connect(path), connect(path)
-        self.reader.execute("PRAGMA synchronous = NORMAL")
         self._page_size: int = self._mover.execute("PRAGMA page_size").fetchall()[0][0]
 
     def catch_up(self, shrink: bool) -> bool:
@@ -124,13 +123,13 @@ class Checkpointer:
                 break
         return True
 
-    def restart(self, shrink: bool) -> None:
+    def restart(self, writer: sqlite3.Connection, shrink: bool) -> None:
         """Under steady writes, only a checkpoint that stops the writers reaches the end of the log."""
         self._checkpoint("BEGIN IMMEDIATE")
         # The next write resets the log, cuts it to this size and syncs it. No request should do that.
         kept = _SHRUNK_LOG_BYTES if shrink else 2 * RESTART_LOG_BYTES
-        self.reader.execute(f"PRAGMA journal_size_limit = {kept}")
-        touch(self.reader)
+        writer.execute(f"PRAGMA journal_size_limit = {kept}")
+        touch(writer)  # a commit of any other connection would empty the writer's cache
 
     def _checkpoint(self, begin: str) -> tuple[int, int]:
         """The pages in the log, and those of them that are moved. Both are -1 during another checkpoint."""
