@@ -3,8 +3,6 @@
 import hashlib
 import os
 import socket
-import ssl
-import subprocess
 from contextlib import suppress
 
 import httpx
@@ -12,9 +10,10 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from tests.deploy.fronts import caddy, nginx
 from tests.frameworks.raw import request_head
 from tests.support.edges import code, read_until
-from tests.support.processes import ROOT, Server, eventually, free_port, program
+from tests.support.processes import eventually, free_port
 
 POLICY = """
 [origin]
@@ -30,56 +29,11 @@ scope = "write"
 limits.once = "1/minute"
 """
 
-NGINX_MAIN = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {}
-http {
-    access_log off;
-    client_body_temp_path body; proxy_temp_path proxy;
-    fastcgi_temp_path fastcgi; uwsgi_temp_path uwsgi; scgi_temp_path scgi;
-    include site.conf;
-}
-"""
-CADDY_GLOBALS = "{\n\tadmin off\n\tauto_https off\n\tdefault_bind 127.0.0.1\n}\n"
-
-
-def substituted(name, replacements):
-    text = (ROOT / "deploy" / name).read_text()
-    for old, new in replacements.items():
-        assert old in text
-        text = text.replace(old, new)
-    return text
-
-
-def nginx(directory, port, gateway):
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=api.test"
-    request += " -addext subjectAltName=IP:127.0.0.1 -keyout private.pem -out certificate.pem"
-    subprocess.run([program("openssl"), *request.split()], cwd=directory, check=True, capture_output=True)
-    ours = {"127.0.0.1:8080": gateway, "listen 443": f"listen 127.0.0.1:{port}"}
-    site = substituted("nginx.conf", ours | {"/etc/ssl/comporta": str(directory)})
-    (directory / "site.conf").write_text(site)
-    (directory / "nginx.conf").write_text(NGINX_MAIN)
-    command = [program("nginx"), "-p", directory, "-c", directory / "nginx.conf", "-e", "stderr"]
-    server = Server(command, port, directory / "log")
-    server.url = f"https://127.0.0.1:{port}"
-    server.tls = ssl.create_default_context(cafile=directory / "certificate.pem")
-    return server
-
-
-def caddy(directory, port, gateway):
-    site = substituted("Caddyfile", {"127.0.0.1:8080": gateway, "api.example.com": f"http://:{port}"})
-    (directory / "Caddyfile").write_text(CADDY_GLOBALS + site)
-    homes = dict.fromkeys(("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"), str(directory))
-    command = [program("caddy"), "run", "--config", directory / "Caddyfile"]
-    server = Server(command, port, directory / "log", env=homes | {"PATH": os.environ["PATH"]})
-    server.tls = None
-    return server
-
 
 @pytest.fixture(scope="module", params=[nginx, caddy])
 def front(request, servers, tmp_path_factory):
     gateway = servers.urls["gateway"].removeprefix("http://")
-    with request.param(tmp_path_factory.mktemp("front"), free_port(), gateway) as server:
+    with request.param(tmp_path_factory.mktemp("front"), free_port(), {"127.0.0.1:8080": gateway}) as server:
         yield server
 
 

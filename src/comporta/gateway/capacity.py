@@ -71,7 +71,12 @@ class Connections:
         self.open[connection] = share
         share.count += 1
         self.note_idle(connection)
-        if share.count > self._for_an_origin and not (origin.is_proxy or origin.unlimited):
+        connection.may_ask = origin.is_proxy or connection.peer == "::1" or connection.peer.startswith("127.")
+        # With `trusted_hops` alone, every peer is a proxy.
+        speaks_for_many = (
+            origin.is_proxy or origin.unlimited or (rules.trusted_hops and not rules.trusted_proxies)
+        )
+        if share.count > self._for_an_origin and not speaks_for_many:
             self._close_first(share.idle, f"{origin.address} has {self._for_an_origin} connections open")
         else:
             self.make_room()

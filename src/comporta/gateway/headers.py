@@ -64,6 +64,8 @@ def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes
     ]
     if not (request.from_proxy and b"x-forwarded-proto" in request.headers):
         added.append((b"x-forwarded-proto", b"http"))
+    if not request.from_proxy:
+        dropped.append(admission.policy.origin.address_header)
     if admission.principal:
         added += of_principal(admission)
     if accept_encoding is not None:

@@ -31,6 +31,13 @@ class Incoming:
         self.chunks: list[bytes] = []
 
 
+def read_request(method: str, target: bytes, headers: list[Header], peer: str) -> Request:
+    url = httptools.parse_url(target)
+    raw_path = url.path or b"/"
+    path = raw_path.decode("ascii")
+    return Request(method, unquote(path) if "%" in path else path, raw_path, url.query or b"", headers, peer)
+
+
 @lru_cache(maxsize=256)
 def _is_host(value: bytes) -> bool:
     return _HOST.fullmatch(value) is not None
@@ -101,15 +108,12 @@ class RequestParser:
             raise Refusal("headers_too_large", limit=MAX_HEAD)
         self.in_head, self._unparsed = False, 0
         method, version = parser.get_method().decode(), parser.get_http_version()
-        url = httptools.parse_url(self._url)
-        raw_path = url.path or b"/"
-        path = unquote(raw_path.decode("ascii")) if b"%" in raw_path else raw_path.decode("ascii")
-        request = Request(method, path, raw_path, url.query or b"", headers, self._peer)
+        request = read_request(method, self._url, headers, self._peer)
 
         host = request.single(b"host")
         if not (version == "1.0" if host is None else _is_host(host)):
             raise Refusal("invalid_header", header="Host")
-        if url.host:  # a whole URL beats the header
+        if self._url[0] not in b"/*":  # a whole URL beats the header
             host = re.split(rb"[/?#]", self._url)[2]
             if not _is_host(host):
                 raise ValueError("credentials in the URL")

@@ -34,15 +34,14 @@ class Handler(Protocol):
     def wake(self) -> None:
         """Something has changed on the connection."""
 
-    def cut_short(self) -> None:
-        """The server can wait no longer."""
-
 
 class CallerConnection(asyncio.Protocol):
     transport: asyncio.Transport
     incoming: Incoming  # the request being served, or the last one
     handler: Handler | None = None
     gone = False
+    may_ask = False  # a trusted proxy or this machine, for `--decide`
+    cut_short = False  # the server can wait no longer for the request
     blocked = False  # the caller has yet to take some of what we wrote
     responded = False  # the head of a final response has gone out
 
@@ -276,6 +275,12 @@ class CallerConnection(asyncio.Protocol):
             self._parser.waiting.clear()
             self.transport.write_eof()
 
+    def cut_request_short(self) -> None:
+        if handler := self.handler:
+            self.cut_short = True
+            self._parser.fail(Refusal("shutting_down"))
+            handler.wake()
+
     def close_if_idle(self) -> None:
         if not (self.handler or self.blocked or self._closing):
             self.transport.close()
@@ -288,7 +293,7 @@ class CallerConnection(asyncio.Protocol):
                 self.transport.abort()
         elif self.handler:
             if self._awaits_body and now - self._heard_at > timeouts.body:
-                self.stop_reading(Refusal("caller_too_slow"))
+                self._stop_reading(Refusal("caller_too_slow"))
             elif self.incoming.websocket:
                 self.handler.wake()  # it keeps its own time
         elif self._closing or (self._answered and not self._answered.complete):
@@ -296,11 +301,11 @@ class CallerConnection(asyncio.Protocol):
                 self.transport.close()
         elif self._parser.in_head:
             if now - self._waiting_since > timeouts.headers:
-                self.stop_reading(Refusal("caller_too_slow"))
+                self._stop_reading(Refusal("caller_too_slow"))
         elif now - self._waiting_since > (timeouts.idle if self._used else timeouts.headers):
             self.transport.close()
 
-    def stop_reading(self, refusal: Refusal) -> None:
+    def _stop_reading(self, refusal: Refusal) -> None:
         self._awaits_body = False
         self._parser.fail(refusal)
         self._advance()

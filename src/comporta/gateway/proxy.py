@@ -52,7 +52,6 @@ class Forwarding:
     _upload: Driver | None = None  # sends the rest of the body while the answer is awaited
     _upload_refusal: Refusal | None = None
     _delivered = False  # the request's last byte has gone to an upstream, so it may have run
-    _cut_short = False
 
     def __init__(self, proxy: Proxy, caller: CallerConnection) -> None:
         self._proxy, self._caller = proxy, caller
@@ -62,11 +61,6 @@ class Forwarding:
         if self._upload:
             self._upload.wake()
         self._driver.wake()
-
-    def cut_short(self) -> None:
-        self._cut_short = True
-        self._caller.stop_reading(Refusal("shutting_down"))
-        self.wake()
 
     def _serve(self) -> Steps[None]:
         caller, gate, exchange = self._caller, self._proxy.gate, None
@@ -127,7 +121,7 @@ class Forwarding:
             else:
                 connection = yield from self._connect(upstreams)
                 upstream = self._upstream
-            if self._cut_short or self._caller.gone:
+            if self._caller.cut_short or self._caller.gone:
                 self._check(connection)
             prefix = b"" if target == b"*" else upstream.prefix
             host = upstream.host_header(request.headers.get(b"host"))
@@ -178,7 +172,7 @@ class Forwarding:
                 connecting = upstream.connect()
                 connecting.add_done_callback(lambda _: self.wake())
                 while not connecting.done():
-                    if self._cut_short:
+                    if self._caller.cut_short:
                         connecting.cancel()
                         raise self._refusal("shutting_down")
                     yield
@@ -264,7 +258,7 @@ class Forwarding:
         """Raises if there is no more to wait for."""
         if connection.failure:
             raise self._upload_refusal or self._refusal(connection.failure)
-        if self._cut_short:
+        if self._caller.cut_short:
             raise self._refusal("shutting_down")
         if self._caller.gone:
             if exchange := self._exchange:

@@ -64,8 +64,7 @@ class Server:
         accepting.close()
         await self._drain(lambda: self.service.gate.policy.timeouts.shutdown * self._patient)
         for connection in list(self.connections.open):
-            if connection.handler:
-                connection.handler.cut_short()
+            connection.cut_request_short()
         await self._drain(lambda: _SETTLE_FOR)
         for connection in list(self.connections.open):
             connection.transport.abort()

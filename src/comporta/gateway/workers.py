@@ -15,6 +15,7 @@ from pathlib import Path
 from comporta.errors import ComportaError, PolicyError
 from comporta.gate import Gate
 from comporta.gateway.background import listen, url_of
+from comporta.gateway.decide import Decider, DecidingGate
 from comporta.gateway.proxy import Proxy
 from comporta.gateway.server import TICK, Server, Service
 from comporta.policy import Policy, read_policy_file
@@ -44,15 +45,18 @@ class Settings:
     policy_file: Path
     store: str | None
     upstreams: tuple[str, ...]
+    decide: bool = False
 
     def open_gate(self, text: str) -> Gate:
         policy = Policy.from_toml(text, str(self.policy_file))
-        gate = Gate(policy, store=self.store, beside=self.policy_file.parent)
+        gate = (DecidingGate if self.decide else Gate)(
+            policy, store=self.store, beside=self.policy_file.parent
+        )
         gate.follow(self.policy_file, text)
         return gate
 
     def service(self, gate: Gate) -> Service:
-        return Proxy(gate, self.upstreams)
+        return Decider(gate) if self.decide else Proxy(gate, self.upstreams)
 
 
 def serve(

@@ -1,0 +1,52 @@
+"""The real nginx and Caddy, on the files in deploy/ with our own addresses put in."""
+
+import os
+import ssl
+import subprocess
+
+from tests.support.processes import ROOT, Server, program
+
+NGINX_MAIN = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {}
+http {
+    access_log off;
+    client_body_temp_path body; proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi; uwsgi_temp_path uwsgi; scgi_temp_path scgi;
+    include site.conf;
+}
+"""
+CADDY_GLOBALS = "{\n\tadmin off\n\tauto_https off\n\tdefault_bind 127.0.0.1\n}\n"
+
+
+def substituted(name, replacements):
+    text = (ROOT / "deploy" / name).read_text()
+    for old, new in replacements.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+def nginx(directory, port, addresses, variant=""):
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=api.test"
+    request += " -addext subjectAltName=IP:127.0.0.1 -keyout private.pem -out certificate.pem"
+    subprocess.run([program("openssl"), *request.split()], cwd=directory, check=True, capture_output=True)
+    ours = addresses | {"listen 443": f"listen 127.0.0.1:{port}"}
+    site = substituted(f"nginx{variant}.conf", ours | {"/etc/ssl/comporta": str(directory)})
+    (directory / "site.conf").write_text(site)
+    (directory / "nginx.conf").write_text(NGINX_MAIN)
+    command = [program("nginx"), "-p", directory, "-c", directory / "nginx.conf", "-e", "stderr"]
+    server = Server(command, port, directory / "log")
+    server.url = f"https://127.0.0.1:{port}"
+    server.tls = ssl.create_default_context(cafile=directory / "certificate.pem")
+    return server
+
+
+def caddy(directory, port, addresses, variant=""):
+    site = substituted(f"Caddyfile{variant}", addresses | {"api.example.com": f"http://:{port}"})
+    (directory / "Caddyfile").write_text(CADDY_GLOBALS + site)
+    homes = dict.fromkeys(("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"), str(directory))
+    command = [program("caddy"), "run", "--config", directory / "Caddyfile"]
+    server = Server(command, port, directory / "log", env=homes | {"PATH": os.environ["PATH"]})
+    server.tls = None
+    return server
