@@ -25,6 +25,8 @@ limit = "100000/8000h"
 limit = "1000/8000h"
 [timeouts]
 lease = "{LEASE}s"
+[spool]
+per_account = 500_000
 [quotas]
 reports = "5/month"
 [routes."GET /limited"]
@@ -219,7 +221,7 @@ def test_no_request_sees_an_event_loop_while_a_lease_is_being_renewed(tmp_path):
         running = thread.submit(caller.post, "/reports?wait_for=released")
         eventually((tmp_path / "released.waiting").exists)
         with redis.frozen():  # so that a renewal lasts
-            time.sleep(LEASE)
+            time.sleep(LEASE * 2)
         (tmp_path / "released").touch()
         assert running.result().status_code == 200
 
@@ -234,6 +236,16 @@ def test_uwsgi_behind_nginx(tmp_path):
             site.url = nginx.url
             with site.new_caller() as caller:
                 chunked_bodies_arrive_whole(site, caller)
+
+
+def test_a_chunked_body_for_django_stays_within_the_spool(tmp_path):
+    with (
+        Site(SERVERS["gunicorn-sync"], tmp_path, f"sqlite:///{tmp_path}/store.db") as site,
+        site.new_caller() as caller,
+    ):
+        assert code(caller.post("/unchecked", content=iter([b"x" * 500_001]))) == "file_too_large"
+        for _ in range(3):  # each gives its space back
+            assert len(caller.post("/unchecked", content=iter([b"x" * 500_000])).content) == 500_000
 
 
 def test_a_uwsgi_worker_starts_under_the_policy_as_it_is_now(tmp_path):
