@@ -194,13 +194,18 @@ def stop_gracefully(site, by):
         assert store.apply(Change([Advance("{abc}stopped")])).seen == [1]
 
 
-@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
 @pytest.mark.parametrize("name", SERVERS)
-def test_every_scenario(name, store_url, tmp_path):
-    with Site(SERVERS[name], tmp_path, store_url) as site:
-        run_scenarios(site)
-        stop_gracefully(site, signal.SIGINT if name.startswith(("uwsgi", "waitress")) else signal.SIGTERM)
-    assert "comporta/" not in site.log.read_text().replace(str(ROOT), "")  # no traceback of ours
+def test_every_scenario_on_sqlite_and_redis(name, redis_url, tmp_path_factory):
+    def try_on(store, directory):
+        with Site(SERVERS[name], directory, store) as site:
+            run_scenarios(site)
+            stop_gracefully(site, signal.SIGINT if name.startswith(("uwsgi", "waitress")) else signal.SIGTERM)
+        assert "comporta/" not in site.log.read_text().replace(str(ROOT), "")  # no traceback of ours
+
+    directories = [tmp_path_factory.mktemp(f"{name}-{kind}") for kind in ("sqlite", "redis")]
+    stores = [f"sqlite:///{directories[0]}/store.db", f"{redis_url}?prefix={uuid.uuid4().hex[:8]}:"]
+    with ThreadPoolExecutor(2) as threads:  # together, since much of the time is spent waiting
+        list(threads.map(try_on, stores, directories))
 
 
 @pytest.mark.parametrize("name", ["granian-asgi", "granian-wsgi", "hypercorn"])
