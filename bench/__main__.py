@@ -5,7 +5,7 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 
-from bench import calls, gateway, middleware, uploads
+from bench import calls, gateway, middleware, postgres, uploads
 from bench.harness import Bench
 
 
@@ -23,6 +23,7 @@ SECTIONS = {
     "accounts": middleware.accounts,
     "routes": middleware.routes,
     "workers": middleware.workers,
+    "postgres": postgres.postgres,
     "uploads": uploads.uploads,
     "commands": calls.commands,
     "client": _script("bench.client"),

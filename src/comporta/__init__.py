@@ -1,21 +1,34 @@
-"""Comporta enforces an API's usage contract: rate limits, quotas, size limits and idempotency keys."""
+"""Comporta enforces an API's usage contract: rate limits, quotas, size limits and idempotency keys.
+
+The public surface is `__all__` here, and `__all__` of the modules that it lists. All else may change.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from comporta.errors import AccountError, ComportaError, NotFound, PolicyError, StoreUnavailable, StoreUnfit
+from comporta.errors import (
+    AccountError,
+    AccountExists,
+    ComportaError,
+    NotFound,
+    PolicyError,
+    StoreUnavailable,
+    StoreUnfit,
+)
 
 if TYPE_CHECKING:
     from comporta import asgi, wsgi
-    from comporta.engine.admission import RequestInfo
     from comporta.engine.calls import Decision
     from comporta.engine.principals import Caller
+    from comporta.engine.subjects import RequestInfo
     from comporta.engine.usage import Usage
-    from comporta.gate import Gate, caller_of
+    from comporta.gate import Gate
+    from comporta.handlers import caller_of, charge
     from comporta.policy import Policy
 
 __all__ = [
     "AccountError",
+    "AccountExists",
     "Caller",
     "ComportaError",
     "Decision",
@@ -29,6 +42,7 @@ __all__ = [
     "Usage",
     "asgi",
     "caller_of",
+    "charge",
     "wsgi",
 ]
 
@@ -38,16 +52,18 @@ _HOMES = {
     "Decision": "engine.calls",
     "Gate": "gate",
     "Policy": "policy",
-    "RequestInfo": "engine.admission",
+    "RequestInfo": "engine.subjects",
     "Usage": "engine.usage",
-    "caller_of": "gate",
+    "caller_of": "handlers",
+    "charge": "handlers",
 }
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
 
     def __getattr__(name: str) -> object:
         if name in _HOMES:
-            return getattr(import_module(f"comporta.{_HOMES[name]}"), name)
+            found = globals()[name] = getattr(import_module(f"comporta.{_HOMES[name]}"), name)
+            return found
         if name in __all__:
             return import_module(f"comporta.{name}")
         raise AttributeError(f"module 'comporta' has no attribute {name!r}")

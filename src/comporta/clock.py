@@ -37,6 +37,15 @@ class Period(NamedTuple):
     ends_at: int
 
 
+class Calendar(NamedTuple):
+    """The days and months of one account."""
+
+    zone: tzinfo
+
+    def period_at(self, now: float, unit: str) -> Period:
+        return period_at(now, self.zone, unit)
+
+
 def period_at(now: float, zone: tzinfo, unit: str) -> Period:
     """The calendar "day" or "month" of `zone` that holds `now`."""
     today = datetime.fromtimestamp(now, zone).date()

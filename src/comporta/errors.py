@@ -27,3 +27,7 @@ class StoreUnavailable(ComportaError):
 
 class StoreUnfit(StoreUnavailable):
     """The store cannot keep our records as it is set up. Waiting will not help."""
+
+
+class StoreReadOnly(StoreUnfit):
+    """The store's URL names a replica."""

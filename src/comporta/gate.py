@@ -12,25 +12,29 @@ from msgspec import json
 
 from comporta.accounts.accounts import Accounts, tidy_name
 from comporta.accounts.keys import Keys
+from comporta.accounts.tokens import Tokens
 from comporta.bodies import Spool
 from comporta.clock import Clock
 from comporta.engine import usage
-from comporta.engine.admission import ADMISSION
 from comporta.engine.admit import Engine, Responder
-from comporta.engine.calls import Calls, Decision, Limits, allowed_by, change_by
+from comporta.engine.calls import Calls, Decision, Limits
 from comporta.engine.hooks import Hooks
-from comporta.engine.principals import Caller, Identify, Principal, principal_of
+from comporta.engine.identifying import Identify
+from comporta.engine.ledger import with_ledgers
+from comporta.engine.metering import checked_amount
+from comporta.engine.principals import Caller, Principal, named_principal, principal_of
 from comporta.engine.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
-from comporta.errors import NotFound, PolicyError, StoreUnavailable, StoreUnfit
+from comporta.errors import NotFound, PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.flow import Flow, run, run_async
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
 from comporta.operations import Change, Get
-from comporta.policy import Policy, read_policy_file
+from comporta.policy import Policy, read_policy_file, values
 from comporta.reload import PolicyWatcher
 from comporta.stores import Store, open_store
+from comporta.stores.base import PING
 
 if TYPE_CHECKING:
     from comporta.alerts import Alerts
@@ -45,20 +49,27 @@ DEFAULT_STORE = "sqlite:///comporta.db"
 class Gate:
     def __init__(
         self,
-        policy: Policy | Mapping[str, Any] | None = None,
+        policy: Policy | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         *,
         store: str | Store | None = None,
         identify: Identify | None = None,
         clock: Clock | None = None,
         beside: Path = Path(),
         serving: bool = True,
+        reload: bool = True,
     ) -> None:
-        """The store is the first of `store`, COMPORTA_STORE, the policy's, and comporta.db.
+        """`policy` may be a file's path. Its changes are then followed, unless `reload` is false.
 
-        A relative path in the last two starts from `beside`. A gate that is not `serving`, such as a
-        command's, queues alerts and leaves their delivery to others, so it needs no signing secret.
+        The store is the first of `store`, COMPORTA_STORE, the policy's, and comporta.db. A relative path in
+        the last two starts from the policy's file, or else from `beside`. A gate that is not `serving`, such
+        as a command's, queues alerts and leaves their delivery to others, so it needs no signing secret.
         """
-        policy = policy if isinstance(policy, Policy) else Policy(**policy or {})
+        file = Path(policy) if isinstance(policy, str | os.PathLike) else None
+        if file:
+            text, beside = read_policy_file(file), file.parent
+            policy = Policy.from_toml(text, str(file))
+        elif not isinstance(policy, Policy):
+            policy = Policy(**policy if isinstance(policy, Mapping) else {})
         if not isinstance(store, Store):
             given = store or os.environ.get("COMPORTA_STORE")
             store = (
@@ -68,30 +79,34 @@ class Gate:
             )
         try:
             store.check()
+        except StoreReadOnly:  # a command may still read it
+            if serving:
+                raise
         except StoreUnfit:
             raise
         except StoreUnavailable as error:
             _log.warning("The store cannot answer yet: %s", error)
-        self.store, self.identify = store, identify
+        self.store, self.identify, self.has_own_accounts = store, identify, identify is not None
         self.housekeeper, self.hooks, self.responders = Housekeeper(store), Hooks(), dict(RESPONDERS)
         self.monitor = Monitor(store, self.housekeeper, self.hooks)
-        self._spool, self._serving = Spool(), serving
+        self.spool, self._serving = Spool(), serving
         self.alerts: Alerts | None = None  # until a policy asks for them
         self._adopt(policy)
         self.accounts = Accounts(store, lambda: self.policy)
         self.keys = Keys(store, lambda: self.policy)
+        self.tokens = Tokens(store, lambda: self.policy)
+        if file and reload:
+            self.follow(file, text)
 
     @classmethod
-    def from_file(
-        cls, path: str | os.PathLike[str] | None = None, *, reload: bool = True, **options: Any
-    ) -> Self:
-        """Load a policy file and follow its changes. The options are those of the constructor."""
-        file = Path(path or os.environ.get("COMPORTA_POLICY") or "comporta.toml")
-        text = read_policy_file(file)
-        gate = cls(Policy.from_toml(text, str(file)), beside=file.parent, **options)
-        if reload:
-            gate.follow(file, text)
-        return gate
+    def from_file(cls, path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
+        """With no path, the file is COMPORTA_POLICY, or else comporta.toml."""
+        return cls(path or os.environ.get("COMPORTA_POLICY") or "comporta.toml", **options)
+
+    def identifying(self, identify: Identify | None) -> Identify | None:
+        """The `identify` of a middleware that is given this one. Given here or there, it means the same."""
+        self.has_own_accounts |= identify is not None
+        return identify or self.identify
 
     def follow(self, file: Path, text: str) -> None:
         """Adopt the file's policy whenever it differs from `text`."""
@@ -107,7 +122,7 @@ class Gate:
         # These two may refuse the policy, so they come before any change.
         responders = ChainMap(self._page_responders(policy), self.responders)
         self._adopt_alerts(policy)
-        spool, rules = self._spool, policy.spool  # one spool throughout, since uploads may be in it
+        spool, rules = self.spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy = policy
         self._calls = Calls(policy, self.store)
@@ -133,10 +148,6 @@ class Gate:
 
     def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         """Spend `cost` from every limit, or from none."""
-        if self.housekeeper.running and (tariff := self._calls.tariff(limits, cost)):
-            reply = self.store.apply(change_by(tariff, subject))
-            if reply.applied:
-                return allowed_by(tariff, reply)
         return self._run(self._calls.take(limits, subject, cost))
 
     def peek(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
@@ -159,6 +170,12 @@ class Gate:
         """Count a rejection that was found after the response. Returns the quotas that count its code."""
         return self._run(self._record_rejection(account, code, sandbox))
 
+    def spend(
+        self, account: str | Caller, unit: str, amount: float, *, id: str | None = None, sandbox: bool = False
+    ) -> bool:
+        """Record work done outside a request, even past the allowance. False if `id` was seen before."""
+        return self._run(self._spend(account, unit, amount, id, sandbox))
+
     @cached_property
     def aio(self) -> "AsyncGate":
         """The same calls, for async code."""
@@ -179,22 +196,43 @@ class Gate:
             self.housekeeper.start()
         return run(flow, self.store)
 
-    def principal(self, account: str | Caller, sandbox: bool = False) -> Flow[Principal]:
+    def principal(
+        self, account: str | Caller, sandbox: bool = False, recording: bool = False
+    ) -> Flow[Principal]:
+        if not self.store.ready:
+            yield PING
+        now = self.store.now()
         if isinstance(account, Caller):
-            return Principal(self.policy, account)
-        (record,) = (yield Change([Get(record_name(tidy_name(account)))])).seen
-        if record:
-            return principal_of(self.policy, json.decode(record[1], type=Account), self.store.now(), sandbox)
-        if self.identify is None:
+            return (yield from self.engine.authenticator.principal_named(account, now))
+        for spelling in dict.fromkeys([account, tidy_name(account)]):
+            (record,) = (yield Change([Get(record_name(spelling))])).seen
+            if record:
+                stored = json.decode(record[1], type=Account)
+                return (yield from with_ledgers(principal_of(self.policy, stored, now, sandbox), now))
+        if not self.has_own_accounts:
             raise NotFound(f"There is no account {account!r}. For one that your app keeps, pass a Caller.")
-        return Principal(self.policy, Caller(account, sandbox=sandbox))
+        caller = Caller(account, sandbox=sandbox)  # one that has made no request yet
+        if recording:
+            return (yield from self.engine.authenticator.principal_named(caller, now))
+        return named_principal(self.policy, caller)
+
+    def _spend(
+        self, account: str | Caller, unit: str, amount: float, id: str | None, sandbox: bool
+    ) -> Flow[bool]:
+        if unit not in self.policy.units:
+            raise ValueError(
+                f"No quota or plan counts {unit!r}. {values.suggestion(unit, self.policy.units)}"
+            )
+        whole = checked_amount(amount)
+        principal = yield from self.principal(account, sandbox, recording=True)
+        return (yield from usage.spend(principal, unit, whole, id, self.store.now(), self.hooks))
 
     def _usage(self, account: str | Caller, sandbox: bool) -> Flow[Usage]:
         principal = yield from self.principal(account, sandbox)
         return (yield from usage.read_usage(principal, self.store.now()))
 
     def _record_rejection(self, account: str | Caller, code: str, sandbox: bool) -> Flow[list[str]]:
-        principal = yield from self.principal(account, sandbox)
+        principal = yield from self.principal(account, sandbox, recording=True)
         return (yield from usage.record_rejection(principal, code, self.store.now(), self.hooks))
 
 
@@ -203,12 +241,7 @@ class AsyncGate:
         self._gate = gate
 
     async def take(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
-        gate = self._gate
-        if gate.housekeeper.running and (tariff := gate._calls.tariff(limits, cost)):
-            reply = await gate.store.submit(change_by(tariff, subject))
-            if reply.applied:
-                return allowed_by(tariff, reply)
-        return await self._run(gate._calls.take(limits, subject, cost))
+        return await self._run(self._gate._calls.take(limits, subject, cost))
 
     async def peek(self, limits: Limits, subject: str = "", *, cost: int = 1) -> Decision:
         return await self._run(self._gate._calls.take(limits, subject, cost, peek=True))
@@ -227,20 +260,13 @@ class AsyncGate:
     async def record_rejection(self, account: str | Caller, code: str, *, sandbox: bool = False) -> list[str]:
         return await self._run(self._gate._record_rejection(account, code, sandbox))
 
+    async def spend(
+        self, account: str | Caller, unit: str, amount: float, *, id: str | None = None, sandbox: bool = False
+    ) -> bool:
+        return await self._run(self._gate._spend(account, unit, amount, id, sandbox))
+
     def _run(self, flow: Flow[T]) -> Awaitable[T]:
         gate = self._gate
         if not gate.housekeeper.running:
             gate.housekeeper.start()
         return run_async(flow, gate.store)
-
-
-def caller_of(request: Any) -> Caller:
-    """Who made a request. Takes a framework's request, an ASGI scope or a WSGI environ."""
-    carriers = (getattr(request, name, None) for name in ("scope", "environ"))
-    admission = next((each for each in carriers if each is not None), request).get(ADMISSION)
-    if admission is None:
-        raise LookupError("This request did not pass through GateMiddleware.")
-    if admission.principal is None:
-        raise LookupError(f"The route {admission.route.name!r} is public, so it has no caller.")
-    caller: Caller = admission.principal.caller
-    return caller

@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from comporta import StoreUnavailable
-from comporta.engine.intake import READ_AHEAD
+from comporta.engine.request_body import READ_AHEAD
 from comporta.operations import Extend
 from tests.support.edges import code, read_until
 from tests.support.processes import eventually
@@ -113,7 +113,8 @@ def test_the_work_finishes_after_its_caller_hangs_up(start, asked):
 @pytest.mark.parametrize(
     "asked",
     [
-        *({"x-status": str(status)} for status in (401, 403, 408, 429, 503)),
+        *({"x-status": str(status)} for status in (401, 403, 408, 429)),
+        {"x-status": "503", "x-header": "Retry-After: 1"},
         {"x-header": "Comporta-Outcome: not-run"},
     ],
     ids=lambda asked: next(iter(asked.values())),

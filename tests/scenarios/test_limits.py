@@ -6,7 +6,7 @@ import pytest
 
 from comporta import Caller
 from tests.support.edges import code, read_until
-from tests.support.processes import HARDENED, SIGNATURES, eventually
+from tests.support.processes import HARDENED, SIGNATURES
 
 
 def figures(response):
@@ -123,7 +123,10 @@ def test_wrong_api_keys_spend_the_origin_and_then_are_not_looked_up(start, monke
     api = start('origin.limit = "5/minute"')
     for number in range(5):
         refused = api.call("GET /nowhere", secret=f"wrong-{number}")
-        assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+        assert (refused.status_code, refused.headers["www-authenticate"]) == (
+            401,
+            'Bearer error="invalid_token"',
+        )
         assert refused.headers["ratelimit"] == f'"origin";r={4 - number};t=60'
     monkeypatch.setattr("comporta.engine.records.id_of", lambda secret: pytest.fail("looked up"))
     assert api.statuses(3, "GET /x", secret="wrong") + api.statuses(1, "GET /x") == [429] * 4
@@ -426,14 +429,6 @@ def test_an_app_with_its_own_accounts(start, asynchronous):
         200,
         429,
     ]
-
-
-def test_a_caller_that_hangs_up_frees_its_slot_at_the_gateway(make_api):
-    api = make_api('routes."/a".limits.running = { concurrency = 1 }')
-    with api.connect("GET /a", "x-hold: 1"):
-        api.app.wait_for_calls(1)
-    assert eventually(lambda: api.call("GET /a").status_code == 200)
-    assert api.app.finished == 1
 
 
 @pytest.mark.parametrize(

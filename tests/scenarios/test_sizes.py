@@ -65,18 +65,18 @@ def test_an_inspected_body_reaches_the_application_as_it_was_sent(start_on_edge,
     assert api.call("POST /zip", content=framing(data)).json()["sha256"] == hashlib.sha256(data).hexdigest()
     assert api.call("POST /zip", files={"file": ("a.zip", data)}).status_code == 200
     assert api.call("POST /zip", content=framing(zipped(1, 1, 1))).status_code == 413
-    assert eventually(lambda: api.gate._spool.used == 0)
+    assert eventually(lambda: api.gate.spool.used == 0)
     assert (os.listdir(tmp_path), len(api.app.calls)) == ([], 2)
 
 
 def test_one_account_cannot_take_all_of_the_spool(start_on_edge):
     api = start_on_edge(f'{CAPPED}\nspool = {{ total = "3MB", per_account = "1MB" }}')
-    with api.connect("POST /zip", "content-length: 1000000", body=b"PK"):
-        eventually(lambda: api.gate._spool.used)
-        refused = api.call("POST /zip", content=zipped(1))
+    with api.connect("POST /zip", "content-length: 1000000", body=bytes(999_999)):
+        eventually(lambda: api.gate.spool.used > 700_000)
+        refused = api.call("POST /zip", content=zipped(400_000))
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         assert api.call("POST /zip", content=zipped(1), secret=api.account("other")).status_code == 200
-    assert eventually(lambda: api.gate._spool.used == 0)
+    assert eventually(lambda: api.gate.spool.used == 0)
 
 
 def test_no_encoding_or_framing_carries_a_batch_past_its_check(start_on_edge):

@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
-from comporta.engine.meters import Bill, Quota
-from comporta.engine.principals import Caller, Principal
-from comporta.engine.usage import read_days, read_quotas
+from comporta.engine.principals import Caller, Principal, named_principal
+from comporta.engine.usage import account_limits, read_days, read_limits
 from comporta.errors import NotFound
 from comporta.flow import run
 from comporta.gate import Gate
@@ -23,7 +22,7 @@ endpoint = Endpoints()
 def list_plans(gate: Gate) -> docs.Plans:
     """List the policy's plans, and the scopes that its routes ask for."""
     policy = gate.policy
-    principals = [Principal(policy, Caller("", plan)) for plan in policy.plans]
+    principals = [named_principal(policy, Caller("", plan)) for plan in policy.plans]
     plans = [
         docs.Plan(
             each.plan.name,
@@ -87,24 +86,21 @@ def _principal(gate: Gate, query: docs.NamedEnvironment) -> Principal:
 
 
 def _share(allowance: docs.Allowance) -> float:
-    return allowance.used / allowance.capacity
+    return allowance.used / max(allowance.capacity, 1)
 
 
 def _allowances(gate: Gate, principal: Principal) -> list[docs.Allowance]:
-    bill = Bill(gate.store.now(), principal.zone)
-    for limit in principal.limits:
-        bill.add(limit, principal.subject, 1)
-    run(bill.decide(peek=True), gate.store)
+    now, limits = gate.store.now(), [*account_limits(principal), *principal.entitlements.quotas.values()]
     return [
         docs.Allowance(
-            name=meter.limit.name,
-            kind="quota" if isinstance(meter, Quota) else "limit",
-            rate=str(meter.limit),
-            capacity=meter.limit.capacity,
-            used=meter.used if isinstance(meter, Quota) else meter.limit.capacity - meter.remaining,
-            reset_after=meter.reset_after,
+            name=each.limit.name,
+            kind="quota" if each.limit.algorithm == "quota" else "limit",
+            rate=str(each.limit),
+            capacity=each.limit.capacity,
+            used=each.used if each.limit.algorithm == "quota" else each.limit.capacity - each.remaining,
+            reset_after=each.resets_at - int(now),
         )
-        for meter in [*bill.meters, *run(read_quotas(principal, bill.now), gate.store)]
+        for each in run(read_limits(principal, limits, now), gate.store)
     ]
 
 

@@ -8,7 +8,7 @@ from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answ
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
 from comporta.engine.admission import ADMISSION
-from comporta.engine.principals import Identify
+from comporta.engine.identifying import Identify
 from comporta.engine.request import Refusal, Request
 from comporta.flow import run_async
 from comporta.gate import Gate

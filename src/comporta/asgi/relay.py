@@ -92,8 +92,8 @@ class Relay:
             return {"type": "http.request", "body": chunk, "more_body": more}
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        exchange.note_hang_up()
         if exchange.must_finish:  # frameworks cancel a streaming handler when they hear of it
-            exchange.note_hang_up()
             self._released = self._released or asyncio.Event()
             await self._released.wait()
         return _DISCONNECT

@@ -51,6 +51,6 @@ async def guard_websocket(
     finally:
         if exchange:
             try:
-                await run_async(exchange.settlement.not_run(), store)
+                await run_async(exchange.break_off() if exchange.status else exchange.not_run(), store)
             finally:
                 exchange.close()

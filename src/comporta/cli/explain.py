@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from comporta.cli.common import iso, open_gate, print_json, print_table
 from comporta.cli.rules import body_caps, counted_per
 from comporta.engine.principals import Principal, principal_of
-from comporta.engine.records import Account
+from comporta.engine.records import Account, Override
 from comporta.errors import ComportaError
 from comporta.openapi.refusals import honours_idempotency_keys
 from comporta.policy import read_policy_file
@@ -42,7 +42,7 @@ def explain(arguments: Namespace) -> None:
         raise ComportaError(f"{method} {path} gets 400: this path can be read in more than one way.")
     route, stated = match[0], tomllib.loads(read_policy_file(arguments.policy))
     live, principal = (principal_of(policy, account, now, each) for each in (False, arguments.sandbox))
-    rules = list(_Explainer(stated, account, live, principal, route).rules(method))
+    rules = list(_Explainer(stated, account.overrides_in_force(now), live, principal, route).rules(method))
     notes = list(_notes(account, principal, route))
     about = {
         "account": account.name,
@@ -85,9 +85,14 @@ class _Explainer:
     """Lists the rules in the order of checks. `stated` is the policy as its file has it."""
 
     def __init__(
-        self, stated: Mapping[str, Any], account: Account, live: Principal, principal: Principal, route: Route
+        self,
+        stated: Mapping[str, Any],
+        overrides: list[Override],
+        live: Principal,
+        principal: Principal,
+        route: Route,
     ) -> None:
-        self._stated, self._account, self._route = stated, account, route
+        self._stated, self._overrides, self._route = stated, overrides, route
         self._live, self._principal, self._policy = live, principal, principal.policy
         self._sandbox = principal.caller.sandbox and not route.public  # a public route reads no API key
 
@@ -124,8 +129,8 @@ class _Explainer:
         principal, cost = self._principal, self._route.account_cost
         for live, limit in zip(self._live.limits, principal.limits, strict=True):
             source = "plan", principal.plan.name
-            if limit.name == "default" and principal.caller.limit:
-                source = self._override()
+            if limit.name in principal.entitlements.own_limits:
+                source = self._override("limit", limit.name)
             elif self._source("plans", principal.plan.name) == "default":
                 source = "default", ""
             rule = f"{limit} per account" + f", cost {cost}" * (cost > 1 and limit.algorithm != "concurrency")
@@ -134,7 +139,7 @@ class _Explainer:
     def _quota(self, name: str) -> Rule:
         principal, quota = self._principal, self._principal.quota(name)
         source = ("plan", principal.plan.name) if name in principal.plan.quotas else ("policy", "")
-        source = self._override() if name in principal.overrides else source
+        source = self._override("quota", name) if name in principal.entitlements.own_quotas else source
         rule = (
             f"{quota}, counting {', '.join(sorted(quota.counts))}"
             if quota.counts
@@ -148,8 +153,10 @@ class _Explainer:
             return ""
         return ", cost 1 for each item" if route.costs_batch else f", cost {route.cost}" * (route.cost > 1)
 
-    def _override(self) -> tuple[str, str]:
-        ends_at = iso(self._account.overrides_end_at)
+    def _override(self, kind: str, name: str) -> tuple[str, str]:
+        ends_at = iso(
+            next(each.ends_at for each in self._overrides if (each.kind, each.name) == (kind, name))
+        )
         return "override", f"until {ends_at}" if ends_at else ""
 
     def _division(self, live: Limit, limit: Limit) -> str:

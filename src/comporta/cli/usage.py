@@ -9,12 +9,12 @@ from datetime import date, datetime, timedelta
 
 from comporta.billing import daily_use, days_of_month
 from comporta.cli.common import open_gate, print_json, print_table
-from comporta.engine.meters import Quota
+from comporta.engine.meters import USAGE_KEPT
 from comporta.engine.principals import principal_of
 from comporta.errors import ComportaError
 
 _HEADER = "account,plan,environment,quota,date,timezone,used\r\n"
-_KEPT_DAYS = Quota.USAGE_KEPT // 86400
+_KEPT_DAYS = USAGE_KEPT // 86400
 _DAY = timedelta(days=1)
 
 

@@ -16,6 +16,14 @@ CAUSES: dict[str, Cause] = {
         "The limit {name} allows {limit} requests per {period}.",
         "O limite {name} permite {limit} requisições por {period}.",
     ),
+    "unit_limit": rate(
+        "The limit {name} allows {limit} {unit} per {period}.",
+        "O limite {name} permite {limit} {unit} por {period}.",
+    ),
+    "failure_limit": rate(
+        "The limit {name} allows {limit} failed attempts per {period}.",
+        "O limite {name} permite {limit} tentativas malsucedidas por {period}.",
+    ),
     "concurrency_limit": rate(
         "The limit {name} allows {limit} requests at a time.",
         "O limite {name} permite {limit} requisições simultâneas.",
@@ -41,6 +49,18 @@ CAUSES: dict[str, Cause] = {
         "limite_de_recusas_excedido | Limite de recusas excedido"
         " | A cota {name} permite {limit} requisições recusadas por {period}.",
     ),
+    "not_in_plan": cause(
+        403,
+        "not_in_plan | Not in the plan | This plan does not include {name}.",
+        "fora_do_plano | Fora do plano | Este plano não inclui {name}.",
+    ),
+    "invalid_cost": invalid(
+        "The field {field} must be a whole number of 0 or more.",
+        "O campo {field} deve ser um número inteiro igual ou maior que 0.",
+    ),
+    "repeated_parameter": invalid(
+        "The query parameter {parameter} is repeated.", "O parâmetro de consulta {parameter} está repetido."
+    ),
     "cost_never_fits": cause(
         422,
         "cost_exceeds_allowance | Cost exceeds the allowance"
@@ -58,6 +78,11 @@ CAUSES: dict[str, Cause] = {
         403,
         "insufficient_scope | Insufficient scope | This API key lacks the scope {scope}.",
         "escopo_insuficiente | Escopo insuficiente | Esta chave de API não tem o escopo {scope}.",
+    ),
+    "caller_rejected": cause(
+        403,
+        "caller_rejected | Caller rejected | The application did not accept this caller.",
+        "chamador_recusado | Chamador recusado | A aplicação não aceitou este chamador.",
     ),
     "account_suspended": cause(
         403,
@@ -135,6 +160,12 @@ CAUSES: dict[str, Cause] = {
         " | Limits cannot be checked now. The request did not run.",
         "servico_indisponivel | Serviço indisponível"
         " | Não é possível verificar os limites agora. A requisição não foi executada.",
+    ),
+    "shutting_down": cause(
+        503,
+        "shutting_down | Shutting down | This server is shutting down. The request did not run.",
+        "servidor_encerrando | Servidor encerrando"
+        " | Este servidor está encerrando. A requisição não foi executada.",
     ),
     "application_error": cause(
         500,

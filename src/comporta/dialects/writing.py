@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ Header = tuple[bytes, bytes]
 
 DIALECTS = ("ietf", "ietf-pt-br", "x-ratelimit")
 # What an application reports to Comporta. No caller gets them.
-REPORT_HEADERS = (b"comporta-outcome", b"comporta-cost")
+REPORT_HEADERS = frozenset((b"comporta-outcome", b"comporta-cost"))
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 _UNITS_PT = {"second": "segundo", "minute": "minuto", "hour": "hora", "day": "dia", "month": "mês"}
@@ -30,57 +31,70 @@ class Span(NamedTuple):
         return unit if self.amount == 1 else f"{self.amount} {unit}s"
 
 
-class Figures(Protocol):
-    """Where one allowance stands."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Allowance:
+    """A limit as the headers state it."""
 
-    label: bytes
+    name: str
     count: int
     window: int
-    reset_after: int
+    unit: str | None
 
 
-HeaderWriter = Callable[[tuple[int, ...]], list[Header]]
-"""Given what remains of each allowance. All else is written beforehand, and serves many requests."""
+allowance = lru_cache(maxsize=8192)(Allowance)  # equal ones are one object, which is quick to look up
 
 
-def _ietf_policy(allowance: Figures) -> bytes:
-    unit = getattr(allowance, "unit", None)
-    counted = b';qu="%b"' % unit.encode() if unit else b""
-    return b'"%b";q=%d%b;w=%d' % (allowance.label, allowance.count, counted, allowance.window)
+class Figures(Protocol):
+    """Where a caller stands with one allowance."""
+
+    @property
+    def remaining(self) -> int: ...
+
+    @property
+    def resets_at(self) -> int: ...
 
 
-def ietf_headers(allowances: Sequence[Figures]) -> HeaderWriter:
-    policy = b", ".join([_ietf_policy(each) for each in allowances])
-    state = b", ".join([b'"%b";r=%%d;t=%d' % (each.label, each.reset_after) for each in allowances])
-    return lambda remaining: [(b"ratelimit-policy", policy), (b"ratelimit", state % remaining)]
+HeaderWriter = Callable[[Sequence[Figures], int], list[Header]]
+"""Given the figures and the second that it is. All else is written beforehand, and serves many requests."""
 
 
-def ietf_headers_with_draft_12(allowances: Sequence[Figures]) -> HeaderWriter:
-    """Draft 12 calls `r` and `t` `a` and `w`. A reader ignores the parameters that it does not know."""
-    policy = b", ".join([_ietf_policy(each) for each in allowances])
-    state = b", ".join(
-        [
-            b'"%b";r=%%d;t=%d;a=%%d;w=%d' % (each.label, each.reset_after, each.reset_after)
-            for each in allowances
-        ]
-    )
-    return lambda remaining: [
-        (b"ratelimit-policy", policy),
-        (b"ratelimit", state % tuple([left for left in remaining for _ in range(2)])),
-    ]
+def _ietf_writer(shown: dict[int, Allowance], draft_12: bool) -> HeaderWriter:
+    def stated(each: Allowance) -> str:
+        unit = f';qu="{each.unit}"' if each.unit else ""
+        return f'"{each.name}";q={each.count}{unit};w={each.window}'
+
+    policy = b"ratelimit-policy", ", ".join(map(stated, shown.values())).encode()
+    # Draft 12 calls `r` and `t` `a` and `w`. A reader ignores the parameters that it does not know.
+    state = ", ".join(
+        f'"{each.name}";r=%d;t=%d' + ";a=%d;w=%d" * draft_12 for each in shown.values()
+    ).encode()
+    places = [place for place in shown for _ in range(1 + draft_12)]
+
+    def write(figures: Sequence[Figures], second: int) -> list[Header]:
+        numbers: tuple[int, ...] = ()
+        for place in places:
+            each = figures[place]
+            reset_after = each.resets_at - second
+            numbers += each.remaining, reset_after if reset_after > 0 else 1
+        return [policy, (b"ratelimit", state % numbers)]
+
+    return write
 
 
-def x_ratelimit_headers(allowances: Sequence[Figures]) -> HeaderWriter:
-    def write(remaining: tuple[int, ...]) -> list[Header]:
-        shown = 0
-        if allowances[0].label != b"default":  # there is no account, and room for one limit: the tightest
-            shown = min(
-                range(len(remaining)), key=lambda each: (remaining[each], -allowances[each].reset_after)
-            )
+def _x_ratelimit_writer(shown: dict[int, Allowance]) -> HeaderWriter:
+    """It has room for one limit: the account's, or else the tightest."""
+    default = [place for place, each in shown.items() if each.name == "default"]
+
+    def write(figures: Sequence[Figures], second: int) -> list[Header]:
+        place = (
+            default[0]
+            if default
+            else min(shown, key=lambda each: (figures[each].remaining, -figures[each].resets_at))
+        )
         return [
-            (b"x-ratelimit-limit", b"%d" % allowances[shown].count),
-            (b"x-ratelimit-remaining", b"%d" % remaining[shown]),
-            (b"x-ratelimit-reset", b"%d" % allowances[shown].reset_after),
+            (b"x-ratelimit-limit", b"%d" % shown[place].count),
+            (b"x-ratelimit-remaining", b"%d" % figures[place].remaining),
+            (b"x-ratelimit-reset", b"%d" % max(figures[place].resets_at - second, 1)),
         ]
 
     return write
@@ -93,14 +107,15 @@ class Dialect:
         self.problems = name != "x-ratelimit"
         self.errors_url = base_url.rstrip("/") + ("/erros/" if self.language == "pt" else "/errors/")
         self.content_type = b"application/problem+json" if self.problems else b"application/json"
-        ietf = ietf_headers_with_draft_12 if draft_12 else ietf_headers
-        self.limit_headers = ietf if self.problems else x_ratelimit_headers
+        self._draft_12 = draft_12
+        self.limit_headers = lru_cache(4096)(self._limit_headers)
         self.limit_header_names = (
             (b"ratelimit-policy", b"ratelimit")
             if self.problems
             else (b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset")
         )
-        self.replaced_headers: tuple[bytes, ...] = (*self.limit_header_names, *REPORT_HEADERS)
+        self.replaced_headers = REPORT_HEADERS.union(self.limit_header_names)
+        self.list_headers = self.limit_header_names if self.problems else ()  # more lines may follow ours
         self.error_body = lru_cache(256)(self._error_body)  # a flood is refused in the same words
         self.wordings: dict[str, Wording] = {}
         for cause_name, cause in CAUSES.items():
@@ -108,6 +123,14 @@ class Dialect:
             self.wordings[cause_name] = (
                 wording if self.problems else wording._replace(code=wording.code.upper())
             )
+
+    def _limit_headers(self, allowances: tuple[Allowance | None, ...]) -> HeaderWriter | None:
+        """None if there is nothing to show."""
+        shown = {place: each for place, each in enumerate(allowances) if each}
+        if self.problems:
+            return _ietf_writer(shown, self._draft_12) if shown else None
+        shown = {place: each for place, each in shown.items() if not each.unit}  # it can only mean requests
+        return _x_ratelimit_writer(shown) if shown else None
 
     def codes_of(self, cause: str) -> set[str]:
         """Every code by which a policy may mean this cause, in lower case."""
@@ -120,7 +143,7 @@ class Dialect:
 
         return PLACEHOLDER.sub(fill, self.wordings[cause].message)
 
-    def _error_body(self, cause: str, figures: tuple[tuple[str, Any], ...]) -> bytes:
+    def _error_body(self, cause: str, figures: tuple[tuple[str, Any], ...], status: int = 0) -> bytes:
         code, title, _ = self.wordings[cause]
         message = self.message(cause, dict(figures))
         document: dict[str, Any] = {"error": {"code": code, "message": message}}
@@ -128,7 +151,7 @@ class Dialect:
             document = {
                 "type": self.errors_url + code,
                 "title": title,
-                "status": CAUSES[cause].status,
+                "status": status or CAUSES[cause].status,
                 "detail": message,
                 "codigo" if self.language == "pt" else "code": code,
             }

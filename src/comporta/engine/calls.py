@@ -4,23 +4,21 @@ import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil, inf
-from operator import attrgetter
 
 from msgspec import Struct
 
 from comporta.bounded import BoundedCache
-from comporta.engine.meters import Bill
+from comporta.engine.decisions import decide
+from comporta.engine.plans import RoutePlan, plan_of_limits
 from comporta.engine.subjects import digest_of
-from comporta.engine.tariffs import Tariff
-from comporta.engine.usage import clearing
+from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep
-from comporta.operations import Change, Reply, partition_of
+from comporta.operations import Change, partition_of
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit
 from comporta.stores.base import PING, Store
 
 _log = logging.getLogger("comporta")
-_remaining = attrgetter("remaining")
 
 Limits = str | Sequence[str]
 """Names under the policy's `[limits]`, or limits spelt out such as "5/minute"."""
@@ -45,51 +43,33 @@ def _subject(text: str) -> str:
     return f"{partition_of(digest)}call:{digest}:"
 
 
-def _checked(cost: int, limit: Limit) -> int:
-    if type(cost) is not int or not 0 < cost <= limit.capacity:
-        raise ValueError(f"A cost of {cost!r} can never fit: {limit} takes from 1 to {limit.capacity}.")
-    return cost
-
-
-def change_by(tariff: Tariff, subject: str) -> Change:
-    return Change(tariff.charge(_subject(subject), []))
-
-
-def allowed_by(tariff: Tariff, reply: Reply) -> Decision:
-    """Of a change that was applied. Otherwise nothing was spent, and `Calls.take` works out the wait."""
-    if len(reply.seen) == 1:
-        meter, remaining = tariff.meters[0], tariff.room[0] - reply.seen[0]
-    else:
-        figures = tariff.remaining(reply.seen)
-        remaining = min(figures)
-        meter = tariff.meters[figures.index(remaining)]
-    return Decision(True, meter.count, remaining, meter.reset_after, 0)
-
-
 class Calls:
     def __init__(self, policy: Policy, store: Store) -> None:
         self._policy, self._store = policy, store
-        self._resolved: BoundedCache[str | tuple[str, ...], list[Limit]] = BoundedCache(1024)
-        self._tariffs: BoundedCache[tuple[object, int, int], Tariff | None] = BoundedCache(256)
+        self._plans: BoundedCache[tuple[object, int], RoutePlan] = BoundedCache(1024)
 
-    def tariff(self, limits: Limits, cost: int) -> Tariff | None:
-        """None unless these are fixed windows, and the store's time is known."""
-        now = self._store.now()
-        kind = limits if type(limits) is str else tuple(limits), cost, int(now)
-        try:
-            return self._tariffs[kind]
-        except KeyError:
-            charges = [(limit, _checked(cost, limit)) for limit in self._resolve(limits)]
-            if not self._store.ready:
-                return None
-            return self._tariffs.keep(
-                kind, Tariff(charges, now, self._policy.timezone) if Tariff.covers(charges) else None
-            )
+    def _plan(self, limits: Limits, cost: int) -> RoutePlan:
+        names = limits if type(limits) is str else tuple(limits)
+        if type(cost) is int and (plan := self._plans.get((names, cost))):
+            return plan
+        if not names:
+            raise ValueError("Give at least one limit.")
+        found = {
+            each.counter: each for each in map(self._limit, [names] if isinstance(names, str) else names)
+        }
+        for limit in found.values():
+            if type(cost) is not int or not 0 < cost <= limit.capacity:
+                raise ValueError(
+                    f"A cost of {cost!r} can never fit: {limit} takes from 1 to {limit.capacity}."
+                )
+        return self._plans.keep((names, cost), plan_of_limits(self._policy, found.values(), cost))
 
     def _limit(self, name: str) -> Limit:
         if both := self._policy.limits.get(name):
             if both[0].algorithm == "concurrency":
                 raise ValueError(f"{name!r} limits concurrency, which only a route can hold.")
+            if both[0].statuses:
+                raise ValueError(f"{name!r} counts answers, which only a route has.")
             return both[0]
         if not name.lstrip()[:1].isdigit():
             raise ValueError(
@@ -98,47 +78,37 @@ class Calls:
         rate = values.rate(name)
         return Limit(str(rate.amount), rate, "route_limit", owner="spelt.")
 
-    def _resolve(self, limits: Limits) -> list[Limit]:
-        names = limits if isinstance(limits, str) else tuple(limits)
-        if resolved := self._resolved.get(names):
-            return resolved
-        if not names:
-            raise ValueError("Give at least one limit.")
-        found = map(self._limit, [names] if isinstance(names, str) else names)
-        return self._resolved.keep(names, list({limit.counter: limit for limit in found}.values()))
-
-    def _bill(self, resolved: list[Limit], subject: str, cost: int) -> Bill:
-        bill, subject = Bill(self._store.now(), self._policy.timezone), _subject(subject)
-        for limit in resolved:
-            bill.add(limit, subject, _checked(cost, limit))
-        return bill
-
     def take(
         self, limits: Limits, subject: str, cost: int, peek: bool = False, patience: float = 0
     ) -> Flow[Decision]:
         """`patience` is how many seconds it may sleep, in all, for its turn."""
-        if not self._store.ready:
+        plan, store = self._plan(limits, cost), self._store
+        if not store.ready:
             yield PING
-        resolved = self._resolve(limits)
+        subjects = [_subject(subject)] * len(plan.charges)
         while True:
-            bill = self._bill(resolved, subject, cost)
-            if (yield from bill.decide(peek=peek)).applied:
-                wait = 0.0
-                break
-            if shadows := [meter.limit for meter in bill.meters if meter.limit.shadow and not meter.fits]:
-                _log.info("The shadow limit %s would have refused a call.", shadows[0].name)
-                resolved = [limit for limit in resolved if limit not in shadows]
-                if not resolved:
-                    wait = 0.0
-                    break
-                continue
-            wait = max(meter.wait for meter in bill.meters if not meter.fits)
-            if wait > patience:
+            now = store.now()
+            meters = plan.meters_at(now)
+            decision = yield from decide(meters, subjects, now, None, None, None, (), peek)
+            refusing = None if decision.allowed else decision.refusing
+            wait = refusing.wait if refusing else 0
+            if not wait or wait > patience:
                 break
             yield Sleep(wait)
-            patience -= max(wait, self._store.now() - bill.now)
-        tightest = bill.meters[0] if len(bill.meters) == 1 else min(bill.meters, key=_remaining)
-        return Decision(not wait, tightest.count, tightest.remaining, tightest.reset_after, ceil(wait))
+            patience -= max(wait, store.now() - now)
+        readings = decision.readings
+        if meters.shadows:
+            for each in (each for each in readings if each.wait and each.limit.shadow):
+                _log.info("The shadow limit %s would have refused a call.", each.limit.name)
+            readings = [each for each in readings if not (each.wait and each.limit.shadow)] or readings
+            if not readings:
+                raise StoreUnavailable("The store gave no answer.")
+        tightest = readings[0]
+        for each in readings:
+            if each.remaining < tightest.remaining:
+                tightest = each
+        count, reset_after = tightest.meter.limit.count, tightest.resets_at - int(now)
+        return Decision(not wait, count, tightest.remaining, reset_after, ceil(wait))
 
     def wait(self, limits: Limits, subject: str, cost: int, timeout: float | None) -> Flow[Decision]:
         return self.take(limits, subject, cost, patience=inf if timeout is None else timeout)
@@ -146,4 +116,6 @@ class Calls:
     def reset(self, limits: Limits, subject: str) -> Flow[None]:
         if not self._store.ready:
             yield PING
-        yield Change(clearing(self._bill(self._resolve(limits), subject, 1)))
+        now = self._store.now()
+        meters = self._plan(limits, 1).meters_at(now).all
+        yield Change([each for meter in meters for each in meter.clear(_subject(subject), now)])

@@ -8,7 +8,10 @@
 | any   | finished | can be replayed                          |
 """
 
+import os
 import re
+from collections.abc import Sequence
+from hashlib import blake2b
 from typing import Any
 
 from msgspec import Struct, json
@@ -16,9 +19,12 @@ from msgspec import Struct, json
 from comporta.bodies import Fingerprint
 from comporta.clock import GRACE
 from comporta.dialects.writing import Header
-from comporta.engine.admission import Admission, Answer
-from comporta.engine.meters import SHORT_WAIT, Bill
-from comporta.engine.request import Refusal
+from comporta.engine import stored_responses
+from comporta.engine.context import Answer, Context
+from comporta.engine.meters import SHORT_WAIT
+from comporta.engine.plans import FIRST_ATTEMPT, REPLAY, RERUN, RoutePlan
+from comporta.engine.principals import Principal
+from comporta.engine.request import Refusal, Request, bearer_token
 from comporta.engine.subjects import digest_of
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get, Lease, Names, Operation, Put
@@ -27,31 +33,21 @@ REPLAYED = (b"idempotent-replayed", b"true")
 
 _QUOTED = re.compile(rb'"((?:[ !#-\[\]-~]|\\["\\])+)"')
 _BARE = re.compile(rb"[!#-+\--~][ -+\--~]*")  # no comma: that is what a repeated header looks like
-_NEVER_STORED = {
-    b"set-cookie",
-    b"content-length",
-    b"transfer-encoding",
-    b"connection",
-    b"keep-alive",
-    b"date",
-    b"trailer",
-}
 _LONGEST_RUN = 86400  # a started record outlives its key by this, for its owner to finish
-_SHELVES = 8  # an account's responses fill one shelf after another, and the oldest is cleared
+_SEGMENTS = 8  # an account's responses fill one segment after another, and the oldest is cleared
 
 
-class _Record(Struct, omit_defaults=True):
+class Record(Struct, omit_defaults=True):
     expires_at: float
     head: bytes  # the fingerprint of the method, path and query
     whole: bytes | None = None  # and with the body, unless the application answered without it
     status: int | None = None
     location: str | None = None
-    response: str | None = None  # its name on the shelves
+    response: str | None = None  # its name among the account's responses
+    caller: bytes = b""  # a digest of the credentials that told callers of the account apart
 
 
-class _Response(Struct):
-    headers: list[tuple[str, str]]
-    body: bytes
+_decode_record = json.Decoder(Record).decode
 
 
 def parse_key(value: bytes) -> bytes:
@@ -63,145 +59,146 @@ def parse_key(value: bytes) -> bytes:
     return value
 
 
+def claim_name(subject: str, key: str, user: object = None) -> str:
+    """A user's idempotency keys are that user's own."""
+    return f"{subject}claim:{digest_of(key if user is None else f'{user}{chr(0)}{key}')}"
+
+
+def _credentials_digest(request: Request, principal: Principal) -> bytes:
+    """An answer may be private to whoever the application took the caller for."""
+    names, authorization = set(principal.identified_by), request.headers.get(b"authorization")
+    is_api_key = (
+        principal.caller.api_key_id and not names and bearer_token(authorization or b"") == request.secret
+    )
+    if authorization and not is_api_key:
+        names.add(b"authorization")
+    if not names or principal.caller.user is not None:
+        return b""
+    lines = [b"%b:%b" % (name, request.headers.get(name, b"")) for name in sorted(names)]
+    return blake2b(b"\n".join(lines), digest_size=16).digest()
+
+
 class Claim:
-    record: _Record | None = None  # of an earlier attempt
+    record: Record | None = None  # of an earlier attempt
     lease: Lease | None = None
     busy = False
     started = False
-    _starting = False
+    purpose = FIRST_ATTEMPT
+    _expected = ABSENT
 
-    def __init__(self, admission: Admission, subject: str, key: bytes) -> None:
-        self._admission, self._rules, self._subject = admission, admission.policy.idempotency, subject
-        self._name = f"{subject}claim:{digest_of(key.decode())}"
-        self._expected = ABSENT
-        request = admission.request
+    def __init__(self, plan: RoutePlan, principal: Principal, request: Request, given: bytes) -> None:
+        self._plan, self._rules, self._subject = plan, plan.policy.idempotency, principal.subject
+        self._name = claim_name(principal.subject, parse_key(given).decode(), principal.caller.user)
+        self._caller, self.key_as_sent = _credentials_digest(request, principal), given.strip()
         self.fingerprint = Fingerprint(request.method, request.path, request.query, request.content_type)
 
-    @property
-    def known(self) -> bool:
-        return self.busy or self.record is not None
+    def conditions(self, now: float) -> Sequence[Operation]:
+        """What claims the key, if it is as it was last seen."""
+        if self.purpose == REPLAY:
+            self.lease = None
+            return ()
+        until = now + self._plan.policy.timeouts.lease
+        self.lease = Lease(self._name + ":lease", os.urandom(8).hex(), 1, 1, until)
+        return self.lease, Get(self._name, self._expected), Advance(self._subject + "shelved")
 
-    @property
-    def may_run(self) -> bool:
-        lost = self.record is not None and self.record.status is None
-        return not self.busy and (
-            self.record is None or (lost and self._admission.route.on_unknown == "rerun")
-        )
-
-    def add_to(self, bill: Bill) -> None:
-        self.lease = None
-        if self.may_run:
-            if not self.known:
-                bill.add(self._rules.new_keys, self._subject, 1)
-            self._place = len(bill.operations)
-            self.lease = bill.new_lease(self._name + ":lease", 1, 1)
-            bill.operations += (Get(self._name, self._expected), Advance(self._subject + "shelved"))
-
-    def read(self, seen: list[Any], now: float) -> bool:
-        """False if the key was not as assumed. The next bill takes what was found into account."""
+    def read(self, seen: Sequence[Any], now: float) -> bool:
+        """False if the key was not as assumed. The next conditions take what was found into account."""
         if self.lease is None:
             return True
-        held, stored, shelved = seen[self._place : self._place + 3]
-        self._shelf = shelved // self._shelf_size
+        held, stored, bytes_stored = seen[:3]
+        self._segment = bytes_stored // self._segment_size
         assumed, self._expected = self._expected, stored[0] if stored else ABSENT
-        record = json.decode(stored[1], type=_Record) if stored else None
+        record = _decode_record(stored[1]) if stored else None
         self.busy, self.record = held > 0, record if record and now < record.expires_at else None
+        if self.busy or self.record:
+            lost = not self.busy and self.record is not None and self.record.status is None
+            self.purpose = RERUN if lost and self._plan.route.on_unknown == "rerun" else REPLAY
+        else:
+            self.purpose = FIRST_ATTEMPT
         return not self.busy and self._expected == assumed
 
     @property
-    def _shelf_size(self) -> int:
-        return max(self._rules.max_stored // _SHELVES, 1)
+    def _segment_size(self) -> int:
+        return max(self._rules.max_stored // _SEGMENTS, 1)
 
     def start(self, now: float, whole: bool) -> Flow[None]:
         """Write down that the work may be done from here on."""
         assert self.lease
-        if self._starting:
-            return
-        self._starting = True
         self._require_same_request(whole)
         put = self._put(self._expected, self.lease.owner, self._new_record(now, whole), _LONGEST_RUN)
-        still_ours = Extend(
-            self.lease.name, self.lease.owner, now + self._admission.policy.timeouts.lease, True
-        )
+        still_ours = Extend(self.lease.name, self.lease.owner, now + self._plan.policy.timeouts.lease, True)
         if not (yield Change([still_ours, put], durable=True)).applied:
             raise Refusal("request_in_progress", SHORT_WAIT)
         self.started = True
 
-    def release(self, keep_record: bool) -> Change:
-        """With the record kept, the outcome is unknown. Without it, the key runs again."""
+    def release(self, now: float, whole: bool, may_have_run: bool) -> Change:
+        """If the work may have run, its outcome is unknown. If not, the key is as this attempt found it."""
         assert self.lease
-        release = Extend(self.lease.name, self.lease.owner, 0)
-        return Change(
-            [release] if keep_record else [release, Put(self._name, self.lease.owner, ABSENT)], lead=1
-        )
+        owner, release = self.lease.owner, Extend(self.lease.name, self.lease.owner, 0)
+        record = self._new_record(now, whole) if may_have_run else self.record
+        put = self._put(owner, owner, record, GRACE) if record else Put(self._name, owner, ABSENT)
+        return Change([release, put], lead=1)
 
     def finish(
         self, now: float, whole: bool, status: int, headers: list[Header], body: bytes | None
     ) -> Change:
         assert self.lease
         owner, record = self.lease.owner, self._new_record(now, whole)
-        kept = [
-            (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in headers
-            if name.lower() not in _NEVER_STORED
-        ]
         record.status = status
-        record.location = next((value[:2048] for name, value in kept if name.lower() == "location"), None)
+        for name, value in headers:
+            if name.lower() == b"location":
+                record.location = value[:2048].decode("latin-1")
         operations: list[Operation] = [Extend(self.lease.name, owner, 0)]
         if body is not None:
-            record.response = f"{self._shelf:012d}{owner}"
-            stored, expires_at = json.encode(_Response(kept, body)).decode(), int(record.expires_at) + GRACE
+            record.response = f"{self._segment:012d}{owner}"
+            stored, expires_at = stored_responses.encode(headers, body), int(record.expires_at) + GRACE
             operations += (
                 Advance(self._subject + "shelved", 0, len(stored), UNBOUNDED, expires_at),
                 Put(f"{self._subject}responses/{record.response}", None, "response", stored, expires_at),
             )
-        operations.append(
-            self._put(owner if self.started else self._expected, "finished:" + owner, record, GRACE)
-        )
+        operations.append(self._put(owner, "finished:" + owner, record, GRACE))
         return Change(operations, lead=1, durable=True)
 
-    def filled_a_shelf(self, change: Change, seen: list[Any]) -> int | None:
-        """After `finish`: the shelf that its response began, if it did."""
-        shelving = change.operations[1] if len(change.operations) > 2 else None
-        if not isinstance(shelving, Advance):
+    def segment_begun(self, change: Change, seen: list[Any]) -> int | None:
+        """After `finish`: the segment that its response began, if it did."""
+        if not isinstance(stored := change.operations[1], Advance):
             return None
-        before, after = seen[1] // self._shelf_size, (seen[1] + shelving.step) // self._shelf_size
+        before, after = seen[1] // self._segment_size, (seen[1] + stored.step) // self._segment_size
         return after if after > before else None
 
-    def clear_old_shelves(self, newest: int) -> Flow[None]:
-        collection, first_kept = self._subject + "responses/", f"{max(newest - _SHELVES + 2, 0):012d}"
-        while names := (yield Change([Names(collection, "", 500)])).seen[0]:
+    def clear_old_segments(self, newest: int) -> Flow[None]:
+        collection, first_kept = self._subject + "responses/", f"{max(newest - _SEGMENTS + 2, 0):012d}"
+        while names := (yield Change([Names(collection, "", 8)])).seen[0]:
             old = [name for name in names if name < first_kept]
             if not old:
                 return
             yield Change([Put(collection + name, None, ABSENT) for name in old])
 
-    def replay(self) -> Flow[Answer]:
+    def replay(self, context: Context) -> Flow[Answer]:
         """Answer from the record, once the whole body has been fingerprinted."""
-        admission, record = self._admission, self.record
+        record = self.record
         assert record
         self._require_same_request(whole=True)
         if record.status is None:
-            return admission.refuse(Refusal("outcome_unknown"), [REPLAYED])
-        stored = (
-            record.response and (yield Change([Get(f"{self._subject}responses/{record.response}")])).seen[0]
-        )
-        if not stored:
+            return context.refuse(Refusal("outcome_unknown"), [REPLAYED])
+        name = f"{self._subject}responses/{record.response}"
+        stored = record.response and (yield Change([Get(name)])).seen[0]
+        response = stored and (yield from stored_responses.decode_for(context.request, stored[1]))
+        if not response:
             location = [(b"location", record.location.encode("latin-1"))] if record.location else []
-            return admission.refuse(Refusal("response_not_kept", status=record.status), [REPLAYED, *location])
-        response = json.decode(stored[1], type=_Response)
-        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in response.headers]
-        return admission.respond(record.status, [*headers, REPLAYED], response.body)
+            return context.refuse(Refusal("response_not_kept", status=record.status), [REPLAYED, *location])
+        return context.respond(record.status, [*response[0], REPLAYED], response[1])
 
     def _require_same_request(self, whole: bool) -> None:
         if record := self.record:
             same_body = not (whole and record.whole) or record.whole == self.fingerprint.digest()
-            if record.head != self.fingerprint.head or not same_body:
+            if record.head != self.fingerprint.head or record.caller != self._caller or not same_body:
                 raise Refusal("idempotency_key_reused")
 
-    def _new_record(self, now: float, whole: bool) -> _Record:
+    def _new_record(self, now: float, whole: bool) -> Record:
         fingerprint = self.fingerprint
-        return _Record(now + self._rules.keep_for, fingerprint.head, fingerprint.digest() if whole else None)
+        digest = fingerprint.digest() if whole else None
+        return Record(now + self._rules.keep_for, fingerprint.head, digest, caller=self._caller)
 
-    def _put(self, expected: str, tag: str, record: _Record, outlives: int) -> Put:
+    def _put(self, expected: str, tag: str, record: Record, outlives: int) -> Put:
         return Put(self._name, expected, tag, json.encode(record).decode(), int(record.expires_at) + outlives)

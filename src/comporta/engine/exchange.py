@@ -4,26 +4,29 @@ An edge calls `prepare`, feeds the application from `next_chunk`, reports its an
 and `record` or its failure with `interrupt`, and always ends with `close`.
 """
 
-from __future__ import annotations
-
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
 
 from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
+from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
-from comporta.engine.admission import Admission, Answer
-from comporta.engine.intake import Intake, Read
+from comporta.engine.claims import Claim
+from comporta.engine.context import Answer, Context
+from comporta.engine.decisions import Background
+from comporta.engine.hooks import Hooks
+from comporta.engine.metering import Metering
 from comporta.engine.meters import SHORT_WAIT
-from comporta.engine.request import OutcomeLost, Refusal
-from comporta.engine.settlement import Settlement
+from comporta.engine.plans import never_fitting
+from comporta.engine.request import CallerGone, OutcomeLost, Refusal
+from comporta.engine.request_body import Read, RequestBody
+from comporta.engine.reservations import Outcome
+from comporta.engine.subjects import own_subject, subject_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 
-if TYPE_CHECKING:
-    from comporta.engine.charges import Charges
-
-_DID_NOT_RUN = (401, 403, 408, 429, 503)
+_DID_NOT_RUN = (401, 403, 408, 429)
 
 
 class Exchange:
@@ -31,27 +34,45 @@ class Exchange:
     status = 0  # until the application answers
     length: int | None = None  # of its answer, where declared
     ended = False
-    _intake: Intake | None = None
-    _draining = False
+    _body: RequestBody | None = None
+    _codes: Collection[str] = ()  # that the answer gives for its outcome
     _hung_up_at: float | None = None
     _called = False  # the application has been
+    _draining = _is_event_stream = _seeks_code = _storable = _unheard = False
 
-    def __init__(self, admission: Admission, settlement: Settlement, charges: Charges, spool: Spool) -> None:
-        self._admission, self.settlement, self._charges, self._spool = admission, settlement, charges, spool
+    def __init__(
+        self, context: Context, claim: Claim | None, background: Background, spool: Spool, hooks: Hooks
+    ) -> None:
+        assert context.plan and context.reservation
+        self._context, self._plan, self._reservation = context, context.plan, context.reservation
+        self._background, self._spool, self._hooks = background, spool, hooks
+        self._known = claim if claim and not claim.lease else None  # an earlier attempt has it
+        self._claim = claim if claim and claim.lease else None  # until it is settled
+        self.metering = Metering(context.route) if context.route.costs else None
+        if claim and claim.lease:
+            background.renew(claim.lease, context.policy.timeouts.lease)
 
     @property
     def must_finish(self) -> bool:
         """Whether the work must go on if the caller hangs up."""
-        return bool(self.settlement.holds or (self.settlement.claim and (not self.status or self._storable)))
+        if self._is_event_stream or self._unheard:
+            return False
+        return bool(self._reservation.holds or (self._claim and (not self.status or self._storable)))
+
+    @property
+    def holds_slot(self) -> bool:
+        return bool(self._reservation.slots)
 
     def note_hang_up(self) -> None:
-        self._hung_up_at = self._hung_up_at or self.settlement.now()
+        if not self.ended:
+            self._hung_up_at = self._hung_up_at or self._context.now()
+            self._unheard = self._unheard or self._is_event_stream
 
     @property
     def accept_encoding(self) -> bytes | None:
-        """What the application should be told instead, so that we can read the code in its errors."""
-        given = self._admission.request.headers.get(b"accept-encoding")
-        if given is None or not any(hold.limit.counts for hold in self.settlement.holds):
+        """What the application should be told instead, so that we can read its answer."""
+        given = self._context.request.headers.get(b"accept-encoding")
+        if given is None or not (self._claim or self.metering or self._counts_codes):
             return None
         codings = [coding.strip() for coding in given.decode("latin-1").split(",")]
         readable = [
@@ -59,144 +80,230 @@ class Exchange:
         ]
         return None if readable == codings else ", ".join(readable).encode("latin-1") or b"identity"
 
+    @property
+    def _counts_codes(self) -> bool:
+        return any(hold.limit.counts for hold in self._reservation.holds)
+
     def prepare(self, read: Read) -> Flow[Answer | None]:
         """All that comes before the application. Returns the answer if it is not to be called."""
-        claim = self._charges.claim
+        context, plan, claim = self._context, self._plan, self._claim or self._known
+        owner = f"account:{context.principal.caller.account}" if context.principal else context.origin.subject
         try:
-            intake = self._intake = Intake(self._admission, read, claim.fingerprint if claim else None)
-            if claim and not claim.lease:
-                if claim.record is None or (claim.busy and claim.record.status is None):
+            fingerprint = claim.fingerprint if claim else None
+            body = self._body = RequestBody(context.request, plan, read, fingerprint, self._spool, owner)
+            if known := self._known:
+                if known.record is None or (known.busy and known.record.status is None):
                     raise Refusal("request_in_progress", SHORT_WAIT)
-                yield from intake.drain()
-                yield from self.settlement.free_slots()
-                return (yield from claim.replay())
-            if intake.needs_inspection:
-                items = yield from intake.inspect(self._spool)
-                if self._admission.route.costs_batch:
-                    self.settlement.add((yield from self._charges.top_up(items or 1, self.settlement.now())))
-            elif any(not hold.limit.counts for hold in self.settlement.holds):
+                yield from body.drain()
+                yield from self.not_run()
+                return (yield from known.replay(context))
+            if plan.resizes or body.needs_inspection:
+                yield from body.read_ahead(all_of_it=True)
+                items = (yield from body.inspect()) if body.needs_inspection else None
+                if plan.resizes:
+                    yield from self._resize(
+                        body.received, items or 0, (yield from body.fields()) if plan.fields else {}
+                    )
+            elif any(not hold.meter.counts_later for hold in self._reservation.holds):
                 # A handler may ignore its body. A caller that broke off after the work would get it free.
-                yield from intake.read_ahead()
-                if not intake.whole:
-                    yield from intake.spool(self._spool)
-            elif claim or b"transfer-encoding" not in self._admission.request.headers:
-                yield from intake.read_ahead()
-            if claim and intake.whole:
-                yield from claim.start(self.settlement.now(), whole=True)
+                yield from body.read_ahead(all_of_it=True)
+            elif claim or b"transfer-encoding" not in context.request.headers:
+                yield from body.read_ahead()
+            if claim:  # a handler may act before it reads
+                yield from claim.start(context.now(), body.whole)
         except (Refusal, BodyRefused, StoreUnavailable) as error:
+            if isinstance(error, StoreUnavailable):  # or the 503 would wait for it a second time
+                self._reservation.leave_to_background()
             return (yield from self.interrupt(_as_refusal(error)))
         self._called = True
         return None
 
+    def _resize(self, size: int, items: int, fields: Mapping[str, object]) -> Flow[None]:
+        context, plan, now = self._context, self._plan, self._context.now()
+        amounts: dict[str | None, int] = {"batch": items}
+        if self.metering:
+            self.metering.estimate(size, items, fields)
+            amounts.update(self.metering.reserved.items())
+        costs, added = {}, []
+        for limit, cost, sized_by in (*plan.charges, *plan.charges_by_body):
+            costs[limit] = cost = amounts.get(sized_by) or cost
+            if refusal := never_fitting(limit, cost):
+                raise refusal
+        for limit, _, _ in plan.charges_by_body:
+            if subject := subject_of(
+                limit, context, own_subject(plan, context.principal, context.origin), fields
+            ):
+                added.append((plan.meter(limit, costs[limit], now), subject))
+        decision = yield from self._reservation.resize(costs, added)
+        if not decision.allowed:
+            raise decision.refusal()
+        self._hooks.report_shadows(context, decision)
+
     @property
     def has_chunk_at_hand(self) -> bool:
         """Whether `next_chunk` will wait for nothing."""
-        return self._intake is not None and self._intake.in_memory
+        return self._body is not None and self._body.in_memory
 
     def next_chunk(self) -> Flow[tuple[bytes, bool]]:
         """Raises a Refusal in place of a chunk, so that a refused body never looks complete."""
-        assert self._intake
+        assert self._body
         if self.refusal:
             raise self.refusal
         try:
-            chunk = (b"", True) if self._draining else (yield from self._intake.next_chunk())
+            chunk = (b"", True) if self._draining else (yield from self._body.next_chunk())
             if self._draining:  # some chunks go to the fingerprint alone, so the rest must not look whole
                 raise Refusal("incomplete_body")
-            if self._intake.whole and (claim := self.settlement.claim):
-                yield from claim.start(self.settlement.now(), whole=True)
-        except (Refusal, StoreUnavailable) as error:
-            self.refusal = _as_refusal(error)
-            raise self.refusal from None
+        except Refusal as refusal:
+            self.refusal = refusal
+            raise
         return chunk
 
     def begin(self, status: int, headers: list[Header]) -> None:
         self.status, self._headers = status, headers
         fields = {name.lower(): value for name, value in headers}
         length = fields.get(b"content-length", b"").strip()
-        bodiless = status in (101, 204, 304) or self._admission.request.method == "HEAD"
+        bodiless = status in (101, 204, 304) or self._context.request.method == "HEAD"
         self.length = 0 if bodiless else int(length) if length.isdigit() else None
-        self._encoding = fields.get(b"content-encoding", b"").decode("latin-1")
-        self._outcomes = set(
-            fields.get(b"comporta-outcome", b"").decode("latin-1").lower().replace(",", " ").split()
-        )
-        self._seeks_code = status >= 400 and any(hold.limit.counts for hold in self.settlement.holds)
-        self._storable = self.settlement.claim is not None
-        self._body, self._sent, self._begun_at = bytearray(), 0, self.settlement.now()
+        self._fields, self._kept, self._sent = fields, bytearray(), 0
+        if outcome := fields.get(b"comporta-outcome"):
+            self._codes = outcome.decode("latin-1").lower().replace(",", " ").split()
+        if self.length is None:
+            self._is_event_stream = fields.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+        self._seeks_code = status >= 400 and self._counts_codes
+        self._storable = self._claim is not None
+        if self._hung_up_at:  # a stream's wait counts from when it began
+            self._hung_up_at, self._unheard = self._context.now(), self._is_event_stream
+        if self.metering:
+            self.metering.begin(fields)
 
     def record(self, chunk: bytes, last: bool) -> Flow[None]:
         """Call it before sending the chunk: a caller that has its answer must find it settled."""
         if self.ended:
             return
+        policy, metering = self._context.policy, self.metering
         self._sent += len(chunk)
         self.ended = last or (self.length is not None and self._sent >= self.length)
-        self._storable = self._storable and self._sent <= self._admission.policy.idempotency.max_response
-        if self._hung_up_at and not self.ended:
-            # A stream that nobody hears may never end. Its wait counts from when it began.
-            waited = self.settlement.now() - max(self._hung_up_at, self._begun_at)
-            self._storable = self._storable and waited <= self._admission.policy.timeouts.upstream
+        if self._hung_up_at and not self.ended:  # a stream that nobody hears may never end
+            self._unheard |= self._context.now() - self._hung_up_at > policy.timeouts.upstream
+        # Once told of a hang-up, an application may end early as if all were well.
+        self._storable = (
+            self._storable and self._sent <= policy.idempotency.max_response and not self._unheard
+        )
         if self._storable:
-            self._body += chunk
+            self._kept += chunk
         elif self._seeks_code:
-            self._body += chunk[: max(bodies.MAX_ERROR_BODY - len(self._body), 0)]
-        if self.ended or not self._seeks_code or self._sent >= bodies.MAX_ERROR_BODY:
-            yield from self._settle_holds()
+            self._kept += chunk[: max(bodies.MAX_ERROR_BODY - len(self._kept), 0)]
+        if metering:
+            for feed in metering.feeds:
+                feed(chunk)
+            if not self.ended or self.status == 101:  # a cost may be stated until the very end
+                return
+        if self._reservation.holds and (
+            self.ended or not self._seeks_code or self._sent >= bodies.MAX_ERROR_BODY
+        ):
+            yield from self._settle_holds(whole=not self._unheard)
         if self.ended:
-            yield from self._settle_claim(bytes(self._body) if self._storable else None)
-            if self.status != 101:  # a WebSocket keeps its slots until it closes
-                yield from self.settlement.free_slots()
+            if self._claim:
+                yield from self._settle_claim(bytes(self._kept) if self._storable else None)
+            if self._reservation.slots and self.status != 101:  # a WebSocket keeps its slots until it closes
+                yield from self._reservation.free_slots()
 
-    def _settle_holds(self) -> Flow[None]:
-        if self.settlement.holds:
-            if self._seeks_code and (code := bodies.error_code(bytes(self._body), self._encoding)):
-                self._outcomes.add(code.lower())
-            succeeded = self.status < 400 and "not-run" not in self._outcomes
-            yield from self.settlement.settle_holds(succeeded, self._outcomes)
+    def charge(self, unit: str, amount: int) -> None:
+        if self.metering is None or (self.ended and self.status != 101):
+            raise ValueError("This request has been settled. Record later work with `gate.spend`.")
+        self.metering.charge(unit, amount)
 
-    def _settle_claim(self, body: bytes | None) -> Flow[None]:
-        claim, intake = self.settlement.claim, self._intake
-        if claim is None or intake is None:
-            return
-        rejected_unread = not intake.whole and 400 <= self.status < 500
-        if rejected_unread or self.status in _DID_NOT_RUN or "not-run" in self._outcomes:
-            yield from self.settlement.release_claim(may_have_run=False)
-            return
+    def _settle_holds(self, whole: bool) -> Flow[None]:
+        codes = self._codes
+        if self._seeks_code:
+            encoding = self._fields.get(b"content-encoding", b"").decode("latin-1")
+            if code := bodies.error_code(bytes(self._kept), encoding):
+                codes = [*codes, code.lower()]
+        succeeded = self.status < 400 and "not-run" not in codes
+        costs = self.metering.costs(succeeded, whole) if self.metering else {}
+        return self._reservation.settle(Outcome(succeeded, self.status, codes, costs))
+
+    def _settle_claim(self, answer: bytes | None) -> Flow[None]:
+        claim, body, status = self._claim, self._body, self.status
+        assert claim and claim.lease and body
+        # A router sends a bare 503 once it has given up on work that still runs.
+        declined = status in _DID_NOT_RUN or (status == 503 and b"retry-after" in self._fields)
+        if declined or "not-run" in self._codes or (not body.whole and 400 <= status < 500):
+            return (yield from self._release_claim(may_have_run=False))
         if (
-            not intake.whole and not self.refusal
+            not body.whole and not self.refusal
         ):  # it did its work without the rest, which the fingerprint needs
             self._draining = True
-            with suppress(Refusal, StoreUnavailable):
-                yield from claim.start(self.settlement.now(), whole=False)
-                yield from intake.drain()
-        yield from self.settlement.finish_claim(intake.whole, self.status, self._headers, body)
+            with suppress(Refusal):
+                yield from body.drain()
+        change, self._claim = (
+            claim.finish(self._context.now(), body.whole, status, self._headers, answer),
+            None,
+        )
+        for reply in (yield from self._reservation.apply([change], [claim.lease])):
+            if reply.applied and (segment := claim.segment_begun(change, reply.seen)):
+                self._background.later(partial(claim.clear_old_segments, segment))
+        return None
+
+    def _release_claim(self, may_have_run: bool) -> Flow[None]:
+        claim, self._claim = self._claim, None
+        if claim and claim.lease:
+            change = claim.release(self._context.now(), bool(self._body and self._body.whole), may_have_run)
+            yield from self._reservation.apply([change], [claim.lease])
+
+    def _end(self, outcome: Outcome) -> Flow[None]:
+        """With no whole answer to keep."""
+        if self._reservation.holds:
+            yield from self._reservation.settle(outcome)
+        yield from self._release_claim(may_have_run=outcome.succeeded)
+        yield from self._reservation.free_slots()
+
+    def not_run(self, refusal: Refusal | None = None) -> Flow[None]:
+        """The application did no work. Our own refusal may still be one that a quota or a guard counts."""
+        if refusal is None or CAUSES[refusal.cause].status == 429:
+            return self._end(Outcome(False))
+        return self._end(
+            Outcome(False, CAUSES[refusal.cause].status, self._context.policy.dialect.codes_of(refusal.cause))
+        )
+
+    def _lost(self) -> Flow[None]:
+        return self._end(
+            Outcome(True, 0, (), self.metering.costs(True, whole=False) if self.metering else {})
+        )
 
     def break_off(self) -> Flow[None]:
         """An answer has begun, and there will be no more of it."""
-        yield from self._settle_holds()
-        if self.settlement.claim and not self._storable:
+        if self._reservation.holds:
+            yield from self._settle_holds(whole=False)
+        if self._claim and (self._unheard or not self._storable):
             yield from self._settle_claim(None)
-        yield from self.settlement.lost()
+        yield from self._lost()
 
     def interrupt(self, refusal: Refusal | None) -> Flow[Answer]:
         """There is no whole answer: we refused, or with None, the application failed."""
-        admission, refusal = self._admission, self.refusal or refusal
+        context, refusal = self._context, self.refusal or refusal
         if self.status:
             yield from self.break_off()
         elif refusal is None:
-            dialect = admission.policy.dialect
+            dialect = context.policy.dialect
             self.begin(500, [(b"content-type", dialect.content_type)])
-            yield from self.record(dialect.error_body("application_error", ()), last=True)
-        elif isinstance(refusal, OutcomeLost):
-            yield from self.settlement.lost()
+            yield from self.record(dialect.error_body("application_error", (), 500), last=True)
         else:
-            yield from self.settlement.not_run(admission.policy.dialect.codes_of(refusal.cause))
+            yield from self._lost() if isinstance(refusal, OutcomeLost) else self.not_run(refusal)
         self.ended = True
-        return admission.refuse(refusal or Refusal("application_error"))
+        if self._hung_up_at and self.status and refusal is None:  # it stopped because nobody listens
+            refusal = CallerGone("application_error")
+        return context.refuse(refusal or Refusal("application_error"))
 
     def close(self) -> None:
-        if self._intake:
-            self._intake.close()
-        self.settlement.abandon(ran=self._called and not self.refusal)
-        self._admission.exchange = self._intake = None  # ends two cycles, so that all is freed at once
+        if self._body:
+            self._body.close()
+        if self._claim or self._reservation.holds or self._reservation.slots:
+            self._reservation.leave_to_background()
+            self._draining = True
+            for _ in self._lost() if self._called and not self.refusal else self.not_run():
+                raise AssertionError("nothing is yielded once the store is left alone")
+        self._body, self.ended = None, True  # it holds the edge, which holds this
 
 
 def _as_refusal(error: Exception) -> Refusal:

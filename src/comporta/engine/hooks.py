@@ -1,24 +1,37 @@
 """Where metrics, logs and alerts listen. They are called in the request's path, so they must be quick."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from comporta.engine.admission import Admission
-    from comporta.engine.meters import Meter, Quota
-    from comporta.engine.principals import Principal
-    from comporta.engine.request import Refusal
+from comporta.engine.context import Context
+from comporta.engine.decisions import Decision
+from comporta.engine.meters import Reading
+from comporta.engine.origins import ProxyNotice
+from comporta.engine.principals import Principal
+from comporta.engine.request import Refusal
 
 
 @dataclass(slots=True)
 class Hooks:
     # Steps 1 to 4 let a request through. Its body or its upstream may still bring a refusal.
-    admitted: list[Callable[[Admission], None]] = field(default_factory=list)
-    refused: list[Callable[[Admission, Refusal], None]] = field(default_factory=list)
+    admitted: list[Callable[[Context], None]] = field(default_factory=list)
+    refused: list[Callable[[Context, Refusal], None]] = field(default_factory=list)
     # A shadow limit would have refused.
-    shadowed: list[Callable[[Admission, Meter], None]] = field(default_factory=list)
-    # A unit was kept. The number includes the units that others held when it was taken.
-    quota_used: list[Callable[[Principal, Quota, int], None]] = field(default_factory=list)
+    shadowed: list[Callable[[Context, Reading], None]] = field(default_factory=list)
+    # Units of a quota were kept. The number is the period's, with those that others held at the time.
+    quota_used: list[Callable[[Principal, Reading, int], None]] = field(default_factory=list)
+    # A proxy seems to stand in front of us, and the policy does not say so.
+    proxy_noticed: list[Callable[[ProxyNotice], None]] = field(default_factory=list)
+
+    def report_proxy(self, notice: ProxyNotice) -> None:
+        for hook in self.proxy_noticed:
+            hook(notice)
+
+    def report_shadows(self, context: Context, decision: Decision) -> None:
+        for reading in decision.readings if decision.allowed else ():
+            for hook in self.shadowed if reading.wait else ():
+                hook(context, reading)
+
+    def report_use(self, principal: Principal, reading: Reading, used: int) -> None:
+        for hook in self.quota_used:
+            hook(principal, reading, used)

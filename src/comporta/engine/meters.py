@@ -1,308 +1,359 @@
-"""The algorithms. A meter turns one limit into operations, and reads what they saw into figures."""
+"""The algorithms. A meter turns a limit and a cost into operations, and what they saw into a reading.
+
+A meter holds nothing of any one request or caller, so it serves them all until its window turns.
+"""
 
 import os
-from datetime import tzinfo
-from math import ceil
-from typing import Any
+from collections.abc import Sequence
+from math import ceil, inf
+from typing import Any, ClassVar, Self, cast
+
+from msgspec import Struct, structs
 
 from comporta.bounded import BoundedCache
-from comporta.clock import GRACE, period_at
-from comporta.engine.request import Refusal
-from comporta.flow import Flow
-from comporta.operations import UNBOUNDED, Advance, Change, Extend, Lease, Operation, Reply
+from comporta.clock import GRACE, Calendar
+from comporta.operations import UNBOUNDED, Advance, Extend, Lease, Operation
 from comporta.policy.limits import Limit
 
 SHORT_WAIT = 1  # the Retry-After for what frees itself at no set time
+USAGE_KEPT = 400 * 86400
 
 
-class Bill:
-    """The charges of one decision, taken together or not at all."""
+class Reading(Struct, frozen=True, gc=False):
+    """Where one subject stands with one limit."""
 
-    __slots__ = ("lease", "leased", "meters", "now", "operations", "zone")
-
-    def __init__(self, now: float, zone: tzinfo, lease: float = 0) -> None:
-        self.now, self.zone, self.lease = now, zone, lease
-        self.leased = False
-        self.operations: list[Operation] = []
-        self.meters: list[Meter] = []
-
-    def add(self, limit: Limit, subject: str, cost: int) -> "Meter":
-        meter = METERS[limit.algorithm]()
-        meter.limit, meter.label, meter.count, meter.cost = limit, limit.label, limit.count, cost
-        meter.place, meter.second = len(self.operations), int(self.now)
-        meter.charge(self, subject + limit.counter)
-        self.meters.append(meter)
-        return meter
-
-    def new_lease(self, name: str, amount: int, ceiling: int, beside: str = "") -> Lease:
-        lease = Lease(name, os.urandom(8).hex(), amount, ceiling, self.now + self.lease, beside)
-        self.operations.append(lease)
-        self.leased = True
-        return lease
-
-    def decide(self, lead: int = 0, peek: bool = False, had: Reply | None = None) -> Flow[Reply]:
-        """`lead` is the number of operations of the first meter, if that one is to be decided alone.
-
-        `had` is the reply to these very operations, if a tariff has sent them already.
-        """
-        meters = self.meters
-        while True:
-            reply: Reply = had or (yield Change(self.operations, lead, peek))
-            had = None
-            seen, taken = reply.seen, reply.applied and not peek
-            if lead:
-                passed = reply.applied or len(seen) > lead
-                if not meters[0].read(seen, passed):
-                    continue
-                if not passed:
-                    return reply
-                meters = meters[1:]
-            sure = True
-            for meter in meters:
-                sure &= meter.read(seen, taken)
-            if sure:
-                return reply
-            self.operations[:lead] = [Advance(counted.name) for counted in self.operations[:lead]]
-            lead = 0
-
-    def refusal(self) -> Refusal | None:
-        """The refusal with the longest wait."""
-        spent = [meter for meter in self.meters if not meter.fits]
-        return max(spent, key=lambda meter: meter.wait).refusal() if spent else None
-
-
-class Meter:
-    __slots__ = (
-        "cost",
-        "count",
-        "fits",
-        "label",
-        "limit",
-        "place",
-        "remaining",
-        "reset_after",
-        "second",
-        "wait",
-        "window",
-    )
-
-    limit: Limit
-    label: bytes
-    count: int
-    cost: int
-    place: int  # of its first operation
-    window: int
-    fits: bool
+    meter: "Meter"
+    subject: str
     remaining: int
-    second: int  # of the decision, from which `reset_after` counts
-    reset_after: int
-    wait: float  # until it would fit, in seconds; meant only if it does not
+    resets_at: int
+    wait: float = 0  # until the cost would fit; 0 if it does
     lease: Lease | None = None
+    used: int = 0  # before this decision; of quotas and guards only, like the next two
+    held: int = 0
+    only_held: bool = False  # it would fit but for requests that are still running
 
     @property
-    def resets_at(self) -> int:
-        return self.second + self.reset_after
+    def limit(self) -> Limit:
+        return self.meter.limit
 
     @property
-    def retry_after(self) -> int:
-        return ceil(self.wait)
+    def settled(self) -> int:
+        return self.used if self.meter.counts_later else self.used - self.held
 
-    def charge(self, bill: Bill, name: str) -> None:
+
+class Meter(Struct, frozen=True, eq=False, gc=False):
+    limit: Limit
+    cost: int  # 0 only reads
+    step: int  # what a decision adds: the cost, less what the request holds already
+    calendar: Calendar
+    lease_for: float
+    starts_at: float  # it serves from here
+    ends_at: float
+    window: int  # in seconds, as the headers state it
+    counter: str = ""  # the end of its name, after the subject
+    expires_at: int = 0
+
+    width: ClassVar[int] = 1  # the number of its operations. A lease comes last.
+
+    @classmethod
+    def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
+        return cls(limit, cost, cost, calendar, lease_for, -inf, inf, limit.seconds, limit.counter)
+
+    @property
+    def counts_later(self) -> bool:
+        """Whether it counts only certain answers, and so only once they are known."""
+        return bool(self.limit.counts or self.limit.statuses)
+
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
         raise NotImplementedError
 
-    def read(self, seen: list[Any], taken: bool) -> bool:
-        """Fill in the figures. False if a guess was wrong and is now mended, so ask again."""
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        """`place` is that of its first operation. None if a guess was wrong and is now mended."""
         raise NotImplementedError
 
-    def refusal(self) -> Refusal:
-        limit = self.limit
-        return Refusal(
-            limit.cause, self.retry_after, name=limit.name, limit=limit.count, period=limit.rate.span
-        )
+    def move(self, subject: str, step: int, now: float) -> list[Operation]:
+        """Add to what was used, or take from it, whether or not that fits."""
+        return [Advance(subject + self.counter, 0, step, UNBOUNDED, self.expires_at)]
 
-    def settle(self, counted: bool) -> list[Operation]:
-        """End its lease. The operations are safe to apply twice."""
-        assert self.lease
-        return [Extend(self.lease.name, self.lease.owner, 0)]
+    def clear(self, subject: str, now: float) -> list[Operation]:
+        counters = (each for each in self.operations(subject, now) if isinstance(each, Advance))
+        return [Advance(each.name, 0, -UNBOUNDED, UNBOUNDED, each.expires_at) for each in counters]
+
+    def settle(self, subject: str, lease: Lease | None, cost: int, now: float) -> list[Operation]:
+        """Make `cost` what the request has spent. With a lease, the operations are safe to apply twice."""
+        step = cost if self.counts_later else cost - self.cost
+        operations: list[Operation] = [Extend(lease.name, lease.owner, 0, True)] if lease else []
+        if step:  # what is given back goes where it was taken, and more is owed where it still matters
+            operations += (self.current(now) if step > 0 else self).move(subject, step, now)
+        return operations
+
+    def current(self, now: float) -> Self:
+        if self.starts_at <= now < self.ends_at:
+            return self
+        return self.at(self.limit, self.cost, now, self.calendar, self.lease_for)
+
+    def resized(self, cost: int, now: float) -> Self:
+        meter = self.current(now)
+        return structs.replace(meter, cost=cost, step=cost - self.cost if meter is self else cost)
+
+    def _lease(self, name: str, amount: int, ceiling: int, now: float, beside: str = "") -> Lease:
+        return Lease(name, os.urandom(8).hex(), amount, ceiling, now + self.lease_for, beside)
 
 
-class FixedWindow(Meter):
+class FixedWindow(Meter, frozen=True):
     """A counter for each window, with windows aligned to the clock or the calendar."""
 
-    __slots__ = ()
-
-    def charge(self, bill: Bill, name: str) -> None:
-        limit, second = self.limit, self.second
+    @classmethod
+    def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
         if limit.calendar:
-            label, starts_at, ends_at = period_at(bill.now, bill.zone, limit.rate.span.unit)
+            label, starts_at, ends_at = calendar.period_at(now, limit.rate.span.unit)
         else:
-            starts_at = second - second % limit.seconds
+            starts_at = int(now) - int(now) % limit.seconds
             label, ends_at = str(starts_at), starts_at + limit.seconds
-        self.window = ends_at - starts_at
-        self.reset_after, self.wait = ends_at - second, ends_at - bill.now
-        bill.operations.append(Advance(name + label, 0, self.cost, self.count, ends_at + GRACE))
+        times = starts_at, ends_at, ends_at - starts_at
+        return cls(limit, cost, cost, calendar, lease_for, *times, limit.counter + label, ends_at + GRACE)
 
-    def read(self, seen: list[Any], taken: bool) -> bool:
-        left = self.count - seen[self.place]
-        self.fits = left >= self.cost
-        self.remaining = left - self.cost if taken else max(left, 0)
-        return True
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        ceiling = self.limit.capacity if self.cost else UNBOUNDED
+        return (Advance(subject + self.counter, 0, self.step, ceiling, self.expires_at),)
+
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        left, ends_at = self.limit.capacity - seen[place], self.expires_at - GRACE
+        if taken and left >= self.step:
+            return Reading(self, subject, left - self.step, ends_at)
+        return Reading(
+            self, subject, max(left, 0), ends_at, ends_at - now if self.cost and left < self.step else 0
+        )
 
 
-class SlidingWindow(Meter):
+class SlidingWindow(Meter, frozen=True):
     """This window's count, plus the last one's in the share that a window ending now would cover.
 
     The last count no longer moves. It is guessed, and the store confirms the guess as it decides.
     """
 
-    __slots__ = ("_current", "_last", "_left", "_length")
+    last_counter: str = ""
 
-    _last_counts: BoundedCache[str, int] = BoundedCache(32_768)
+    width = 2
+    last_counts: ClassVar[BoundedCache[str, int]] = BoundedCache(32_768)
 
-    def charge(self, bill: Bill, name: str) -> None:
-        self.window = seconds = self.limit.seconds
-        self._length = seconds * 1000
-        turn, elapsed = divmod(int(bill.now * 1000), self._length)
-        self._left = self._length - elapsed
-        self._last = Advance(f"{name}{turn - 1}", expires_at=(turn + 1) * seconds + GRACE)
-        self._current = Advance(f"{name}{turn}", 0, self.cost, expires_at=(turn + 2) * seconds + GRACE)
-        self._assume(self._last_counts.get(self._last.name, 0))
-        bill.operations += (self._last, self._current)
+    @classmethod
+    def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
+        seconds, name = limit.seconds, limit.counter
+        turn = int(now) // seconds
+        times, expires_at = (turn * seconds, (turn + 1) * seconds, seconds), (turn + 2) * seconds + GRACE
+        return cls(
+            limit, cost, cost, calendar, lease_for, *times, f"{name}{turn}", expires_at, f"{name}{turn - 1}"
+        )
 
-    def _assume(self, last: int) -> None:
-        self._last.ceiling = last
-        self._current.ceiling = self.count - -(-last * self._left // self._length)
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        name = subject + self.last_counter
+        last = self.last_counts.get(name, 0) if self.cost else UNBOUNDED
+        ceiling = self._room(last, now) if self.cost else UNBOUNDED
+        return (
+            Advance(name, 0, 0, last, self.expires_at - self.window),
+            Advance(subject + self.counter, 0, self.step, ceiling, self.expires_at),
+        )
 
-    def read(self, seen: list[Any], taken: bool) -> bool:
-        last, current = seen[self.place : self.place + 2]
-        if last != self._last.ceiling:
-            self._last_counts.keep(self._last.name, last)
-            self._assume(last)
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        last, current, guess = seen[place], seen[place + 1], sent[place]
+        if self.cost and last != guess.ceiling:
+            self.last_counts.keep(guess.name, last)
             if not taken:
-                return False
-        self.fits = current + self.cost <= self._current.ceiling
-        self.wait = self._wait_for(self.cost, last, current)
-        current += self.cost if taken else 0
-        self.remaining = max(self._current.ceiling - current, 0)
-        self.reset_after = ceil(self._wait_for(self.count if self.remaining else 1, last, current))
-        return True
+                return None
+        room, wait = self._room(last, now), 0.0
+        if taken:
+            current += self.step
+        elif self.cost and current + self.step > room:
+            wait = self._wait_for(self.step, last, current, now)
+        remaining = room - current if room > current else 0
+        reset_after = self._wait_for(self.limit.count if remaining else 1, last, current, now)
+        return Reading(self, subject, remaining, int(now) + ceil(reset_after), wait)
 
-    def _wait_for(self, cost: int, last: int, current: int) -> float:
-        room = self.count - current - cost
+    def _room(self, last: int, now: float) -> int:
+        length = self.window * 1000
+        return self.limit.count + last * (int(now * 1000) % length - length) // length
+
+    def _wait_for(self, cost: int, last: int, current: int, now: float) -> float:
+        length, count = self.window * 1000, self.limit.count
+        wait, room = length - int(now * 1000) % length, count - current - cost
         if room >= 0:
-            wait = self._left - room * self._length // last if last else 0
+            wait = wait - room * length // last if last else 0
         else:  # not before the next window, in which this one's count fades
-            wait = self._left + self._length - (self.count - cost) * self._length // current
-        return max(wait / 1000, 0)
+            wait += length - (count - cost) * length // current
+        return wait / 1000 if wait > 0 else 0
 
 
-class EvenPace(Meter):
-    """GCRA. The counter is the instant, in microseconds, at which the whole burst is free again."""
+class GCRA(Meter, frozen=True):
+    """The counter is the instant, in microseconds, at which the whole burst is free again."""
 
-    __slots__ = ("_interval", "_now")
+    interval: int = 0
 
-    def charge(self, bill: Bill, name: str) -> None:
-        limit = self.limit
-        self.window = limit.seconds
-        self._now = now = int(bill.now * 1_000_000)
-        self._interval = -(-limit.seconds * 1_000_000 // self.count)
-        ceiling = now + self._interval * limit.capacity
+    @classmethod
+    def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
+        interval = -(-limit.seconds * 1_000_000 // limit.count)
+        return cls(
+            limit, cost, cost, calendar, lease_for, -inf, inf, limit.seconds, limit.counter, 0, interval
+        )
+
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        floor = int(now * 1_000_000)
+        ceiling = floor + self.interval * self.limit.capacity
         expires_at = ceiling // 1_000_000 + GRACE
-        bill.operations.append(Advance(name, now, self._interval * self.cost, ceiling, expires_at))
+        if not self.cost:
+            return (Advance(subject + self.counter, 0, 0, UNBOUNDED, expires_at),)
+        return (Advance(subject + self.counter, floor, self.interval * self.step, ceiling, expires_at),)
 
-    def read(self, seen: list[Any], taken: bool) -> bool:
-        owed, step = seen[self.place] - self._now, self._interval * self.cost
-        room = self._interval * self.limit.capacity - owed
-        self.fits = step <= room
-        self.wait = (step - room) / 1e6
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        interval, wait = self.interval, 0.0
+        owed, step = max(seen[place] - int(now * 1_000_000), 0), interval * self.step
+        room = interval * self.limit.capacity - owed
         if taken:
             owed, room = owed + step, room - step
-        self.remaining = max(room // self._interval, 0)
-        self.reset_after = ceil((owed if self.remaining else self._interval - room) / 1e6)
-        return True
+        elif self.cost and step > room:
+            wait = (step - room) / 1e6
+        remaining = room // interval if room > 0 else 0
+        return Reading(
+            self, subject, remaining, int(now) + ceil((owed if remaining else interval - room) / 1e6), wait
+        )
+
+    def move(self, subject: str, step: int, now: float) -> list[Operation]:
+        # A debt may outlast the burst, and others may add to it, so the counter is kept for long.
+        step = min(step * self.interval, USAGE_KEPT * 1_000_000)
+        return [Advance(subject + self.counter, int(now * 1_000_000), step, UNBOUNDED, int(now) + USAGE_KEPT)]
 
 
-class Slots(Meter):
+class Concurrency(Meter, frozen=True):
     """A lease for each request that is running."""
 
-    def charge(self, bill: Bill, name: str) -> None:
-        self.window = self.reset_after = self.wait = SHORT_WAIT
-        self.lease = bill.new_lease(name, 1, self.count)
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        return (
+            self._lease(subject + self.counter, self.cost, self.limit.count if self.cost else UNBOUNDED, now),
+        )
 
-    def read(self, seen: list[Any], taken: bool) -> bool:
-        self.fits = seen[self.place] < self.count
-        self.remaining = max(self.count - seen[self.place] - taken, 0)
-        return True
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        left, lease = self.limit.count - seen[place], sent[place] if taken and self.cost else None
+        wait = SHORT_WAIT if self.cost > max(left, 0) else 0
+        return Reading(self, subject, max(left - bool(lease), 0), int(now) + SHORT_WAIT, wait, lease)
+
+    def move(self, subject: str, step: int, now: float) -> list[Operation]:
+        return []
 
 
-class Quota(Meter):
+class FailureGuard(FixedWindow, frozen=True):
+    """Counts certain answers. Each running request holds a place, in case its answer is one of them.
+
+    A second counter is the second until which it is locked.
+    """
+
+    width = 3
+
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        name, enforced = subject + self.counter, self.cost > 0
+        return (
+            Advance(name, 0, 0, UNBOUNDED, self.expires_at),
+            Advance(self._lock(subject), 0, 0, int(now) if enforced else UNBOUNDED, self.expires_at),
+            self._lease(name + ":held", self.cost, self.limit.count if enforced else UNBOUNDED, now, name),
+        )
+
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        (used, opens_at, held), count = seen[place : place + 3], self.limit.count
+        ends_at = self.expires_at - GRACE
+        opens_at = max(opens_at, ends_at if used >= count else 0)
+        if opens_at > now:
+            return Reading(self, subject, 0, opens_at, opens_at - now if self.cost else 0, None, used, held)
+        full = bool(self.cost) and used + held >= count
+        lease = sent[place + 2] if taken and self.cost else None
+        return Reading(self, subject, count - used, ends_at, SHORT_WAIT * full, lease, used, held, full)
+
+    def current(self, now: float) -> Self:
+        return self  # an answer counts in the window where its place was held
+
+    def lock(self, subject: str, now: float) -> Advance:
+        opens_at = ceil(now) + self.limit.lock_for
+        return Advance(self._lock(subject), opens_at, 0, UNBOUNDED, opens_at + GRACE)
+
+    def _lock(self, subject: str) -> str:
+        return f"{subject}{self.limit.counter}lock"
+
+
+class Quota(Meter, frozen=True):
     """Counters for the day and the month, and a lease on the units whose outcome is not known yet.
 
     Ordinary units are counted at once and given back on failure, so a lost outcome keeps them.
     Those of a quota with `counts` are counted when they settle, so a lost outcome frees them.
-    A cost of 0 only reads.
     """
 
-    USAGE_KEPT = 400 * 86400
-    used = 0
-    sibling_cost = 0  # what another meter holds of this quota for the same request
+    label: str = ""  # of the quota's own period, like `counter` and `expires_at`
+    other_counter: str = ""  # the day's if the quota is monthly, else the month's
+    other_expires_at: int = 0
 
-    def charge(self, bill: Bill, name: str) -> None:
-        monthly, later = self.limit.rate.span.unit == "month", bool(self.limit.counts)
-        periods = period_at(bill.now, bill.zone, "day"), period_at(bill.now, bill.zone, "month")
-        self.period = periods[monthly]
-        self.window = self.period.ends_at - self.period.starts_at
-        self.reset_after = self.period.ends_at - self.second
-        self.counters = [
-            Advance(name + label, 0, 0 if later else self.cost, UNBOUNDED, ends_at + self.USAGE_KEPT)
-            for label, _, ends_at in periods
-        ]
-        bill.operations += self.counters
-        counter, ceiling = self.counters[monthly], self.count if self.cost else UNBOUNDED
-        counter.ceiling = UNBOUNDED if later else ceiling
-        lease = bill.new_lease(
-            counter.name + ":held", self.cost, ceiling if later else UNBOUNDED, counter.name
+    width = 3
+
+    @classmethod
+    def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
+        day, month = calendar.period_at(now, "day"), calendar.period_at(now, "month")
+        own, other = (month, day) if limit.rate.span.unit == "month" else (day, month)
+        times = day.starts_at, day.ends_at, own.ends_at - own.starts_at
+        counters = limit.counter + own.label, own.ends_at + USAGE_KEPT, own.label
+        others = limit.counter + other.label, other.ends_at + USAGE_KEPT
+        return cls(limit, cost, cost, calendar, lease_for, *times, *counters, *others)
+
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        name, ceiling = subject + self.counter, self.limit.capacity if self.cost else UNBOUNDED
+        if self.limit.counts:
+            lease = self._lease(name + ":held", self.cost, ceiling, now, name)
+            return *self.move(subject, 0, now), lease
+        return (
+            Advance(name, 0, self.step, ceiling, self.expires_at),
+            Advance(subject + self.other_counter, 0, self.step, UNBOUNDED, self.other_expires_at),
+            self._lease(name + ":held", self.cost, UNBOUNDED, now),
         )
-        self.lease = lease if self.cost else None
 
-    def read(self, seen: list[Any], taken: bool) -> bool:
-        self.used_today, self.used_this_month, self.held = seen[self.place : self.place + 3]
-        self.used = self.used_this_month if self.limit.rate.span.unit == "month" else self.used_today
-        self.settled = self.used if self.limit.counts else self.used - self.held
-        self.fits = not self.cost or self.settled + self.held + self.cost <= self.count
-        self._only_held = self.settled + self.cost + self.sibling_cost <= self.count
-        self.wait = SHORT_WAIT if self._only_held else self.reset_after
-        self.expect(counted=taken and not self.limit.counts)
-        return True
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        used, held, limit = seen[place], seen[place + 2], self.limit
+        left, ends_at = limit.capacity - used, self.expires_at - USAGE_KEPT
+        if taken and self.cost:
+            left -= 0 if limit.counts else self.step
+            return Reading(self, subject, left, ends_at, 0, sent[place + 2], used, held)
+        free, once_settled = (left - held, left) if limit.counts else (left, left + held)
+        only_held = free < self.step and self.cost <= once_settled
+        wait = 0 if not self.cost or self.step <= free else SHORT_WAIT if only_held else ends_at - now
+        return Reading(self, subject, max(left, 0), ends_at, wait, None, used, held, only_held)
 
-    def expect(self, counted: bool) -> None:
-        self.remaining = max(self.count - self.used - (self.cost + self.sibling_cost) * counted, 0)
-
-    def refusal(self) -> Refusal:
-        refusal = super().refusal()
-        if self._only_held:
-            refusal.cause = "units_held"
-        elif not self.limit.counts:
-            refusal.cause = "monthly_quota" if self.limit.rate.span.unit == "month" else "daily_quota"
-        return refusal
-
-    def move(self, step: int) -> list[Operation]:
-        return [Advance(counter.name, 0, step, UNBOUNDED, counter.expires_at) for counter in self.counters]
-
-    def settle(self, counted: bool) -> list[Operation]:
-        assert self.lease
-        self.expect(counted)
-        step = self.cost * counted - self.counters[0].step
+    def move(self, subject: str, step: int, now: float) -> list[Operation]:
         return [
-            Extend(self.lease.name, self.lease.owner, 0, required=True),
-            *(self.move(step) if step else ()),
+            Advance(subject + self.counter, 0, step, UNBOUNDED, self.expires_at),
+            Advance(subject + self.other_counter, 0, step, UNBOUNDED, self.other_expires_at),
         ]
 
+    def current(self, now: float) -> Self:
+        return self  # a request is billed whole in the period where it began
 
-METERS: dict[str, type[Meter]] = {
+
+_METERS = {
     "fixed": FixedWindow,
     "sliding": SlidingWindow,
-    "gcra": EvenPace,
-    "concurrency": Slots,
+    "gcra": GCRA,
+    "concurrency": Concurrency,
     "quota": Quota,
 }
+
+
+def meter_for(limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float = 0) -> Meter:
+    kind = FailureGuard if limit.statuses else cast(type[Meter], _METERS[limit.algorithm])
+    return kind.at(limit, cost, now, calendar, lease_for)

@@ -16,7 +16,7 @@ from comporta.policy.sections import OriginRules
 from comporta.policy.values import Network
 
 if TYPE_CHECKING:
-    from comporta.engine.meters import Meter
+    from comporta.engine.decisions import Decision
 
 _log = logging.getLogger("comporta")
 
@@ -84,7 +84,7 @@ class Origin:
             rules.allow and not within(rules.allow, *vouched)
         )
         self.unlimited = within(rules.unlimited, *vouched)
-        self.spent: tuple[int, Meter] | None = None  # the second of its last refusal, and the figures
+        self.spent: Decision | None = None  # the last, if it left the origin no request to spare
 
 
 class Origins:

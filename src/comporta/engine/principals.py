@@ -1,30 +1,22 @@
-"""Who is calling, and what the policy allows them."""
+"""Who is calling, and what the policy and their account entitle them to."""
 
-import hmac
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from datetime import tzinfo
 from functools import lru_cache
-from hashlib import blake2s
 from math import inf
-from types import MappingProxyType
 
-from msgspec import json
+from msgspec import Struct, structs
 
-from comporta.bounded import BoundedCache
+from comporta.clock import Calendar
 from comporta.engine import records
 from comporta.engine.records import Account, ApiKey
-from comporta.engine.request import Headers, Refusal, Request
-from comporta.flow import Call, Flow
-from comporta.operations import Advance, Change, Get
+from comporta.operations import Advance
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit, divided
+from comporta.policy.plans import Plan
 
-MAX_CACHED_API_KEYS = 131_072
-
-_NONE: Mapping[str, Limit] = MappingProxyType({})
-_decode_account = json.Decoder(Account).decode
-_decode_api_key = json.Decoder(ApiKey).decode
+Pairs = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,135 +31,131 @@ class Caller:
     limit: str | None = None  # overrides the plan's, as in "120/minute"
     quotas: Mapping[str, str] | None = None
     timezone: str | None = None
+    user: str | None = None  # within the account
 
     def __post_init__(self) -> None:
         if isinstance(self.scopes, str):  # or `in` would match a part of a scope
             object.__setattr__(self, "scopes", tuple(self.scopes.split()))
+        if type(self.sandbox) is not bool:
+            object.__setattr__(self, "sandbox", bool(self.sandbox))
 
     @property
     def environment(self) -> str:
         return "sandbox" if self.sandbox else "live"
 
 
-Identity = Caller | str | None
-Identify = Callable[[Mapping[str, str]], Identity | Awaitable[Identity]]
+@dataclass(frozen=True, slots=True, eq=False)
+class Entitlements:
+    """All that decides a caller's allowances. Accounts that are alike share one, and so their route plans."""
 
+    policy: Policy
+    plan: Plan
+    sandbox: bool
+    calendar: Calendar
+    limits: tuple[Limit, ...]  # the first is the account's limit
+    quotas: Mapping[str, Limit]
+    own_limits: Mapping[str, str]  # the account's own values, by name
+    own_quotas: Mapping[str, str]
+    anonymous: bool = False
 
-class Principal:
-    """A caller's allowances under one policy."""
-
-    __slots__ = (
-        "caller",
-        "guard",
-        "limits",
-        "overrides",
-        "plan",
-        "policy",
-        "subject",
-        "suspended",
-        "until",
-        "zone",
-    )
-
-    def __init__(self, policy: Policy, caller: Caller) -> None:
-        self.policy, self.caller, self.plan = policy, caller, policy.plan(caller.plan)
-        self.subject = f"{records.home_of(str(caller.account))}{caller.environment}:"
-        self.zone: tzinfo = values.zone(caller.timezone) if caller.timezone else policy.timezone
-        divide_by = policy.divide_by if caller.sandbox else 1
-        self.limits = self.plan.limits[caller.sandbox]
-        if caller.limit:
-            self.limits = (_overridden(self.limits[0], caller.limit, divide_by), *self.limits[1:])
-        self.overrides = _NONE
-        if caller.quotas:
-            self.overrides = {
-                name: _overridden(policy.quotas[name][caller.sandbox], rate, divide_by)
-                for name, rate in caller.quotas.items()
-                if name in policy.quotas
-            }
-        self.suspended = False
-        self.until = inf  # when the API key or an override ends
-        self.guard: Advance | None = None  # fails once the account has changed in the store
-
-    def quota(self, name: str) -> Limit:
-        both = self.plan.quotas.get(name) or self.policy.quotas[name]
-        return self.overrides.get(name) or both[self.caller.sandbox]
+    def with_own_value(self, limit: Limit) -> Limit:
+        quota = limit.algorithm == "quota"
+        text = (self.own_quotas if quota else self.own_limits).get(limit.name)
+        if text is None:
+            return limit
+        rate = values.calendar_rate(text) if quota else values.rate(text)
+        return limit.overridden(divided(rate, self.policy.divide_by if self.sandbox else 1))
 
 
 @lru_cache(maxsize=4096)
-def _overridden(limit: Limit, text: str, divide_by: int) -> Limit:
-    rate = values.calendar_rate(text) if limit.algorithm == "quota" else values.rate(text)
-    return limit.overridden(divided(rate, divide_by))
+def entitlements_of(
+    policy: Policy,
+    plan: Plan,
+    sandbox: bool,
+    calendar: Calendar,
+    own_limits: Pairs = (),
+    own_quotas: Pairs = (),
+) -> Entitlements:
+    bare = Entitlements(policy, plan, sandbox, calendar, (), {}, dict(own_limits), dict(own_quotas))
+    quotas = {name: plan.quotas.get(name, both)[sandbox] for name, both in policy.quotas.items()}
+    return replace(
+        bare,
+        limits=tuple(map(bare.with_own_value, plan.limits[sandbox])),
+        quotas={name: bare.with_own_value(quota) for name, quota in quotas.items()},
+    )
+
+
+@lru_cache(maxsize=4096)
+def with_extras(entitlements: Entitlements, extras: tuple[tuple[str, int], ...]) -> Entitlements:
+    """The same, with what credits, overage and resets add to some quotas in this period."""
+    raised = {name: replace(entitlements.quotas[name], extra=extra) for name, extra in extras}
+    return replace(entitlements, quotas={**entitlements.quotas, **raised})
+
+
+@lru_cache(maxsize=256)
+def anonymous_entitlements(policy: Policy, plan: str) -> Entitlements:
+    named = entitlements_of(policy, policy.plan(plan), False, Calendar(policy.timezone))
+    limits = replace(named.limits[0], cause="origin_limit"), *named.limits[1:]
+    return replace(named, limits=limits, anonymous=True)
+
+
+class Principal(Struct, frozen=True, gc=False):
+    caller: Caller
+    entitlements: Entitlements
+    subject: str  # the start of the names of its counters
+    suspended: bool = False
+    until: float = inf  # when the API key, an override or a credit ends
+    guard: Advance | None = None  # fails once the account has changed in the store
+    identified_by: Collection[bytes] = ()  # the headers that `identify` read
+
+    @property
+    def policy(self) -> Policy:
+        return self.entitlements.policy
+
+    @property
+    def plan(self) -> Plan:
+        return self.entitlements.plan
+
+    @property
+    def zone(self) -> tzinfo:
+        return self.entitlements.calendar.zone
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return self.entitlements.limits
+
+    def quota(self, name: str) -> Limit:
+        return self.entitlements.quotas[name]
+
+    def ending_by(self, instant: float | None) -> "Principal":
+        return self if instant is None or self.until <= instant else structs.replace(self, until=instant)
 
 
 def principal_of(
     policy: Policy, account: Account, now: float, sandbox: bool, api_key: ApiKey | None = None
 ) -> Principal:
-    overrides = account.overrides_at(now)
-    caller = Caller(
-        account.name,
-        policy.plan(account.plan).name,
-        api_key.scopes if api_key else (),
-        sandbox,
-        api_key.id if api_key else None,
-        overrides.limit,
-        overrides.quotas or None,
-        account.timezone,
-    )
-    principal = Principal(policy, caller)
-    principal.suspended = account.suspended
-    ends = (overrides.change_at, api_key.expires_at if api_key else None)
-    principal.until = min(filter(None, ends), default=inf)
-    return principal
+    """Of an account that is known by its record alone."""
+    plan, scopes = policy.plan(account.plan).name, api_key.scopes if api_key else ()
+    caller = Caller(account.name, plan, scopes, sandbox, api_key.id if api_key else None)
+    return named_principal(policy, caller, account, now).ending_by(api_key.expires_at if api_key else None)
 
 
-class Callers:
-    """Finds callers, and remembers them. Each decision checks that what was remembered still holds."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._cache: BoundedCache[bytes, Principal] = BoundedCache(MAX_CACHED_API_KEYS)
-
-    def recall(self, request: Request, now: float) -> Principal | None:
-        principal = self._cache.get(blake2s(request.secret or b"").digest())  # the quickest sound hash
-        return principal if principal is not None and now < principal.until else None
-
-    def authenticate(self, request: Request, identify: Identify | None, now: float) -> Flow[Principal]:
-        if identify is None:
-            principal = yield from self._look_up(request.secret or b"", now)
-        else:
-            found: Identity = yield Call(lambda: identify(Headers(request.headers)))
-            if found and not isinstance(found, Caller | str):
-                raise TypeError(
-                    f"identify must return an account's name, a Caller or None, not {type(found)}."
-                )
-            principal = (
-                Principal(self._policy, Caller(found) if isinstance(found, str) else found) if found else None
-            )
-        if principal is None or (principal.caller.sandbox and self._policy.sandbox is None):
-            raise Refusal("unauthenticated")
-        return principal
-
-    def _look_up(self, secret: bytes, now: float) -> Flow[Principal | None]:
-        digest, key_id = blake2s(secret).digest(), records.id_of(secret)
-        self._cache.pop(digest, None)
-        pointer = secret and (yield Change([Get(records.pointer_name(key_id))])).seen[0]
-        if not pointer:
-            return None
-        name, revision_name = pointer[1], records.revision_name(pointer[1])
-        reads = [
-            Advance(revision_name),
-            Get(records.record_name(name)),
-            Get(records.api_keys_of(name) + key_id),
-        ]
-        revision, account, record = (yield Change(reads)).seen
-        if not account or not record:
-            return None
-        api_key = _decode_api_key(record[1])
-        if (
-            not hmac.compare_digest(api_key.digest, records.digest_of(secret))
-            or api_key.state(now) != "active"
-        ):
-            return None
-        principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
-        principal.guard = Advance(revision_name, ceiling=revision)
-        return self._cache.keep(digest, principal) if self._policy.sandbox or not api_key.sandbox else None
+def named_principal(
+    policy: Policy, caller: Caller, account: Account | None = None, now: float = 0
+) -> Principal:
+    """What is stored for an account beats what the caller says, except its plan and scopes."""
+    account = account or Account(str(caller.account), caller.plan, now)
+    stored = account.overrides_at(now)
+    if stored.limit or stored.quotas or account.timezone:
+        caller = replace(
+            caller,
+            limit=stored.limit or caller.limit,
+            quotas={**(caller.quotas or {}), **stored.quotas} or None,
+            timezone=account.timezone or caller.timezone,
+        )
+    calendar = Calendar(values.zone(caller.timezone) if caller.timezone else policy.timezone)
+    limits = {**stored.limits, "default": caller.limit} if caller.limit else stored.limits
+    own = tuple(limits.items()), tuple((caller.quotas or {}).items())
+    entitlements = entitlements_of(policy, policy.plan(caller.plan), caller.sandbox, calendar, *own)
+    subject = f"{records.home_of(account.name)}{caller.environment}:"
+    return Principal(caller, entitlements, subject, account.suspended, stored.change_at or inf)

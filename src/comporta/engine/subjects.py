@@ -1,31 +1,58 @@
-"""Whose count a route's limit is: the account's, an origin's, or that of a value in the request."""
+"""Whose count a limit is: the account's, a user's, an origin's, or that of a value in the request."""
 
+import re
+import unicodedata
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from hashlib import blake2b
+from urllib.parse import parse_qsl
 from uuid import UUID
 
-from comporta.engine.admission import Admission
+from comporta.engine.context import Context
+from comporta.engine.origins import Origin
+from comporta.engine.plans import RoutePlan
+from comporta.engine.principals import Caller, Principal
+from comporta.engine.request import Headers, Refusal
 from comporta.operations import partition_of
 from comporta.policy.limits import Limit, Per
 
+_could_be_a_number = re.compile(r"[\d_.e+-]{1,99}").fullmatch
 
-def subject_of(limit: Limit, admission: Admission) -> str | None:
-    """The start of the counter's name. None if a function says that the limit does not apply."""
-    principal, per = admission.principal, limit.per or ()
-    if principal is None:
-        if per == ("origin",):
-            return admission.origin.subject
-    elif per == ("account",):
+
+@dataclass(frozen=True, slots=True)
+class RequestInfo:
+    """What a function in a limit's `per` is given."""
+
+    method: str
+    path: str
+    query: str
+    headers: Mapping[str, str]
+    path_parameters: Mapping[str, str]
+    origin: str
+    caller: Caller | None
+
+
+def own_subject(plan: RoutePlan, principal: Principal | None, origin: Origin) -> str:
+    """The start of the names of the caller's own counters."""
+    if principal:
         return principal.subject
-    found = [_value(each, admission) for each in per]
+    return origin.subject + "anonymous:" if plan.entitlements else origin.subject
+
+
+def subject_of(limit: Limit, context: Context, own: str, fields: Mapping[str, object] = {}) -> str | None:
+    """The start of a counter's name. None if the limit does not apply to this request."""
+    per = limit.per or ()
+    found = [_value(each, context, fields) for each in per]
     if None in found:
         return None
     digest = digest_of(ascii(found))
-    if principal is not None and ("account" in per or "api_key" in per):
-        return f"{principal.subject}{digest}:"
-    return f"{partition_of(digest)}{principal.caller.environment if principal else 'live'}:{digest}:"
+    if "account" in per or "api_key" in per or "user" in per or limit.owner == "plan.":
+        return f"{own}{digest}:"
+    environment = context.principal.caller.environment if context.principal else "live"
+    return f"{partition_of(digest)}{environment}:{digest}:"
 
 
 def digest_of(text: str) -> str:
@@ -33,26 +60,61 @@ def digest_of(text: str) -> str:
     return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
 
 
-def _value(per: Per, admission: Admission) -> str | None:
+def _value(per: Per, context: Context, fields: Mapping[str, object]) -> str | None:
+    request, caller = context.request, context.principal.caller if context.principal else None
+    if per == "account":
+        return ""
     if not isinstance(per, str):
-        found = per(admission.info())
+        query, headers, address = (
+            request.query.decode("latin-1"),
+            Headers(request.headers),
+            context.origin.address,
+        )
+        found = per(
+            RequestInfo(
+                request.method, request.path, query, headers, context.path_parameters, address, caller
+            )
+        )
         return None if found is None else str(found)
-    if per == "origin":
-        return admission.origin.subject
-    if per.startswith("header."):
-        return (admission.request.single(per[7:].encode()) or b"").strip().decode("latin-1")
-    if per.startswith("path."):
-        return _as_read(admission.path_parameters.get(per[5:], ""))
-    assert admission.principal
-    return (admission.principal.caller.api_key_id or "") if per == "api_key" else ""
+    match per.partition("."):
+        case "api_key", _, _:
+            return (caller.api_key_id if caller else None) or ""
+        case "path", _, name:
+            return _as_read(context.path_parameters.get(name, ""))
+        case "user", _, _:
+            return None if caller is None or caller.user is None else str(caller.user)
+        case "header", _, name:
+            return (request.single(name.encode()) or b"").strip().decode("latin-1")
+        case "query", _, name:
+            return _as_typed(_parameter(request.query, name))
+        case "body", _, name:
+            return _as_typed(str(fields.get(name, "")))
+    return context.origin.subject
+
+
+def _parameter(query: bytes, name: str) -> str:
+    pairs = parse_qsl(query.decode(errors="replace"), keep_blank_values=True)
+    found = {value for each, value in pairs if each.partition("[")[0] == name or each == name}
+    if len(found) > 1:  # some frameworks take the first, and some the last
+        raise Refusal("repeated_parameter", parameter=name)
+    return found.pop() if found else ""
+
+
+def _as_typed(text: str) -> str:
+    """Django, for one, finds a user by the NFKC form of the name."""
+    return _as_read(unicodedata.normalize("NFKC", text))
 
 
 def _as_read(text: str) -> str:
     """One spelling for all that an application may take for the same number, UUID or name."""
+    if text.isdecimal() and len(text) < 100:
+        return str(int(text))
     text = text.strip().casefold()
-    with suppress(ArithmeticError):
-        if len(text) < 100 and (number := Decimal(text)).is_finite() and abs(number.adjusted()) < 100:
-            return str(Fraction(number))
-    with suppress(ValueError):
-        return UUID(text).hex
+    if _could_be_a_number(text):
+        with suppress(ArithmeticError):
+            if abs((number := Decimal(text)).adjusted()) < 100:
+                return str(Fraction(number))
+    if len(text) >= 32:
+        with suppress(ValueError):
+            return UUID(text).hex
     return text

@@ -1,30 +1,47 @@
 """What an account has used, and changes to that from outside a request."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from typing import Any, cast
+from typing import Any
 
+from comporta.engine.decisions import Meters, decide
 from comporta.engine.hooks import Hooks
-from comporta.engine.meters import Bill, Quota
+from comporta.engine.ledger import Ledgers, counter_name, update_ledgers
+from comporta.engine.meters import USAGE_KEPT, Reading, meter_for
 from comporta.engine.principals import Principal
+from comporta.engine.subjects import digest_of
 from comporta.flow import Flow
-from comporta.operations import UNBOUNDED, Advance, Change, Operation
+from comporta.operations import ABSENT, Advance, Change, Operation, Put
+from comporta.policy.limits import Limit
+from comporta.policy.values import UNLIMITED
 
-_MEMBERS = {
-    "en": "account plan environment timezone quotas name limit remaining resets_at used day month".split(),  # noqa: SIM905
-    "pt": "conta plano ambiente fuso cotas nome limite restante renova_em uso dia mes".split(),  # noqa: SIM905
-}
+_MEMBERS = (
+    "account=conta plan=plano environment=ambiente timezone=fuso quotas=cotas name=nome limit=limite"
+    " remaining=restante resets_at=renova_em used=uso day=dia month=mes credits=creditos overage=excedente"
+    " unit=unidade"
+)
+_IN_PORTUGUESE = dict(pair.split("=") for pair in _MEMBERS.split())
 
 
 @dataclass(frozen=True, slots=True)
 class QuotaUsage:
     name: str
-    limit: int
+    limit: int | None  # None if unlimited, like the next but one
     period: str  # "day" or "month"
-    remaining: int
+    remaining: int | None  # all that can still be spent, credits and overage included
     resets_at: datetime
     day: int  # used today
     month: int  # used this month
+    credits: int | None = None  # the balance, if the account has had any in this period
+    overage: int | None = None  # used so far, if the plan has any
+    unit: str | None = None
+
+    def document(self) -> dict[str, Any]:
+        figures = {"name": self.name, "limit": self.limit, "remaining": self.remaining}
+        times = {"resets_at": self.resets_at.isoformat(), "used": {"day": self.day, "month": self.month}}
+        optional = {"credits": self.credits, "overage": self.overage, "unit": self.unit}
+        return figures | times | {name: value for name, value in optional.items() if value is not None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,45 +54,61 @@ class Usage:
 
     def document(self, language: str = "en") -> dict[str, Any]:
         """The body of the usage endpoint."""
-        *head, quotas, name, limit, remaining, resets_at, used, day, month = _MEMBERS[language]
-        listed = [
-            {
-                name: each.name,
-                limit: each.limit,
-                remaining: each.remaining,
-                resets_at: each.resets_at.isoformat(),
-                used: {day: each.day, month: each.month},
-            }
-            for each in self.quotas
-        ]
-        about = self.account, self.plan, self.environment, self.timezone
-        return {**dict(zip(head, about, strict=True)), quotas: listed}
+        about = {"account": self.account, "plan": self.plan, "environment": self.environment}
+        document = about | {"timezone": self.timezone, "quotas": [each.document() for each in self.quotas]}
+        return _in_portuguese(document) if language == "pt" else document
 
 
-def read_quotas(principal: Principal, now: float) -> Flow[list[Quota]]:
-    bill = Bill(now, principal.zone)
-    for name in principal.policy.quotas:
-        bill.add(principal.quota(name), principal.subject, 0)
-    if bill.meters:
-        yield from bill.decide(peek=True)
-    return cast(list[Quota], bill.meters)
+def _in_portuguese(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_IN_PORTUGUESE[name]: _in_portuguese(each) for name, each in value.items()}
+    return [_in_portuguese(each) for each in value] if isinstance(value, list) else value
+
+
+def account_limits(principal: Principal) -> list[Limit]:
+    """Those of its plan that are counted for the whole account."""
+    return [limit for limit in principal.limits if limit.per in (None, ("account",))]
+
+
+def read_limits(principal: Principal, limits: Iterable[Limit], now: float) -> Flow[list[Reading]]:
+    """Where the account stands with each. Nothing is spent."""
+    meters = Meters(meter_for(limit, 0, now, principal.entitlements.calendar) for limit in limits)
+    return (yield from decide(meters, [principal.subject] * len(meters.all), now, peek=True)).readings
+
+
+def read_quotas(principal: Principal, now: float) -> Flow[list[Reading]]:
+    return read_limits(principal, principal.entitlements.quotas.values(), now)
 
 
 def read_usage(principal: Principal, now: float) -> Flow[Usage]:
-    quotas = tuple(
-        QuotaUsage(
-            meter.limit.name,
-            meter.count,
-            meter.limit.rate.span.unit,
-            meter.remaining,
-            datetime.fromtimestamp(meter.period.ends_at, principal.zone),
-            meter.used_today,
-            meter.used_this_month,
+    quotas, calendar = principal.entitlements.quotas, principal.entitlements.calendar
+    ledgers = (yield from update_ledgers(principal, now)) or {}
+    periods = {unit: calendar.period_at(now, unit) for unit in ("day", "month")}
+    names = [
+        counter_name(principal.subject, name, each.label) for name in quotas for each in periods.values()
+    ]
+    seen = iter((yield Change([Advance(name) for name in names])).seen if names else ())
+    found = []
+    for name, quota in quotas.items():
+        day, month, unit, ledger = next(seen), next(seen), quota.rate.span.unit, ledgers.get(name)
+        credits, overage = ledger.cycles[-1].billed if ledger else (0, 0)
+        ceiling = ledger.ceiling if ledger else quota.count
+        found.append(
+            QuotaUsage(
+                name,
+                None if quota.count == UNLIMITED else quota.count,
+                unit,
+                None if ceiling >= UNLIMITED else max(ceiling - (month if unit == "month" else day), 0),
+                datetime.fromtimestamp(periods[unit].ends_at, calendar.zone),
+                day,
+                month,
+                ledger.balance if ledger and (ledger.credits or credits) else None,
+                overage if quota.overage or overage else None,
+                quota.unit,
+            )
         )
-        for meter in (yield from read_quotas(principal, now))
-    )
     caller = principal.caller
-    return Usage(caller.account, principal.plan.name, caller.environment, str(principal.zone), quotas)
+    return Usage(caller.account, principal.plan.name, caller.environment, str(calendar.zone), tuple(found))
 
 
 def read_days(principal: Principal, first: date, last: date) -> Flow[dict[str, dict[date, int]]]:
@@ -83,37 +116,59 @@ def read_days(principal: Principal, first: date, last: date) -> Flow[dict[str, d
     days = [first + timedelta(days=offset) for offset in range((last - first).days + 1)]
     names = list(principal.policy.quotas)
     reads: list[Operation] = [
-        Advance(f"{principal.subject}{principal.quota(name).counter}{day.isoformat()}")
-        for name in names
-        for day in days
+        Advance(counter_name(principal.subject, name, day.isoformat())) for name in names for day in days
     ]
     seen = iter((yield Change(reads)).seen if reads else ())
     return {name: {day: next(seen) for day in days} for name in names}
 
 
 def record_rejection(principal: Principal, code: str, now: float, hooks: Hooks) -> Flow[list[str]]:
-    meters = [
-        meter for meter in (yield from read_quotas(principal, now)) if code.lower() in meter.limit.counts
-    ]
-    if meters:
-        yield Change([operation for meter in meters for operation in meter.move(1)])
-    for meter in meters:
-        for hook in hooks.quota_used:
-            hook(principal, meter, meter.used + 1)
-    return [meter.limit.name for meter in meters]
+    quotas = [quota for quota in principal.entitlements.quotas.values() if code.lower() in quota.counts]
+    yield from _record(principal, quotas, 1, now, hooks, [])
+    return [quota.name for quota in quotas]
 
 
-def clearing(bill: Bill) -> list[Operation]:
-    """The operations that put a bill's counters back to zero."""
-    counters = [each for each in bill.operations if isinstance(each, Advance)]
-    return [Advance(each.name, 0, -UNBOUNDED, UNBOUNDED, each.expires_at) for each in counters]
+def spend(
+    principal: Principal, unit: str, amount: int, id: str | None, now: float, hooks: Hooks
+) -> Flow[bool]:
+    """Record work that is done, whether or not it fits. False if its id has been recorded before."""
+    limits = [*account_limits(principal), *principal.entitlements.quotas.values()]
+    once: list[Operation] = []
+    if id is not None:
+        name = f"{principal.subject}spent:{digest_of(f'{unit}:{id}')}"
+        once.append(Put(name, ABSENT, "spent", "", int(now) + USAGE_KEPT))
+    return (
+        yield from _record(
+            principal, [each for each in limits if each.unit == unit], amount, now, hooks, once
+        )
+    )
+
+
+def _record(
+    principal: Principal, limits: list[Limit], amount: int, now: float, hooks: Hooks, once: list[Operation]
+) -> Flow[bool]:
+    readings = yield from read_limits(principal, limits, now)
+    operations = [each for reading in readings for each in reading.meter.move(principal.subject, amount, now)]
+    if (operations or once) and not (yield Change([*operations, *once], durable=bool(once))).applied:
+        return False
+    for reading in readings:
+        if reading.limit.algorithm == "quota":
+            hooks.report_use(principal, reading, reading.used + amount)
+    return True
 
 
 def clear_allowances(principal: Principal, now: float, quotas: bool) -> Flow[list[Operation]]:
-    bill = Bill(now, principal.zone)
-    for limit in principal.limits:
-        bill.add(limit, principal.subject, 1)
-    operations = clearing(bill)
-    for meter in (yield from read_quotas(principal, now)) if quotas else ():
-        operations += meter.move(-meter.settled)  # the month loses what the day does
-    return operations
+    """Give the quotas back, and keep their record of use. Returns what clears the request limits."""
+
+    def give_back(ledgers: Ledgers) -> list[Operation]:
+        for name in principal.entitlements.quotas:
+            cycle = ledgers[name].cycles[-1]
+            cycle.returned = cycle.used - sum(cycle.billed)
+        return []
+
+    if quotas and principal.entitlements.quotas:
+        yield from update_ledgers(principal, now, also=principal.entitlements.quotas, edit=give_back)
+    meters = (
+        meter_for(limit, 0, now, principal.entitlements.calendar) for limit in account_limits(principal)
+    )
+    return [each for meter in meters for each in meter.clear(principal.subject, now)]

@@ -8,6 +8,7 @@ from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring.ledger import ACCOUNTS_PER_FLUSH, Ledger
 from comporta.monitoring.nearest import Shortlist
+from comporta.monitoring.notices import Notices
 from comporta.monitoring.refusal_log import RefusalLog
 from comporta.monitoring.tally import Tally
 from comporta.stores import Store
@@ -25,7 +26,9 @@ class Monitor:
         hooks.refused += [self._tally.refused, self._log.refused]
         hooks.shadowed += [self._tally.shadowed, self._log.shadowed]
         hooks.quota_used.append(self._tally.quota_used)
-        housekeeper.jobs.append(self._flush_if_due)
+        notices = Notices(store)
+        hooks.proxy_noticed.append(notices.add)
+        housekeeper.jobs += [self._flush_if_due, notices.send]
         housekeeper.last_jobs += [self._log.turn_over, lambda: self.flush(_ACCOUNTS_ON_STOPPING)]
         _monitors.add(self)
 

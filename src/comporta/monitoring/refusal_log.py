@@ -11,8 +11,9 @@ from datetime import UTC, datetime
 
 from comporta.clock import Clock
 from comporta.dialects.causes import CAUSES
-from comporta.engine.admission import Admission
-from comporta.engine.meters import Meter
+from comporta.engine.context import Context
+from comporta.engine.decisions import refusal_by
+from comporta.engine.meters import Reading
 from comporta.engine.request import Refusal
 
 LINES_PER_SECOND = 10  # for each cause, so that a flood of one hides no other
@@ -30,13 +31,13 @@ class RefusalLog:
         self._lock = threading.Lock()
         self._seen: Counter[tuple[str, str]] = Counter()
 
-    def refused(self, admission: Admission, refusal: Refusal) -> None:
+    def refused(self, context: Context, refusal: Refusal) -> None:
         if self._has_room("refused", refusal.cause):
-            self._write_request("refused", admission, refusal)
+            self._write_request("refused", context, refusal)
 
-    def shadowed(self, admission: Admission, meter: Meter) -> None:
-        if self._has_room("shadowed", meter.limit.cause):
-            self._write_request("shadowed", admission, meter.refusal())
+    def shadowed(self, context: Context, reading: Reading) -> None:
+        if self._has_room("shadowed", reading.limit.cause):
+            self._write_request("shadowed", context, refusal_by(reading))
 
     def turn_over(self) -> None:
         """Say how many lines were left out, and make room for more."""
@@ -53,19 +54,19 @@ class RefusalLog:
             self._seen[event, cause] += 1
             return self._seen[event, cause] <= LINES_PER_SECOND
 
-    def _write_request(self, event: str, admission: Admission, refusal: Refusal) -> None:
-        caller, status = admission.principal and admission.principal.caller, CAUSES[refusal.cause].status
+    def _write_request(self, event: str, context: Context, refusal: Refusal) -> None:
+        caller, status = context.principal and context.principal.caller, CAUSES[refusal.cause].status
         self._write(
             _LEVELS[event],
             event,
             status=status,
             cause=refusal.cause,
-            code=admission.policy.dialect.wordings[refusal.cause].code,
+            code=context.policy.dialect.wordings[refusal.cause].code,
             limit=refusal.figures.get("name") if status == 429 else None,
             retry_after=refusal.retry_after,
-            method=admission.request.method[:16],
-            route=admission.route.name,
-            origin=admission.origin.address,
+            method=context.request.method[:16],
+            route=context.route.name,
+            origin=context.origin.address,
             account=caller and str(caller.account),
             environment=caller and caller.environment,
             api_key_id=caller and caller.api_key_id,

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from comporta.dialects.causes import CAUSES
-from comporta.engine.admission import Admission
-from comporta.engine.meters import Meter, Quota
+from comporta.engine.context import Context
+from comporta.engine.meters import Reading
 from comporta.engine.principals import Principal
 from comporta.engine.request import Refusal
 from comporta.monitoring.nearest import Sighting
@@ -42,23 +42,19 @@ class Tally:
         self._refused_accounts: dict[tuple[str, str], int] = {}
         self._sightings: dict[tuple[str, str], Sighting] = {}
 
-    def admitted(self, admission: Admission) -> None:
+    def admitted(self, context: Context) -> None:
         # Every line here shows in throughput. An append needs no lock, and counting in bulk is cheaper.
-        admission.tallied = True
-        self._new_routes.append(admission.route.name)
-        if (principal := admission.principal) is not None:
+        self._new_routes.append(context.route.name)
+        if (principal := context.principal) is not None and context.decision is not None:
             self._new_subjects.append(principal.subject)
-            left, place = admission.remaining or admission.left(), 0
-            for meter in admission.meters:
-                if left[place] * 2 <= meter.count:
+            for reading in context.decision.readings:
+                if reading.remaining * 2 <= reading.meter.limit.capacity:
                     with self._lock:
-                        self._sight(principal, meter, left[place])
-                place += 1  # noqa: SIM113
+                        self._sight(principal, reading, reading.remaining)
 
-    def refused(self, admission: Admission, refusal: Refusal) -> None:
-        overturned, principal = admission.tallied, admission.principal
-        admission.tallied = False
-        series = Series("overturned" if overturned else "refused", admission.route.name, refusal.cause)
+    def refused(self, context: Context, refusal: Refusal) -> None:
+        overturned, principal = context.admitted, context.principal
+        series = Series("overturned" if overturned else "refused", context.route.name, refusal.cause)
         with self._lock:
             self._others[series] += 1
             if principal is not None:
@@ -68,23 +64,26 @@ class Tally:
                     if overturned:
                         admitted = self._admitted_accounts
                         admitted[principal.subject] = admitted.get(principal.subject, 0) - 1
-                for meter, remaining in zip(admission.meters, admission.left(), strict=False):
-                    self._sight(principal, meter, remaining)
+                for reading in context.decision.readings if context.decision is not None else ():
+                    self._sight(principal, reading, reading.remaining)
 
-    def shadowed(self, admission: Admission, meter: Meter) -> None:
+    def shadowed(self, context: Context, reading: Reading) -> None:
         with self._lock:
-            self._others[Series("shadowed", admission.route.name, meter.limit.name)] += 1
+            self._others[Series("shadowed", context.route.name, reading.limit.name)] += 1
 
-    def quota_used(self, principal: Principal, quota: Quota, used: int) -> None:
-        if quota.limit.counts:  # the others were seen when they were admitted
+    def quota_used(self, principal: Principal, reading: Reading, used: int) -> None:
+        if reading.limit.counts or reading.limit.unit:  # the others were seen when they were admitted
             with self._lock:
-                self._sight(principal, quota, quota.count - used)
+                self._sight(principal, reading, max(reading.limit.capacity - used, 0))
 
-    def _sight(self, principal: Principal, meter: Meter, remaining: int) -> None:
-        limit = meter.limit
-        if remaining * 2 <= limit.capacity and (limit in principal.limits or limit.algorithm == "quota"):
+    def _sight(self, principal: Principal, reading: Reading, remaining: int) -> None:
+        limit = reading.limit
+        own = reading.subject == principal.subject and (
+            limit in principal.limits or limit.algorithm == "quota"
+        )
+        if own and 0 <= remaining * 2 <= limit.capacity > 0 and limit.algorithm != "concurrency":
             share = 1 - remaining / limit.capacity
-            self._sightings[principal.subject, limit.name] = share, meter.resets_at, principal.caller
+            self._sightings[principal.subject, limit.name] = share, reading.resets_at, principal.caller
 
     def take_totals(self) -> dict[Series, int]:
         """For one thread at a time. It also queues the accounts' own counts for `take_accounts`."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from comporta.dialects.causes import CAUSES
-from comporta.dialects.writing import PLACEHOLDER
+from comporta.dialects.writing import PLACEHOLDER, allowance
 from comporta.pages import allowances
 from comporta.pages.document import Block, Bullets, Code, ErrorEntry, ErrorLink, Example, Page, Text
 from comporta.pages.reach import possible_causes
@@ -25,10 +25,8 @@ def page_of(policy: Policy) -> Page:
 
 @dataclass
 class _Figures:
-    label: bytes
-    count: int
-    window: int
-    reset_after: int
+    remaining: int
+    resets_at: int
 
 
 def _sample_limit(policy: Policy) -> Limit:
@@ -41,10 +39,12 @@ def _sample_limit(policy: Policy) -> Limit:
 
 def _headers(policy: Policy, say: Voice) -> Iterator[Block]:
     dialect, limit = policy.dialect, _sample_limit(policy)
-    figures = _Figures(limit.label, limit.count, limit.seconds, limit.seconds // 3 + 1)
+    count = 1000 if limit.unlimited else limit.count
+    write = dialect.limit_headers((allowance(limit.name, count, limit.seconds, None),))
+    assert write
     sent = {
         name.decode().title().replace("Ratelimit", "RateLimit"): value.decode()
-        for name, value in dialect.limit_headers([figures])((limit.capacity - 1,))
+        for name, value in write([_Figures(min(limit.capacity, count) - 1, limit.seconds // 3 + 1)], 0)
     }
     yield say.heading("headers")
     yield say.paragraph("headers.about")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,17 +14,20 @@ from comporta.errors import PolicyError
 from comporta.policy import sections, values
 from comporta.policy.alerts import read_alerts
 from comporta.policy.docs import docs_routes, read_docs
-from comporta.policy.limits import Plan, read_named_limits, read_plans, read_quotas
+from comporta.policy.limits import read_named_limits, read_quotas
 from comporta.policy.matching import RouteTable
+from comporta.policy.plans import Plan, plan_tables, read_plan, read_route_values
 from comporta.policy.routes import Route, Surroundings, read_route
 from comporta.policy.table import Table
 from comporta.policy.templates import parse_route
+from comporta.policy.upstreams import read_upstreams
 
 _log = logging.getLogger("comporta")
 
+_LONG_NUMBER = re.compile(r"([0-9](?:_?[0-9A-Fa-f]){39})(?:_?[0-9A-Fa-f]){3000,}")
 _SETTINGS = (
-    "dialect timezone store public origin plans sandbox limits quotas routes usage probes cors errors"
-    " idempotency spool timeouts alerts docs"
+    "dialect draft_12_fields timezone store public origin plans sandbox limits quotas routes usage probes"
+    " cors errors idempotency spool timeouts alerts docs upstreams"
 )
 
 
@@ -42,12 +46,18 @@ class Policy:
         self.spool = sections.read_spool(root)
         self.timeouts = sections.read_timeouts(root)
         self.divide_by = self.sandbox.divide_by if self.sandbox else 1
-        self.limits = read_named_limits(root, self.divide_by, "shared.", "per")
+        self.limits = read_named_limits(root, self.divide_by, "shared.")
         self.quotas = read_quotas(root, self.divide_by)
-        self.plans = read_plans(root, self.quotas, self.divide_by)
+        tables = plan_tables(root)
+        self.plans = {
+            name: read_plan(name, each, self.quotas, self.divide_by) for name, each in tables.items()
+        }
+        self.upstreams = read_upstreams(root)
         self.alerts = read_alerts(root)
         self.docs = read_docs(root, self.plans)
         self.routes = self._read_routes(root)
+        for name, table in tables.items():
+            self.plans[name].routes.update(read_route_values(table, self.routes.routes, self.divide_by))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
@@ -64,6 +74,13 @@ class Policy:
             if "\N{NO-BREAK SPACE}" in text:
                 hint = "The file has no-break spaces, as pasted text does. Retype them as plain spaces."
             raise PolicyError(f"{name}: not valid TOML: {error}. {hint}") from None
+        except (
+            ValueError
+        ):  # Python converts no integer of over 4,300 digits, so name the setting with a shorter one
+            shortened = _LONG_NUMBER.sub(r"\1", text)
+            if shortened == text:
+                raise
+            return cls.from_toml(shortened, name)
         except RecursionError:
             raise PolicyError(f"{name}: its tables or lists nest too deeply.") from None
         except PolicyError as error:
@@ -74,8 +91,19 @@ class Policy:
 
     def _read_routes(self, root: Table) -> RouteTable:
         public = root.get("public", values.flag, False)
-        plan_limits = frozenset(limit.name for plan in self.plans.values() for limit in plan.limits[0])
-        around = Surroundings(public, self.divide_by, self.limits, self.quotas, plan_limits)
+        of_plans = [limit for plan in self.plans.values() for limit in plan.limits[0]]
+        counted = (*of_plans, *(both[0] for both in self.quotas.values()))
+        self.units = frozenset(each.unit for each in counted if each.unit)
+        around = Surroundings(
+            public,
+            self.divide_by,
+            self.limits,
+            self.quotas,
+            tuple(self.upstreams),
+            tuple(self.plans),
+            frozenset(limit.name for limit in of_plans),
+            self.units,
+        )
         table = root.table("routes", None)
         routes = [read_route(table, name, around) for name in table]
         for served in self._served_routes(root):

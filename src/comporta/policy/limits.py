@@ -1,7 +1,9 @@
-"""Limits, quotas and plans."""
+"""Limits and quotas."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from math import ceil
 from typing import Any
 
 from comporta.dialects.writing import Span
@@ -12,7 +14,9 @@ from comporta.policy.values import Rate
 Per = str | Callable[[Any], object]
 
 LIMIT_SETTINGS = "limit algorithm burst shadow"
+NAMED_LIMIT_SETTINGS = f"{LIMIT_SETTINGS} concurrency per unit counts lock_for"
 RESERVED_NAMES = ("default", "origin")
+EVERY_STATUS = frozenset(range(100, 600))
 
 
 @dataclass(slots=True, eq=False)
@@ -26,20 +30,26 @@ class Limit:
     shadow: bool = False
     counts: frozenset[str] = frozenset()  # the error codes that a quota counts, in lower case
     owner: str = ""  # keeps apart the limits of one name on different routes
+    unit: str | None = None  # what it counts in place of requests
+    statuses: frozenset[int] = frozenset()  # the answers that a guard on failures counts
+    lock_for: int = 0  # how long a guard stays shut once spent
+    all_routes: bool = False
+    overage: int = 0  # how far past a quota its plan may go
+    extra: int = 0  # what one account may spend past the count in this period, overage included
 
     count: int = field(init=False)
     seconds: int = field(init=False)
     calendar: bool = field(init=False)
     capacity: int = field(init=False)  # the largest cost that can ever fit
-    label: bytes = field(init=False)
+    unlimited: bool = field(init=False)
     counter: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.count, span = self.rate
         self.seconds = span.amount * values.SECONDS[span.unit]
         self.calendar = span.unit in ("day", "month")
-        self.capacity = self.burst or self.count
-        self.label = self.name.encode()
+        self.capacity = min((self.burst or self.count) + self.extra, values.UNLIMITED)
+        self.unlimited = self.capacity == values.UNLIMITED
         # The count is no part of the name, so what was used stays used when a limit changes.
         kind = "quota" if self.algorithm == "quota" else f"{self.algorithm[0]}{self.seconds}"
         self.counter = f"{self.owner}{self.name}:{kind}:"
@@ -52,19 +62,20 @@ class Limit:
         return f"{self.rate} ({', '.join(notes)})" if notes else str(self.rate)
 
     def overridden(self, rate: Rate) -> "Limit":
-        monthly = rate.span.unit == "month" and self.algorithm != "quota"
-        return replace(self, rate=rate, algorithm="fixed" if monthly else self.algorithm)
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    name: str
-    limits: Both[tuple[Limit, ...]]  # the first is the account's limit, named "default"
-    quotas: Mapping[str, Both[Limit]]  # those that the plan changes
+        if rate.amount == values.UNLIMITED:  # it keeps its period, and so its counters
+            rate = rate._replace(span=self.rate.span)
+        needs_window = rate.span.unit == "month" or rate.amount == values.UNLIMITED
+        if self.algorithm == "concurrency" or (needs_window and self.algorithm != "quota"):
+            return replace(self, rate=rate, algorithm="fixed", burst=None)
+        return replace(self, rate=rate)
 
 
 def divided(rate: Rate, divide_by: int) -> Rate:
-    return rate._replace(amount=max(1, rate.amount // divide_by))
+    return rate._replace(amount=share_of(rate.amount, divide_by))
+
+
+def share_of(count: int, divide_by: int) -> int:
+    return count if count in (0, values.UNLIMITED) else max(1, count // divide_by)
 
 
 def read_limit(table: Table, name: str, cause: str, divide_by: int = 1, owner: str = "") -> Both[Limit]:
@@ -74,14 +85,12 @@ def read_limit(table: Table, name: str, cause: str, divide_by: int = 1, owner: s
         "per": table.get("per", values.each(_per), None),
         "shadow": table.get("shadow", values.flag, False),
     }
-
-    def share(count: int) -> int:
-        return max(1, count // divide_by)
-
+    share = partial(share_of, divide_by=divide_by)
     if "concurrency" in table:
-        for other in ("limit", "algorithm", "burst"):
-            if other in table:
-                table.fail(other, "cannot go with `concurrency`. Make them two limits.")
+        table.refuse(
+            "limit algorithm burst unit counts lock_for",
+            "cannot go with `concurrency`. Make them two limits.",
+        )
         live, sandbox = (
             Limit(
                 rate=Rate(slots, Span(1, "second")),
@@ -99,9 +108,15 @@ def read_limit(table: Table, name: str, cause: str, divide_by: int = 1, owner: s
         table.fail("burst", 'needs algorithm = "gcra".')
     if algorithm != "fixed" and any(rate.span.unit == "month" for rate in rates):
         table.fail("algorithm", 'months differ in length, so a monthly limit must be "fixed".')
+    if unit := table.get("unit", values.name, None):
+        table.refuse("counts lock_for", "cannot go with `unit`. Make them two limits.")
+        cause, common["unit"] = "unit_limit", unit
+    if "counts" in table or "lock_for" in table:
+        cause = "failure_limit" if "counts" in table else cause
+        common |= _read_guard(table, algorithm)
     bursts = table.both("burst", values.whole(1, 10**9), share) if "burst" in table else (None, None)
     live, sandbox = (
-        Limit(rate=rate, cause=cause, algorithm=algorithm, burst=burst, **common)
+        Limit(rate=rate, cause=cause, algorithm=algorithm, burst=burst, **common).overridden(rate)
         for rate, burst in zip(rates, bursts, strict=True)
     )
     if any(each.capacity * each.seconds / each.count > 10**9 for each in (live, sandbox)):
@@ -109,12 +124,21 @@ def read_limit(table: Table, name: str, cause: str, divide_by: int = 1, owner: s
     return live, sandbox
 
 
-def read_named_limits(parent: Table, divide_by: int, owner: str, extra: str) -> dict[str, Both[Limit]]:
+def _read_guard(table: Table, algorithm: str) -> dict[str, Any]:
+    if algorithm != "fixed":
+        table.fail("algorithm", 'a limit with `counts` or `lock_for` must be "fixed".')
+    statuses = frozenset(table.get("counts", values.each(values.whole(100, 599)), EVERY_STATUS))
+    if not statuses:
+        table.fail("counts", "is empty. List the statuses that count, such as [401], or remove it.")
+    return {"statuses": statuses, "lock_for": ceil(table.get("lock_for", values.duration, 0))}
+
+
+def read_named_limits(parent: Table, divide_by: int, owner: str) -> dict[str, Both[Limit]]:
     """`limits.NAME = "5/minute"`, or a table for each name."""
     limits, found = parent.table("limits", None), {}
     for name in limits:
         _check_name(limits, name)
-        table = _with_limit(limits, name, f"{LIMIT_SETTINGS} concurrency {extra}")
+        table = with_limit(limits, name, NAMED_LIMIT_SETTINGS)
         found[name] = read_limit(table, name, "route_limit", divide_by, owner)
     return found
 
@@ -123,39 +147,34 @@ def read_quotas(root: Table, divide_by: int) -> dict[str, Both[Limit]]:
     quotas, found = root.table("quotas", None), {}
     for name in quotas:
         _check_name(quotas, name)
-        table = _with_limit(quotas, name, "limit counts")
+        table = with_limit(quotas, name, "limit counts unit all_routes overage")
         counts = frozenset(code.lower() for code in table.get("counts", values.each(values.text), ()))
         if "counts" in table and not counts:
             table.fail("counts", "is empty. List the error codes that count, or remove it.")
+        if counts:
+            table.refuse("unit", "cannot go with `counts`, which counts rejected requests.")
+        if unit := table.get("unit", values.name, None):
+            table.refuse("all_routes", f"cannot go with `unit`: each route with a cost in {unit} spends it.")
         live, sandbox = table.both("limit", values.calendar_rate, lambda rate: divided(rate, divide_by))
-        quota = Limit(name, live, "rejection_quota", "quota", counts=counts)
-        found[name] = quota, quota.overridden(sandbox)
+        all_routes = table.get("all_routes", values.flag, False)
+        quota = Limit(name, live, "rejection_quota", "quota", counts=counts, unit=unit, all_routes=all_routes)
+        found[name] = with_overage(table, (quota, quota.overridden(sandbox)))
     return found
 
 
-def read_plans(root: Table, quotas: Mapping[str, Both[Limit]], divide_by: int) -> dict[str, Plan]:
-    plans = Table({"default": {"limit": "60/minute"}, **root.table("plans", None).values}, "plans", None)
-    found = {}
-    for name in plans:
-        plans.read(name, name, values.matching(r"[^\x00-\x1f\x7f]{1,64}", "have from 1 to 64 characters"))
-        table = _with_limit(plans, name, f"{LIMIT_SETTINGS} limits quotas")
-        limits = [read_limit(table, "default", "account_limit", divide_by)]
-        limits += read_named_limits(table, divide_by, "plan.", "").values()
-        raised, changed = table.table("quotas", None), {}
-        for quota in raised:
-            if quota not in quotas:
-                raised.fail(quota, f"there is no such quota. {values.suggestion(quota, quotas)}")
-            live, sandbox = raised.both(quota, values.calendar_rate, lambda rate: divided(rate, divide_by))
-            changed[quota] = quotas[quota][0].overridden(live), quotas[quota][1].overridden(sandbox)
-        found[name] = Plan(name, by_environment(limits), changed)
-    return found
+def with_overage(table: Table, quota: Both[Limit]) -> Both[Limit]:
+    """Sandbox use is not billed, so it has no overage."""
+    if quota[0].counts:
+        table.refuse("overage", "cannot go with `counts`: rejections are not sold.")
+    overage = table.get("overage", values.whole_or_unlimited, quota[0].overage)
+    return replace(quota[0], overage=overage, extra=overage), quota[1]
 
 
 def by_environment(limits: list[Both[Limit]]) -> Both[tuple[Limit, ...]]:
     return tuple(limit[0] for limit in limits), tuple(limit[1] for limit in limits)
 
 
-def _with_limit(parent: Table, name: str, known: str) -> Table:
+def with_limit(parent: Table, name: str, known: str) -> Table:
     """A table that may be shortened to the value of its `limit`."""
     value = parent.values[name]
     if isinstance(value, str) or (isinstance(value, Mapping) and "live" in value):
@@ -172,8 +191,9 @@ def _per(value: object) -> Per:
     if callable(value):
         return value
     kind, _, name = values.text(value).partition(".")
-    if name and kind.lower() == "path":
-        return f"path.{name}"
+    if name and kind.lower() in ("path", "body", "query"):
+        return f"{kind.lower()}.{name}"
     if name and kind.lower() == "header":
         return f"header.{values.name(name).lower()}"
-    return values.choice("account", "api_key", "origin", "path.NAME", "header.NAME")(value)
+    named = "path.NAME", "header.NAME", "query.NAME", "body.FIELD"
+    return values.choice("account", "user", "api_key", "origin", *named)(value)

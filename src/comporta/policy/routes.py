@@ -7,15 +7,16 @@ from typing import Any
 
 from comporta.bodies import BatchRule, BodyRules, PeriodRule, ZipRule
 from comporta.policy import values
+from comporta.policy.costs import Cost, read_costs
 from comporta.policy.limits import Limit, by_environment, read_named_limits
 from comporta.policy.table import Both, Table
 from comporta.policy.templates import Template, parse_route
 
 _SETTINGS = (
     "public exempt scope limits shared_limits quotas cost account_cost idempotency on_unknown"
-    " max_body max_json max_depth zip batch period"
+    " max_body max_json max_depth zip batch period costs anonymous upstream"
 )
-_NEED_AN_ACCOUNT = ("scope", "quotas", "account_cost", "on_unknown")
+_NEED_AN_ACCOUNT = ("scope", "quotas", "account_cost", "on_unknown", "anonymous")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,10 +36,13 @@ class Route:
     on_unknown: str = "refuse"
     body: Both[BodyRules] | None = None
     serves: str | None = None  # what Comporta answers here itself
+    costs: tuple[Cost, ...] = ()
+    anonymous: str | None = None  # the plan of callers with no credentials
+    upstream: str | None = None
 
     @property
     def openness(self) -> int:
-        return 2 if self.exempt else self.public
+        return 3 if self.exempt else 2 if self.public else self.anonymous is not None
 
     @property
     def is_only_open(self) -> bool:
@@ -53,17 +57,21 @@ class Surroundings:
     divide_by: int
     limits: Mapping[str, Both[Limit]]
     quotas: Mapping[str, Both[Limit]]
+    upstreams: tuple[str, ...]
+    plans: tuple[str, ...]
     plan_limits: frozenset[str]
+    units: frozenset[str]  # of the quotas and the plans' limits
 
 
 def read_route(routes: Table, name: str, around: Surroundings) -> Route:
     methods, template = routes.read(name, name, parse_route)
     table = routes.table(name, _SETTINGS)
+    upstream = table.get("upstream", values.choice(*around.upstreams), None)
     if table.get("exempt", values.flag, False):
         for setting in table:
-            if setting not in ("exempt", "public"):
+            if setting not in ("exempt", "public", "upstream"):
                 table.fail(setting, "an exempt route skips every check. Remove this or `exempt`.")
-        return Route(name, methods, template, public=True, exempt=True)
+        return Route(name, methods, template, public=True, exempt=True, upstream=upstream)
 
     public = table.get("public", values.flag, around.public)
     idempotency = table.get("idempotency", values.choice("optional", "required", "off"), "optional")
@@ -78,10 +86,20 @@ def read_route(routes: Table, name: str, around: Surroundings) -> Route:
     for limit, _ in limits:
         if limit.name in (*quotas, *around.plan_limits):
             table.fail("limits", f"{limit.name!r} also names a quota or a plan's limit. Rename one.")
+    for quota in quotas:
+        if (unit := around.quotas[quota][0].unit) and unit not in table.table("costs", None):
+            table.fail("quotas", f"{quota!r} counts {unit}. State `costs.{unit}` instead.")
+    own_units = {limit.unit for limit, _ in limits if limit.unit}
+    costs = read_costs(table, own_units if public else own_units | around.units)
+    for unit in own_units - {cost.unit for cost in costs}:
+        table.fail("limits", f"a limit here counts {unit}, so the route needs `costs.{unit}`.")
+    if "anonymous" in table:
+        table.refuse("scope", "callers with no credentials have no scopes. Remove this or `anonymous`.")
     costs_batch = str(table.values.get("cost")).lower() == "batch"
     if costs_batch and "batch" not in table:
         table.fail("cost", "needs `batch`, which says what to count.")
-    if "cost" in table and not limits and all(around.quotas[quota][0].counts for quota in quotas):
+    spent = [quota for name, (quota, _) in around.quotas.items() if name in quotas or quota.all_routes]
+    if "cost" in table and not limits and all(quota.counts for quota in spent):
         table.fail(
             "cost", "applies to the route's limits and quotas. For the account's limit, use account_cost."
         )
@@ -99,6 +117,9 @@ def read_route(routes: Table, name: str, around: Surroundings) -> Route:
         idempotency=idempotency,
         on_unknown=table.get("on_unknown", values.choice("refuse", "rerun"), "refuse"),
         body=_read_body_rules(table),
+        costs=costs,
+        upstream=upstream,
+        anonymous=table.get("anonymous", values.choice(*around.plans), None),
     )
 
 
@@ -107,13 +128,13 @@ def _read_limits(
 ) -> list[Both[Limit]]:
     # By shape, so that renaming a path parameter starts no new count.
     owner = hashlib.sha256(f"{methods}{template.shape}".encode()).hexdigest()[:10] + "."
-    limits = read_named_limits(table, around.divide_by, owner, "per")
+    limits = read_named_limits(table, around.divide_by, owner)
     for name in table.get("shared_limits", values.each(values.choice(*around.limits)), ()):
         if limits.setdefault(name, around.limits[name]) is not around.limits[name]:
             table.fail("shared_limits", f"{name!r} also names one of this route's limits. Rename one.")
     for name, (limit, _) in limits.items():
         for per in limit.per or ():
-            if public and per in ("account", "api_key"):
+            if public and per in ("account", "user", "api_key"):
                 table.fail("limits", f'{name!r} is per {per}, and a public route has none. Use "origin".')
             if isinstance(per, str) and per.startswith("path.") and per[5:] not in template.parameters:
                 table.fail("limits", f"{name!r} is per {per}, and the path has no {{{per[5:]}}}.")

@@ -39,6 +39,12 @@ class Table:
     def fail(self, name: str, problem: str) -> NoReturn:
         raise PolicyError(f"{self._spell(name)}: {problem}")
 
+    def refuse(self, names: str, problem: str) -> None:
+        """Fail on the first of these settings that is there."""
+        for name in names.split():
+            if name in self.values:
+                self.fail(name, problem)
+
     def read(self, name: str, value: object, read: Callable[[Any], T]) -> T:
         try:
             return read(value)

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Network = IPv4Network | IPv6Network
 
 MAX_COUNT = 10**12
+UNLIMITED = 10**15  # as a count; use is still recorded, and stays within what a store holds exactly
 SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "month": 31 * 86400}
 _MAX_SECONDS = 366 * 86400
 
@@ -42,6 +43,8 @@ class Rate(NamedTuple):
     span: Span
 
     def __str__(self) -> str:
+        if self.amount == UNLIMITED:
+            return "unlimited"
         period = self.span.unit if self.span.amount == 1 else f"{self.span.amount}{self.span.unit[0]}"
         return f"{self.amount}/{period}"
 
@@ -50,7 +53,9 @@ def _tidy(value: object) -> str:
     return " ".join(str(value).lower().split())
 
 
-def rate(value: object) -> Rate:
+def rate(value: object, least: int = 1) -> Rate:
+    if _tidy(value) == "unlimited":
+        return Rate(UNLIMITED, Span(1, "minute"))
     found = _RATE.fullmatch(_tidy(value))
     if not found or found[3] not in _UNITS:
         raise ValueError(
@@ -61,8 +66,8 @@ def rate(value: object) -> Rate:
     if not digits.isdigit():
         plain = re.sub("[^0-9]", "", digits)
         raise ValueError(f"{value!r} is ambiguous. Write a whole count with no separators, such as {plain}.")
-    if len(digits) > 13 or not 1 <= int(digits) <= MAX_COUNT:
-        raise ValueError(f"the count in {value!r} must be from 1 to {MAX_COUNT}.")
+    if len(digits) > 13 or not least <= int(digits) <= MAX_COUNT:
+        raise ValueError(f"the count in {value!r} must be from {least} to {MAX_COUNT}.")
     if unit in ("day", "month") and amount != 1:
         raise ValueError('days and months are calendar periods, one at a time. Use hours, as in "100/48h".')
     if not 1 <= amount * SECONDS[unit] <= _MAX_SECONDS:
@@ -78,7 +83,9 @@ def span_of(seconds: int) -> Span:
 
 
 def calendar_rate(value: object) -> Rate:
-    found = rate(value)
+    found = rate(value, least=0)
+    if found.amount == UNLIMITED:
+        return Rate(UNLIMITED, Span(1, "month"))
     if found.span.unit not in ("day", "month"):
         raise ValueError(f'a quota runs over a day or a month, such as "50/day", not {value!r}.')
     return found
@@ -116,6 +123,10 @@ def whole(least: int = 1, most: int = MAX_COUNT) -> Callable[[object], int]:
         return value
 
     return read
+
+
+def whole_or_unlimited(value: object) -> int:
+    return UNLIMITED if _tidy(value) == "unlimited" else whole(0)(value)
 
 
 def ratio(value: object) -> float:

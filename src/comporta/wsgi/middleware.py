@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import ADMISSION
-from comporta.engine.principals import Identify
+from comporta.engine.identifying import Identify
 from comporta.flow import run
 from comporta.gate import Gate
 from comporta.introspection.cors import ApplicationCors
@@ -21,7 +21,7 @@ class GateMiddleware:
         self.app, self.gate = app, gate
         self._identify = identify or gate.identify
         self._add_cors = ApplicationCors(app).add_to
-        self._app = with_content_length(app, gate._spool) if find_framework(app)[0] == "django" else app
+        self._app = with_content_length(app, gate.spool) if find_framework(app)[0] == "django" else app
         gate.housekeeper.start()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

@@ -72,7 +72,7 @@ class Relay(HeldStart):
             self._chunks.close()
 
     def _run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Generator[bytes, None, None]:
-        exchange, caller_input = self._exchange, CallerInput(environ)
+        exchange, caller_input, refusal = self._exchange, CallerInput(environ), None
         try:
             answer = run(exchange.prepare(caller_input.read), self._store)
             if answer is None:
@@ -85,16 +85,17 @@ class Relay(HeldStart):
                 except GeneratorExit:
                     run(exchange.break_off(), self._store)
                     raise
-                except Exception:
+                except Exception as error:
                     if self._write:
                         run(exchange.break_off(), self._store)
                         raise
-                    if not exchange.refusal:
+                    refusal = error if isinstance(error, Refusal) else None
+                    if not (exchange.refusal or refusal):
                         _log.exception("The application failed.")
                 if self._write:
                     return
-                answer = run(exchange.interrupt(None), self._store)
-            start_answer(answer, self._start_response)
+                answer = run(exchange.interrupt(refusal), self._store)
+            start_answer(answer, self._start_response, self._admission.request)
             yield from answer_body(answer, self._admission.request, caller_input)
         finally:
             exchange.close()

@@ -1,0 +1,147 @@
+"""Step 2: finds principals, and remembers them. Each decision checks that what was remembered still holds."""
+
+import hmac
+import logging
+import secrets
+from collections.abc import Hashable
+from hashlib import blake2s
+
+from msgspec import json, structs
+
+from comporta.bounded import BoundedCache
+from comporta.engine import records
+from comporta.engine.identifying import Identity
+from comporta.engine.ledger import ledger_name, with_ledgers
+from comporta.engine.principals import Caller, Principal, named_principal, principal_of
+from comporta.engine.records import Account, ApiKey
+from comporta.engine.request import Refusal
+from comporta.flow import Flow
+from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Operation, Put
+from comporta.policy import Policy
+
+MAX_REMEMBERED = 131_072
+MAX_NAME = 200
+_PLAN_REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
+
+Credentials = bytes | Identity | None
+"""An API key's secret, what `identify` found, or nothing."""
+
+_log = logging.getLogger("comporta")
+_decode_account = json.Decoder(Account).decode
+_decode_api_key = json.Decoder(ApiKey).decode
+
+
+def are_absent(credentials: Credentials) -> bool:
+    """As opposed to wrong. A browser sends cookies whether or not anyone is signed in."""
+    if isinstance(credentials, Identity):
+        return not (credentials.caller or credentials.failure or set(credentials.headers) - {b"cookie"})
+    return not credentials
+
+
+class Authenticator:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._remembered: BoundedCache[Hashable, Principal] = BoundedCache(MAX_REMEMBERED)
+        self._plans_written: BoundedCache[tuple[str, str], float] = BoundedCache(4096)
+        self._unknown_plans: BoundedCache[str, bool] = BoundedCache(256)
+
+    def recall(self, credentials: Credentials, now: float) -> Principal | None:
+        """With no trip to the store."""
+        if type(credentials) is bytes:
+            principal = self._remembered.get(blake2s(credentials).digest())  # the quickest sound hash
+        elif isinstance(credentials, Identity) and credentials.caller:
+            if principal := self._remembered.get(_terms_of(credentials.caller)):
+                principal = _as_identified(principal, credentials.caller, credentials)
+        else:
+            return None
+        return principal if principal is not None and now < principal.until else None
+
+    def look_up(self, credentials: Credentials, now: float) -> Flow[Principal]:
+        if isinstance(credentials, Identity) and credentials.failure:
+            raise credentials.failure
+        if isinstance(credentials, Identity) and (caller := credentials.caller):
+            self._require_environment(caller.sandbox)
+            principal = yield from self.principal_named(caller, now)
+            return _as_identified(self._remembered.keep(_terms_of(caller), principal), caller, credentials)
+        if not credentials or isinstance(credentials, Identity):
+            raise Refusal("unauthenticated")
+        digest = blake2s(credentials).digest()
+        self._remembered.pop(digest, None)
+        return self._remembered.keep(digest, (yield from self._principal_with_secret(credentials, now)))
+
+    def _require_environment(self, sandbox: bool) -> None:
+        if sandbox and self._policy.sandbox is None:
+            raise Refusal("unauthenticated")
+
+    def _principal_with_secret(self, secret: bytes, now: float) -> Flow[Principal]:
+        api_key_id = records.id_of(secret)
+        (pointer,) = (yield Change([Get(records.pointer_name(api_key_id))])).seen
+        if not pointer:
+            raise Refusal("unauthenticated")
+        name = pointer[1]
+        reads = [*_reads_of(name), Get(records.api_keys_of(name) + api_key_id)]
+        revision, account, *ledgers, record = (yield Change(reads)).seen
+        api_key = _decode_api_key(record[1]) if account and record else None
+        if not api_key or not hmac.compare_digest(api_key.digest, records.digest_of(secret)):
+            raise Refusal("unauthenticated")
+        if api_key.state(now) != "active":
+            raise Refusal("unauthenticated")
+        self._require_environment(api_key.sandbox)
+        principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
+        return _guarded((yield from with_ledgers(principal, now, ledgers[api_key.sandbox])), revision)
+
+    def principal_named(self, caller: Caller, now: float) -> Flow[Principal]:
+        """Of an account that the application keeps. It is recorded here too, from its first request."""
+        name, plan = str(caller.account), self._policy.plan(caller.plan).name
+        if plan != caller.plan and caller.plan not in self._unknown_plans:
+            self._unknown_plans.keep(caller.plan, True)
+            _log.warning("The policy has no plan %r, so its accounts get the default plan.", caller.plan)
+        while True:
+            revision, record, *ledgers = (yield Change(_reads_of(name))).seen
+            account = _decode_account(record[1]) if record else Account(name, plan, now, external=True)
+            behind = not record or (account.external and account.plan != plan)
+            rewrite_at = self._plans_written.get((name, plan), 0) + _PLAN_REWRITTEN_AFTER if record else 0
+            if not behind or now < rewrite_at or len(name) > MAX_NAME or not name.isprintable():
+                break
+            account = structs.replace(account, plan=plan)
+            if (yield Change(_recording(account, record[0] if record else ABSENT, now))).applied and record:
+                self._plans_written.keep((name, plan), now)
+        principal = yield from with_ledgers(
+            named_principal(self._policy, caller, account, now), now, ledgers[caller.sandbox]
+        )
+        return _guarded(principal, revision).ending_by(rewrite_at if behind and now < rewrite_at else None)
+
+
+def _reads_of(account: str) -> list[Operation]:
+    home = records.home_of(account)
+    ledgers = (Get(ledger_name(f"{home}{environment}:")) for environment in ("live", "sandbox"))
+    return [Advance(records.revision_name(account)), Get(records.record_name(account)), *ledgers]
+
+
+def _recording(account: Account, expected: str, now: float) -> list[Operation]:
+    return [
+        Put(records.ACCOUNT_INDEX + account.name, None, "listed"),
+        Put(records.record_name(account.name), expected, secrets.token_hex(8), json.encode(account).decode()),
+        Advance(records.revision_name(account.name), int(now * 1e6), 1, UNBOUNDED),
+    ]
+
+
+def _guarded(principal: Principal, revision: int) -> Principal:
+    guard = Advance(records.revision_name(str(principal.caller.account)), 0, 0, revision)
+    return structs.replace(principal, guard=guard)
+
+
+def _terms_of(caller: Caller) -> Hashable:
+    quotas = tuple(caller.quotas.items()) if caller.quotas else None
+    return caller.account, caller.plan, caller.sandbox, caller.limit, quotas, caller.timezone
+
+
+def _as_identified(remembered: Principal, caller: Caller, identity: Identity) -> Principal:
+    """The account's part is remembered. The user, the scopes and the credentials are this request's."""
+    known = remembered.caller
+    if known.limit != caller.limit or known.quotas != caller.quotas or known.timezone != caller.timezone:
+        own = known.limit, known.quotas, known.timezone
+        caller = Caller(
+            caller.account, caller.plan, caller.scopes, caller.sandbox, caller.api_key_id, *own, caller.user
+        )
+    return structs.replace(remembered, caller=caller, identified_by=identity.headers)

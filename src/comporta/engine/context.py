@@ -1,0 +1,129 @@
+"""All that is known of one request, and the headers and answers that follow from it."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from comporta.clock import Clock
+from comporta.dialects.causes import CAUSES
+from comporta.dialects.writing import REPORT_HEADERS, Header
+from comporta.engine import cors
+from comporta.engine.decisions import Decision, allowance_of
+from comporta.engine.identifying import Rejection
+from comporta.engine.meters import SHORT_WAIT
+from comporta.engine.origins import Origin
+from comporta.engine.plans import RoutePlan
+from comporta.engine.principals import Principal
+from comporta.engine.request import CallerGone, Refusal, Request
+from comporta.engine.reservations import Reservation
+from comporta.policy import Policy
+from comporta.policy.routes import Route
+
+
+class Answer(NamedTuple):
+    """A whole response that Comporta gives itself."""
+
+    status: int
+    headers: list[Header]
+    body: bytes
+
+
+class Context(Struct, frozen=True):
+    policy: Policy
+    now: Clock
+    on_refusal: list[Callable[["Context", Refusal], None]]
+    request: Request
+    origin: Origin
+    route: Route
+    arguments: list[str]  # the values of the route's path parameters
+    principal: Principal | None = None
+    plan: RoutePlan | None = None
+    decision: Decision | None = None
+    admitted: bool = False  # by steps 1 to 4. Its body or its upstream may still bring a refusal.
+    idempotency_key: bytes | None = None  # as it was sent
+    reservation: Reservation | None = None  # whose figures are later than the decision's
+
+    @property
+    def path_parameters(self) -> dict[str, str]:
+        return dict(zip(self.route.template.parameters, self.arguments, strict=False))
+
+    def response_headers(self, given: Iterable[Header], as_of: float | None = None) -> list[Header]:
+        """The application's headers with ours, which replace any of the same name."""
+        dialect = self.policy.dialect
+        decision = self.reservation.decision if self.reservation else self.decision
+        ours, dropped = [], REPORT_HEADERS
+        if decision is not None:
+            readings, write = decision.readings, dialect.limit_headers(decision.allowances)
+            if write is None and (origin := decision.origin):
+                readings, write = [origin], dialect.limit_headers((allowance_of(origin.meter),))
+            if write is not None:
+                ours, dropped = write(readings, int(as_of or self.now())), dialect.replaced_headers
+        if self.idempotency_key is not None:
+            ours.append((b"idempotency-key", self.idempotency_key))
+            dropped |= {b"idempotency-key"}
+        headers = []
+        for header in given:
+            name = header[0].lower()
+            if name not in dropped:
+                headers.append(header)
+            elif name in dialect.list_headers and header[1].startswith(
+                b'"'
+            ):  # its own allowances follow ours
+                ours.append(header)
+        headers += ours
+        if self.policy.cors is not None:
+            headers += cors.response_headers(self.policy, self.request, headers)
+        return headers
+
+    def respond(
+        self, status: int, headers: list[Header], body: bytes = b"", as_of: float | None = None
+    ) -> Answer:
+        if status not in (204, 304):
+            headers = [*headers, (b"content-length", b"%d" % len(body))]
+        return Answer(status, self.response_headers(headers, as_of), body)
+
+    def refuse(self, refusal: Refusal, headers: Iterable[Header] = ()) -> Answer:
+        for hook in () if isinstance(refusal, CallerGone) else self.on_refusal:
+            hook(self, refusal)
+        cause, dialect, shown = refusal.cause, self.policy.dialect, self
+        status = CAUSES[cause].status
+        ours = {b"content-type": dialect.content_type, b"cache-control": b"no-store"}
+        if challenge := self._challenge(refusal):
+            ours[b"www-authenticate"] = challenge
+        if isinstance(refusal, Rejection):
+            status = refusal.status
+            ours |= _kept_of(refusal)
+        if refusal.retry_after or status in (429, 503):
+            ours.setdefault(b"retry-after", b"%d" % (refusal.retry_after or SHORT_WAIT))
+        if cause == "store_unavailable":
+            shown = Context(
+                self.policy,
+                self.now,
+                [],
+                self.request,
+                self.origin,
+                self.route,
+                [],
+                idempotency_key=self.idempotency_key,
+            )
+        decision = self.reservation.decision if self.reservation else self.decision
+        as_of = decision.at if decision is not None and status == 429 else None  # as Retry-After counts from
+        body = dialect.error_body(cause, tuple(refusal.figures.items()), status)
+        return shown.respond(status, [*ours.items(), *headers], body, as_of)
+
+    def _challenge(self, refusal: Refusal) -> bytes | None:
+        """As RFC 6750 words it."""
+        if refusal.cause == "insufficient_scope":
+            return b'Bearer error="insufficient_scope", scope="%b"' % refusal.figures["scope"].encode()
+        if refusal.cause == "unauthenticated":
+            return b'Bearer error="invalid_token"' if self.request.secret else b"Bearer"
+        return None
+
+
+def _kept_of(rejection: Rejection) -> dict[bytes, bytes]:
+    return {
+        name.lower().encode(): str(value).encode("latin-1", "replace")
+        for name, value in rejection.headers.items()
+        if name.lower() in ("www-authenticate", "retry-after") and str(value).isprintable()
+    }

@@ -1,0 +1,232 @@
+"""The one way to decide: meters become a change, and its reply becomes readings. All is taken, or nothing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import compress
+from math import ceil, inf
+from typing import Any, Protocol
+
+from msgspec import Struct, structs
+
+from comporta.dialects.writing import Allowance, allowance
+from comporta.engine.meters import Meter, Reading
+from comporta.engine.request import Refusal
+from comporta.errors import StoreUnavailable
+from comporta.flow import Flow
+from comporta.operations import Advance, Change, Extend, Lease, Operation, Reply, undoing
+
+_NOTHING_ASKED = Reply(True, [])
+
+
+class Background(Protocol):
+    """The work that goes on beside requests, and that leases rely on."""
+
+    def renew(self, lease: Lease, seconds: float) -> None: ...
+
+    def forget(self, lease: Lease) -> None: ...
+
+    def defer(self, change: Change) -> None: ...
+
+    def retry(self, change: Change) -> None: ...
+
+    def later(self, work: Callable[[], Flow[None]]) -> None: ...
+
+
+class Meters:
+    """Those of one decision, for as long as none of their windows turns."""
+
+    __slots__ = (
+        "_subsets",
+        "all",
+        "allowances",
+        "ends_at",
+        "enforced",
+        "holds",
+        "origin",
+        "shadows",
+        "starts_at",
+    )
+
+    def __init__(self, meters: Iterable[Meter], origin: Meter | None = None) -> None:
+        self.all, self.origin = tuple(meters), origin
+        self.enforced = tuple(each for each in self.all if not each.limit.shadow)
+        self.shadows = len(self.enforced) < len(self.all)
+        self.allowances = tuple(map(allowance_of, self.all))
+        self.holds = any(map(awaits_outcome, self.all))
+        timed = (*self.all, origin) if origin else self.all
+        self.starts_at = max((each.starts_at for each in timed), default=-inf)
+        self.ends_at = min((each.ends_at for each in timed), default=inf)
+        self._subsets: dict[tuple[bool, ...], Meters] = {}
+
+    def only(self, applying: tuple[bool, ...]) -> "Meters":
+        if applying not in self._subsets:
+            self._subsets[applying] = Meters(compress(self.all, applying), self.origin)
+        return self._subsets[applying]
+
+
+def allowance_of(meter: Meter) -> Allowance | None:
+    """How the headers state a meter, if they do."""
+    limit = meter.limit
+    hidden = limit.algorithm == "concurrency" or limit.cause == "too_many_idempotency_keys" or limit.unlimited
+    if hidden or (limit.shadow and limit.name not in ("default", "origin")):
+        return None
+    return allowance(limit.name, limit.count, meter.window, limit.unit)
+
+
+def awaits_outcome(meter: Meter) -> bool:
+    limit = meter.limit
+    return meter.cost > 0 and bool(
+        limit.algorithm in ("quota", "concurrency") or limit.unit or limit.statuses
+    )
+
+
+class Decision(Struct, frozen=True, gc=False):
+    allowed: bool
+    at: float
+    readings: list[Reading]
+    allowances: tuple[Allowance | None, ...]  # one for each reading
+    origin: Reading | None = None
+    seen: Sequence[Any] = ()  # by the conditions
+    outdated: bool = False  # the account has changed since it was read, so nothing was taken
+
+    @property
+    def refusing(self) -> Reading | None:
+        """Of the limits that refuse, the one with the longest wait."""
+        spent = [
+            each for each in (self.origin, *self.readings) if each and each.wait and not each.limit.shadow
+        ]
+        return max(spent, key=lambda each: each.wait, default=None)
+
+    def refusal(self) -> Refusal:
+        reading = self.refusing
+        return refusal_by(reading) if reading else Refusal("store_unavailable")
+
+
+def refusal_by(reading: Reading) -> Refusal:
+    limit = reading.limit
+    cause = limit.cause
+    if limit.algorithm == "quota" and reading.only_held:
+        cause = "units_held"
+    elif limit.algorithm == "quota" and not limit.counts:
+        cause = "monthly_quota" if limit.rate.span.unit == "month" else "daily_quota"
+    return Refusal(
+        cause, ceil(reading.wait), name=limit.name, limit=limit.count, period=limit.rate.span, unit=limit.unit
+    )
+
+
+def decide(
+    meters: Meters,
+    subjects: Sequence[str],
+    now: float,
+    background: Background | None = None,
+    origin: str | None = None,
+    guard: Advance | None = None,
+    conditions: Sequence[Operation] = (),
+    peek: bool = False,
+) -> Flow[Decision]:
+    """Take each meter's cost from its subject, if all fit and every condition holds.
+
+    The `origin` is counted first and alone. The `guard` is the account's revision, as it was read.
+    """
+    if meters.shadows:
+        return (
+            yield from _decide_with_shadows(
+                meters, subjects, now, background, origin, guard, conditions, peek
+            )
+        )
+    of_origin = None
+    while True:
+        sent: list[Operation] = []
+        if origin and meters.origin:
+            sent += meters.origin.operations(origin, now)
+        place = lead = len(sent)
+        for meter, subject in zip(meters.all, subjects):  # noqa: B905 (`strict` doubles the loop's cost)
+            sent += meter.operations(subject, now)
+        sent += conditions
+        if guard:
+            sent.append(guard)
+        try:
+            reply: Reply = (yield Change(sent, lead, peek)) if sent else _NOTHING_ASKED
+        except BaseException:  # an outage or a cancellation, and the change may have been applied
+            _give_back(meters, subjects, sent[lead:], now, background)
+            raise
+        seen, applied = reply.seen, reply.applied
+        if origin and meters.origin:
+            passed = applied or len(seen) > lead
+            if (of_origin := meters.origin.read(origin, sent, seen, 0, now, passed)) is None:
+                continue
+            if not passed:
+                return Decision(False, now, [], (), of_origin)
+            origin = None
+        if guard and seen[-1] != guard.ceiling:
+            if applied:  # the store has lost data since the account was read
+                yield Change([*undoing(sent[lead:]), Advance(guard.name)])
+            return Decision(False, now, [], (), of_origin, (), True)
+        readings, taken = [], applied and not peek
+        for meter, subject in zip(meters.all, subjects):  # noqa: B905
+            if (reading := meter.read(subject, sent, seen, place, now, taken)) is None:
+                break
+            readings.append(reading)
+            place += meter.width
+        else:
+            return Decision(applied, now, readings, meters.allowances, of_origin, conditions and seen[place:])
+
+
+def _decide_with_shadows(
+    meters: Meters,
+    subjects: Sequence[str],
+    now: float,
+    background: Background | None,
+    origin: str | None,
+    guard: Advance | None,
+    conditions: Sequence[Operation],
+    peek: bool,
+) -> Flow[Decision]:
+    """Each shadow limit is counted as if it were enforced, and alone, so that it refuses nothing."""
+    pairs = list(zip(meters.all, subjects, strict=True))
+    enforced = (
+        Meters(meters.enforced, meters.origin),
+        [each for meter, each in pairs if not meter.limit.shadow],
+    )
+    decision = yield from decide(*enforced, now, background, origin, guard, conditions, peek)
+    if len(decision.readings) < len(meters.enforced) or decision.outdated:
+        return decision
+    readings, ready = [], iter(decision.readings)
+    try:
+        for meter, subject in pairs:
+            if not meter.limit.shadow:
+                readings.append(next(ready))
+                continue
+            alone = Meters([meter])
+            alone.shadows = False
+            with suppress(StoreUnavailable):
+                tried = yield from decide(
+                    alone, [subject], now, background, peek=peek or not decision.allowed
+                )
+                readings += tried.readings
+    except BaseException:
+        for each in (*decision.readings, *readings):
+            if each.lease and background:
+                background.retry(Change(each.meter.settle(each.subject, each.lease, 0, now)))
+        _give_back(Meters([]), [], list(conditions), now, background)
+        raise
+    return showing(decision, readings)
+
+
+def showing(decision: Decision, readings: list[Reading]) -> Decision:
+    allowances = tuple([allowance_of(each.meter) for each in readings])
+    return structs.replace(decision, readings=readings, allowances=allowances)
+
+
+def _give_back(
+    meters: Meters, subjects: Sequence[str], sent: list[Operation], now: float, background: Background | None
+) -> None:
+    """Undo the leases among `sent`, later. That is safe to do twice, or in vain."""
+    place = 0
+    for meter, subject in zip(meters.all, subjects, strict=True):
+        place += meter.width
+        if isinstance(lease := sent[place - 1], Lease) and lease.amount and background:
+            background.retry(Change(meter.settle(subject, lease, 0, now)))
+    for condition in sent[place:]:
+        if isinstance(condition, Lease) and background:
+            background.retry(Change([Extend(condition.name, condition.owner, 0)]))

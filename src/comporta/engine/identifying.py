@@ -1,0 +1,98 @@
+"""Asks the application's `identify` who is calling."""
+
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from functools import lru_cache, partial
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any
+
+from msgspec import Struct
+
+from comporta.engine.principals import Caller
+from comporta.engine.request import Headers, Refusal, Request
+from comporta.flow import Blocking, Call, Flow
+
+Identify = Callable[[Mapping[str, str]], Caller | str | Awaitable[Caller | str | None] | None]
+
+# A function that copies all of the headers has read these too. They change between a caller's attempts.
+_NEVER_CREDENTIALS = (
+    b"accept", b"baggage", b"connection", b"content-", b"expect", b"idempotency-key", b"sentry-trace",
+    b"traceparent", b"tracestate", b"transfer-encoding", b"user-agent", b"x-amzn-trace-id", b"x-b3-",
+    b"x-correlation-id", b"x-datadog-", b"x-forwarded-", b"x-request-", b"x-stainless-", b"cf-ray",
+)  # fmt: skip
+_DJANGO_STATUSES = {"PermissionDenied": 403, "Http404": 404}
+
+
+class Identity(Struct, frozen=True, gc=False):
+    caller: Caller | None
+    headers: Collection[bytes] = ()  # the names of those that it was found by
+    failure: Exception | None = None
+
+
+class Rejection(Refusal):
+    """`identify` raised its framework's HTTP exception."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__("unauthenticated" if status == 401 else "caller_rejected")
+        self.status, self.headers = status, headers
+
+
+class _WatchedHeaders(Headers):
+    """Notes which headers were read."""
+
+    def __init__(self, headers: dict[bytes, bytes]) -> None:
+        self._headers, self._copied = headers, False
+        self.read: list[bytes] = []
+
+    def __getitem__(self, name: str) -> str:
+        value: str | None = self.get(name)
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        spelt = name.lower().encode()
+        if (value := self._headers.get(spelt)) is None:
+            return default
+        if not (self._copied and spelt.startswith(_NEVER_CREDENTIALS)):
+            self.read.append(spelt)
+        return value.decode("latin-1")
+
+    def __iter__(self) -> Iterator[str]:
+        self._copied = True
+        return super().__iter__()
+
+
+@lru_cache(maxsize=64)
+def _command_for(identify: Identify) -> type[Call] | type[Blocking]:
+    """A sync function may wait for a database, so it stays off the event loop."""
+    return Call if iscoroutinefunction(identify) or iscoroutinefunction(type(identify).__call__) else Blocking
+
+
+def identity_of(request: Request, identify: Identify) -> Flow[Identity]:
+    headers = _WatchedHeaders(request.headers)
+    try:
+        found = yield _command_for(identify)(partial(identify, headers))
+        if type(found) is not Caller:
+            if isawaitable(found):
+                found = yield Call(lambda: found)
+            if found and not isinstance(found, Caller | str):
+                raise TypeError(
+                    f"identify must return an account's name, a Caller or None, not {type(found)}."
+                )
+            found = Caller(found) if found and isinstance(found, str) else found or None
+    except Exception as error:
+        return Identity(None, (), _as_rejection(error) or error)
+    return Identity(found, headers.read)
+
+
+def _as_rejection(error: Exception) -> Rejection | None:
+    """Knows the exceptions of Starlette, Litestar, DRF, Ninja, Werkzeug and Django, and imports none."""
+    for kind in type(error).__mro__:
+        package, status = kind.__module__.partition(".")[0], None
+        if package == "django":
+            status = _DJANGO_STATUSES.get(kind.__name__)
+        elif package in ("starlette", "litestar", "rest_framework", "ninja", "werkzeug"):
+            status = getattr(error, "code" if package == "werkzeug" else "status_code", None)
+        if isinstance(status, int) and 400 <= status <= 599:
+            return Rejection(status, getattr(error, "headers", None) or {})
+    return None

@@ -1,0 +1,224 @@
+"""What paid for an account's use of a quota: its plan, its credits or overage.
+
+Requests move only the period's counter, under a ceiling that sums all three. The ledger divides the
+counter's growth among them, in that order, each time before the terms change. So no unit is divided
+twice or left out, and requests pay nothing for it. An account with only its plan has no ledger.
+"""
+
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from datetime import datetime
+from math import inf
+
+from msgspec import Struct, json, structs
+
+from comporta.engine.meters import USAGE_KEPT
+from comporta.engine.principals import Entitlements, Principal, with_extras
+from comporta.flow import Flow
+from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put
+
+INCLUDED, OVERAGE = "included", "overage"  # any other source is a credit's id after a `+`
+# A worker that still ran the last policy may have written its terms after ours.
+_RECHECK_AFTER = 600
+
+
+class Credit(Struct):
+    id: str
+    amount: int
+    left: int
+    added_at: float
+    expires_at: float | None = None
+
+
+class Cycle(Struct):
+    """One period of one quota."""
+
+    label: str
+    first_day: str
+    included: int
+    overage: int
+    spent: list[tuple[str, int]]  # by source, in order
+    returned: int = 0  # of the included amount, by resets
+
+    def spent_of(self, source: str) -> int:
+        return sum(amount for each, amount in self.spent if each == source)
+
+    @property
+    def used(self) -> int:
+        return sum(amount for _, amount in self.spent)
+
+    @property
+    def billed(self) -> tuple[int, int]:
+        """What credits and overage paid for."""
+        overage = self.spent_of(OVERAGE)
+        return self.used - self.spent_of(INCLUDED) - overage, overage
+
+    @property
+    def included_left(self) -> int:
+        return max(self.included + self.returned - self.spent_of(INCLUDED), 0)
+
+
+class Ledger(Struct):
+    credits: list[Credit] = []  # soonest to expire first
+    cycles: list[Cycle] = []  # the last two: a request that began in the earlier may still be running
+    closed: dict[str, tuple[int, int]] = {}  # what was billed in older ones, by their first day
+
+    @property
+    def balance(self) -> int:
+        return sum(credit.left for credit in self.credits)
+
+    @property
+    def ceiling(self) -> int:
+        cycle = self.cycles[-1]
+        return cycle.used + cycle.included_left + self.balance + max(cycle.overage - cycle.billed[1], 0)
+
+    def billed(self, first_day: str, last_day: str) -> tuple[int, int]:
+        """What credits and overage paid for in the periods that began on these days."""
+        periods = [*self.closed.items(), *((cycle.first_day, cycle.billed) for cycle in self.cycles)]
+        within = [figures for day, figures in periods if first_day <= day <= last_day]
+        return sum(each[0] for each in within), sum(each[1] for each in within)
+
+    def add(self, credit: Credit) -> None:
+        self.credits = sorted([*self.credits, credit], key=lambda each: each.expires_at or inf)
+
+    def divide(self, cycle: Cycle, used: int) -> None:
+        """Account for a counter that now stands at `used`."""
+        credits = {"+" + credit.id: credit for credit in self.credits}
+        while cycle.used > used:  # a reservation was given back
+            source, amount = cycle.spent.pop()
+            back = min(amount, cycle.used + amount - used)
+            cycle.spent += [(source, amount - back)] * (back < amount)
+            if source in credits:
+                credits[source].left += back
+        # A request may cost more than it reserved. Where no overage was agreed to, that is not billed.
+        rest = OVERAGE if cycle.overage else INCLUDED
+        sources = [(INCLUDED, cycle.included_left), *((name, each.left) for name, each in credits.items())]
+        for source, room in (*sources, (rest, used)):
+            if amount := min(room, used - cycle.used):
+                if source in credits:
+                    credits[source].left -= amount
+                if cycle.spent and cycle.spent[-1][0] == source:
+                    amount += cycle.spent.pop()[1]
+                cycle.spent.append((source, amount))
+
+    def turn(self, cycle: Cycle, now: float) -> bool:
+        """Put the terms of `cycle` in force, and drop what has ended. False if that changes nothing."""
+        last = self.cycles[-1] if self.cycles else None
+        before = last and (last.label, last.included, last.overage), len(self.credits)
+        same = next((each for each in self.cycles if each.label == cycle.label), cycle)
+        same.included, same.overage = cycle.included, cycle.overage
+        self.cycles = [*(each for each in self.cycles if each is not same), same]
+        if len(self.cycles) > 2:
+            self._close(self.cycles.pop(0), now)
+        in_use = {source for each in self.cycles for source, _ in each.spent}
+        self.credits = [
+            credit
+            for credit in self.credits
+            if now < (credit.expires_at or inf) and (credit.left or "+" + credit.id in in_use)
+        ]
+        return before != ((same.label, same.included, same.overage), len(self.credits))
+
+    def _close(self, cycle: Cycle, now: float) -> None:
+        (credits, overage), earlier = cycle.billed, self.closed.get(cycle.first_day, (0, 0))
+        if credits or overage:
+            self.closed[cycle.first_day] = earlier[0] + credits, earlier[1] + overage
+        oldest = datetime.fromtimestamp(max(now - USAGE_KEPT - 62 * 86400, 0)).date().isoformat()
+        self.closed = {day: figures for day, figures in self.closed.items() if day >= oldest}
+
+
+Ledgers = dict[str, Ledger]  # by quota
+Edit = Callable[[Ledgers], list[Operation]]
+"""Changes ledgers that are up to date, and gives what to write with them."""
+
+_decode = json.Decoder(Ledgers).decode
+
+
+def ledger_name(subject: str) -> str:
+    return subject + "ledger"
+
+
+def counter_name(subject: str, quota: str, label: str) -> str:
+    return f"{subject}{quota}:quota:{label}"
+
+
+def parse_ledgers(record: list[str] | bool) -> Ledgers:
+    return _decode(record[1]) if isinstance(record, list) else {}
+
+
+def open_counters(subject: str, ledgers: Ledgers) -> list[str]:
+    return [counter_name(subject, quota, each.label) for quota in ledgers for each in ledgers[quota].cycles]
+
+
+def catch_up(subject: str, ledgers: Ledgers, counters: Mapping[str, int]) -> None:
+    """Divide all use so far, under the terms that were in force for it."""
+    for quota, ledger in ledgers.items():
+        for cycle in ledger.cycles:
+            ledger.divide(cycle, counters[counter_name(subject, quota, cycle.label)])
+
+
+def update_ledgers(
+    principal: Principal,
+    now: float,
+    record: list[str] | bool | None = None,
+    also: Collection[str] = (),
+    edit: Edit | None = None,
+) -> Flow[Ledgers | None]:
+    """Bring an account's ledgers up to now, starting one for each quota with overage and each in `also`.
+
+    `record` is the stored one, if it is at hand. None if a condition that `edit` gave does not hold.
+    """
+    subject, entitlements = principal.subject, principal.entitlements
+    while True:
+        if record is None:
+            (record,) = (yield Change([Get(ledger_name(subject))])).seen
+        ledgers, tag = parse_ledgers(record or False), record[0] if isinstance(record, list) else ABSENT
+        kept = [
+            name for name, each in entitlements.quotas.items() if each.overage or name in (*ledgers, *also)
+        ]
+        if not (kept or ledgers):
+            return ledgers
+        cycles = {name: _cycle_at(entitlements, name, now) for name in kept}
+        names = open_counters(subject, ledgers) + [
+            counter_name(subject, name, cycles[name].label) for name in kept
+        ]
+        names = list(dict.fromkeys(names))
+        counters = dict(zip(names, (yield Change([Advance(name) for name in names])).seen, strict=True))
+        catch_up(subject, ledgers, counters)
+        changed = False
+        for name, cycle in cycles.items():
+            # Use from before there was a ledger was within the plan of its time.
+            cycle.spent = [(INCLUDED, counters[counter_name(subject, name, cycle.label)])]
+            changed |= ledgers.setdefault(name, Ledger()).turn(cycle, now)
+        others = edit(ledgers) if edit else []
+        if not (changed or edit):
+            return ledgers
+        put = Put(ledger_name(subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
+        reply = yield Change([put, *others], durable=True, replicated=edit is not None)
+        if reply.applied:
+            return ledgers
+        record = reply.seen[0]
+        if (record[0] if isinstance(record, list) else ABSENT) == tag:
+            return None
+
+
+def with_ledgers(principal: Principal, now: float, record: list[str] | bool | None = None) -> Flow[Principal]:
+    """The principal with all that it can still spend, until that changes by itself."""
+    ledgers = (yield from update_ledgers(principal, now, record)) or {}
+    entitlements, extras, ends = principal.entitlements, [], [now + _RECHECK_AFTER]
+    for name, ledger in ledgers.items():
+        if quota := entitlements.quotas.get(name):
+            ends += (credit.expires_at for credit in ledger.credits if credit.expires_at)
+            ends.append(entitlements.calendar.period_at(now, quota.rate.span.unit).ends_at)
+            extras.append((name, ledger.ceiling - quota.count))
+    if not extras:
+        return principal
+    return structs.replace(principal, entitlements=with_extras(entitlements, tuple(extras))).ending_by(
+        min(ends)
+    )
+
+
+def _cycle_at(entitlements: Entitlements, name: str, now: float) -> Cycle:
+    quota, calendar = entitlements.quotas[name], entitlements.calendar
+    period = calendar.period_at(now, quota.rate.span.unit)
+    first_day = datetime.fromtimestamp(period.starts_at, calendar.zone).date().isoformat()
+    return Cycle(period.label, first_day, quota.count, quota.overage, [])

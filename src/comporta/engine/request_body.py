@@ -1,0 +1,151 @@
+"""The request's body on its way to the application."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from io import BytesIO
+from typing import Any, BinaryIO
+
+from comporta import bodies
+from comporta.bodies import BodyRules, Fingerprint, Spool, SpooledBody
+from comporta.engine.plans import RoutePlan
+from comporta.engine.request import Refusal, Request
+from comporta.flow import Blocking, Call, Flow
+
+Read = Callable[[], Any]
+"""Gives, or awaits, the caller's next `(chunk, more)`. Raises a Refusal if the body breaks off."""
+
+READ_AHEAD = 256 * 1024
+_SPOOL_CHUNK = 512 * 1024
+# Bytes of JSON that take less time to check, or to find fields in, than a thread takes to wake.
+_INLINE_INSPECTION = 4096
+_INLINE_FIELDS = 32 * 1024
+
+
+def check_declared_body(request: Request, plan: RoutePlan) -> None:
+    declared, rules = request.declared_length, plan.body
+    if rules or plan.fields:
+        request.single(b"content-type")
+    if rules:
+        _check_size(rules, request.content_type, declared or 0)
+    if (plan.fields or (rules and rules.parses)) and request.headers.get(
+        b"content-encoding", b""
+    ).strip().lower() not in (b"", b"identity"):
+        raise Refusal("unsupported_encoding")
+
+
+def _check_size(rules: BodyRules, content_type: str, size: int) -> None:
+    cap = rules.wire_cap(content_type)
+    if cap is not None and size > cap:
+        raise Refusal("body_too_large", limit=rules.content_cap(content_type))
+
+
+class RequestBody:
+    whole = False  # all of it has come from the caller
+    received = 0
+    _spooled: SpooledBody | None = None
+
+    def __init__(
+        self,
+        request: Request,
+        plan: RoutePlan,
+        read: Read,
+        fingerprint: Fingerprint | None,
+        spool: Spool,
+        owner: str,
+    ) -> None:
+        self._request, self._plan, self._read, self._fingerprint = request, plan, Call(read), fingerprint
+        self._spool, self._owner, self._declared = spool, owner, request.declared_length
+        self._ahead: deque[bytes] = deque()
+
+    def _pull(self) -> Flow[bytes]:
+        piece: tuple[bytes, bool] = yield self._read
+        chunk, more = piece
+        self.received += len(chunk)
+        if self._plan.body:
+            _check_size(self._plan.body, self._request.content_type, self.received)
+        if self._fingerprint:
+            self._fingerprint.update(chunk)
+        if not more and self.received < (self._declared or 0):
+            raise Refusal("incomplete_body")
+        # A server may announce the end after the last byte, when an upstream already has it all.
+        self.whole = not more or self.received == self._declared
+        return chunk
+
+    def drain(self) -> Flow[None]:
+        while not self.whole:
+            yield from self._pull()
+
+    def read_ahead(self, all_of_it: bool = False) -> Flow[None]:
+        """Take in a small body before the application runs. A larger one streams, or is spooled."""
+        while not self.whole and self.received <= READ_AHEAD and (self._declared or 0) <= READ_AHEAD:
+            self._ahead.append((yield from self._pull()))
+        if all_of_it and not self.whole:
+            body = self._spooled = self._spool.open(self._owner, self._declared)
+            while self._ahead or not self.whole:
+                chunk = self._ahead.popleft() if self._ahead else (yield from self._pull())
+                yield (Call if self.received <= READ_AHEAD else Blocking)(partial(body.write, chunk))
+            body.file.seek(0)
+
+    @property
+    def in_memory(self) -> bool:
+        return self.whole and (self._spooled is None or self._spooled.in_memory)
+
+    @property
+    def needs_inspection(self) -> bool:
+        rules = self._plan.body
+        if rules is None or rules.inspects:
+            return rules is not None
+        fits_anyway = rules.max_body is None or (
+            self._declared is not None and self._declared <= rules.max_body
+        )
+        return not fits_anyway and bodies.is_multipart(self._request.content_type)
+
+    def inspect(self) -> Flow[int | None]:
+        """Check the whole body. Returns the size of its batch."""
+        request, rules = self._request, self._plan.body
+        assert rules
+        if rules.zip and not self.received and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
+            rules = replace(rules, zip=None)  # the route takes any method, and this is no upload
+        scratch = partial(self._spool.open, self._owner, None)
+        check = partial(
+            bodies.inspect, self._file(), rules, request.content_type, request.query, scratch=scratch
+        )
+        items: int | None = yield (
+            Call if self.received <= _INLINE_INSPECTION and not rules.zip else Blocking
+        )(check)
+        return items
+
+    def fields(self) -> Flow[Mapping[str, object]]:
+        """Of the whole body, those that the plan names."""
+        request, rules = self._request, self._plan.body
+        most = max(self.received, 1) if rules is None or not rules.parses else rules.max_json
+        read = partial(
+            bodies.field_values, self._file(), request.content_type, self._plan.fields, request.query, most
+        )
+        found: Mapping[str, object] = read() if self.received <= _INLINE_FIELDS else (yield Blocking(read))
+        return found
+
+    def _file(self) -> BinaryIO:
+        return self._spooled.file if self._spooled else BytesIO(b"".join(self._ahead))
+
+    def chunk_at_hand(self) -> tuple[bytes, bool] | None:
+        """The next chunk and whether there is more, if that takes no waiting."""
+        if self._ahead:
+            return self._ahead.popleft(), bool(self._ahead) or not self.whole
+        return (b"", False) if self.whole and not self._spooled else None
+
+    def next_chunk(self) -> Flow[tuple[bytes, bool]]:
+        if body := self._spooled:
+            chunk = yield (Call if body.in_memory else Blocking)(partial(body.file.read, _SPOOL_CHUNK))
+            more = body.file.tell() < body.size
+            if not more:
+                self.close()
+            return chunk, more
+        return self.chunk_at_hand() or ((yield from self._pull()), not self.whole)
+
+    def close(self) -> None:
+        if self._spooled:
+            self._spooled.close()
+            self._spooled = None

@@ -1,0 +1,182 @@
+"""What an admitted request holds, until its outcome says what it cost."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from math import inf
+
+from msgspec import Struct, structs
+
+from comporta.clock import Clock
+from comporta.engine.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
+from comporta.engine.meters import FailureGuard, Meter, Reading
+from comporta.errors import StoreUnavailable
+from comporta.flow import Flow
+from comporta.operations import Change, Extend, Lease, Operation, Reply
+from comporta.policy.limits import Limit
+
+# Until a lease is released, a refusal that it accounts for says to wait a second, not for the next period.
+# With room for this many more such requests, nobody is refused before a deferred release arrives.
+_ROOM_TO_DEFER = 1000
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    succeeded: bool
+    status: int = 0  # unless it is lost
+    codes: Collection[str] = ()
+    costs: Mapping[str, int] = {}  # by unit. One that is left out costs what was held, or nothing on failure.
+
+    def cost_of(self, meter: Meter) -> int:
+        limit = meter.limit
+        if limit.counts:
+            return int(not limit.counts.isdisjoint(self.codes))
+        if limit.statuses:
+            return int(self.status in limit.statuses)
+        return self.costs.get(limit.unit or "", meter.cost if self.succeeded else 0)
+
+
+class Reservation:
+    """Each part settles once. A store that fails changes no answer: the change is retried later."""
+
+    __slots__ = ("_background", "_in_background", "_now", "decision", "holds", "on_used", "slots")
+
+    def __init__(
+        self,
+        decision: Decision,
+        background: Background,
+        now: Clock,
+        on_used: Callable[[Reading, int], None] | None = None,
+    ) -> None:
+        self.decision, self._background, self._now, self.on_used = decision, background, now, on_used
+        self.holds: list[Reading] = []
+        self.slots: list[Reading] = []
+        self._in_background = False
+        self._hold(decision.readings)
+
+    def _hold(self, readings: list[Reading]) -> None:
+        for reading in readings:
+            meter = reading.meter
+            if reading.lease:
+                self._background.renew(reading.lease, meter.lease_for)
+                (self.slots if meter.limit.algorithm == "concurrency" else self.holds).append(reading)
+            elif meter.limit.unit and awaits_outcome(meter) and not reading.wait:
+                self.holds.append(reading)
+
+    def resize(self, costs: Mapping[Limit, int], added: Sequence[tuple[Meter, str]] = ()) -> Flow[Decision]:
+        """Hold other costs, and more meters with their subjects: all of that, or none.
+
+        Our 429 spends nothing, so a refusal gives the request limits back too.
+        """
+        now, readings = self._now(), self.decision.readings[:]
+        places, charged, replaced = [], [], []
+        for place, old in enumerate(readings):
+            meter = old.meter
+            cost = min(costs.get(meter.limit, meter.cost), meter.limit.capacity)
+            if meter.cost and cost != meter.cost and not old.wait:
+                places.append(place)
+                charged.append((meter.resized(cost, now), old.subject))
+                replaced += [Extend(old.lease.name, old.lease.owner, 0, True)] if old.lease else []
+        charged += added
+        meters, subjects = Meters([each[0] for each in charged]), [each[1] for each in charged]
+        decision = yield from decide(meters, subjects, now, self._background, conditions=replaced)
+        by_meter = {each.meter: each for each in decision.readings}  # a shadow's may be missing
+        if decision.allowed:
+            for place, meter in zip(places, meters.all, strict=False):
+                old, readings[place] = readings[place], by_meter.get(meter, readings[place])
+                self.holds = [each for each in self.holds if each is not old]
+                if old.lease:
+                    self._background.forget(old.lease)
+            self._hold(decision.readings)
+        else:
+            yield from self._refund(readings, now)
+        readings += [by_meter[meter] for meter, _ in added if meter in by_meter]
+        self.decision = structs.replace(self.decision, at=now, readings=readings)
+        if added:
+            self.decision = showing(self.decision, readings)
+        return decision
+
+    def _refund(self, readings: list[Reading], now: float) -> Flow[None]:
+        operations: list[Operation] = []
+        for place, each in enumerate(readings):
+            if each.meter.cost and not (each.wait or awaits_outcome(each.meter)):
+                operations += each.meter.settle(each.subject, None, 0, now)
+                readings[place] = structs.replace(each, remaining=each.remaining + each.meter.cost)
+        if operations:
+            yield from self.apply([Change(operations)])
+
+    def settle(self, outcome: Outcome) -> Flow[None]:
+        holds, self.holds, now = self.holds, [], self._now()
+        by_subject: dict[
+            str, list[Operation]
+        ] = {}  # one change for each, since they may be on different shards
+        costs, leases, room = [], [], inf
+        for hold in holds:
+            meter = hold.meter
+            costs.append(cost := outcome.cost_of(meter))
+            if operations := meter.settle(hold.subject, hold.lease, cost, now):
+                by_subject.setdefault(hold.subject, []).extend(operations)
+            if hold.lease:
+                leases.append(hold.lease)
+            if cost == meter.cost and not meter.counts_later:
+                room = min(room, hold.remaining // cost)
+            else:
+                room = 0
+                self._show_settled(hold, cost)
+        changes = [Change(operations) for operations in by_subject.values()]
+        if room >= _ROOM_TO_DEFER:  # no count moves, so the answer need not wait
+            for change in changes:
+                self._background.defer(change)
+            for lease in leases:
+                self._background.forget(lease)
+        else:
+            replies = yield from self.apply(changes, leases)
+            if locks := _locks(holds, costs, changes, replies, now):
+                yield from self.apply(locks, repeatable=True)
+        for hold, cost in zip(holds, costs, strict=True):
+            if cost and self.on_used and hold.limit.algorithm == "quota":
+                self.on_used(hold, hold.settled + hold.held + cost)
+
+    def _show_settled(self, hold: Reading, cost: int) -> None:
+        remaining = max(hold.remaining - cost + (0 if hold.meter.counts_later else hold.meter.cost), 0)
+        shown = structs.replace(hold, remaining=remaining)
+        readings = [shown if each is hold else each for each in self.decision.readings]
+        self.decision = structs.replace(self.decision, readings=readings)
+
+    def free_slots(self) -> Flow[None]:
+        leases, self.slots = [each.lease for each in self.slots if each.lease], []
+        if leases:
+            yield from self.apply([Change([Extend(each.name, each.owner, 0) for each in leases])], leases)
+
+    def leave_to_background(self) -> None:
+        """From here on, settling yields nothing. It is for a request that can wait for nothing more."""
+        self._in_background = True
+
+    def apply(
+        self, changes: list[Change], leases: Sequence[Lease] = (), repeatable: bool = False
+    ) -> Flow[list[Reply]]:
+        """The replies stop where the store does. A change that ends a lease is safe to repeat, and is."""
+        replies: list[Reply] = []
+        try:
+            for change in () if self._in_background else changes:
+                replies.append((yield change))
+        except StoreUnavailable:
+            self._in_background = True  # the caller has waited long enough
+        finally:
+            for change in changes[len(replies) :]:
+                if repeatable or any(isinstance(each, Extend) for each in change.operations):
+                    self._background.retry(change)
+            for lease in leases:
+                self._background.forget(lease)
+        return replies
+
+
+def _locks(
+    holds: list[Reading], costs: list[int], changes: list[Change], replies: list[Reply], now: float
+) -> list[Change]:
+    """For the guards whose last place this answer took."""
+    locks = []
+    for hold, cost in zip(holds, costs, strict=True):
+        if cost and isinstance(guard := hold.meter, FailureGuard) and guard.limit.lock_for:
+            answered = (zip(change.operations, reply.seen) for change, reply in zip(changes, replies))  # noqa: B905
+            seen = {operation.name: saw for each in answered for operation, saw in each}
+            if seen.get(hold.subject + guard.counter, hold.used) + cost >= guard.limit.count:
+                locks.append(Change([guard.lock(hold.subject, now)]))
+    return locks
