@@ -55,7 +55,9 @@ def empty_store(request, tmp_path):
     return url_of
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
+@pytest.fixture(
+    params=["memory", "sqlite", "redis", "postgres", pytest.param("pgbouncer", marks=pytest.mark.slow)]
+)
 def store_url(request, empty_store):
     """An empty store of each kind."""
     return empty_store(request.param)

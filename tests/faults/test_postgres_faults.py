@@ -1,5 +1,6 @@
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from statistics import median
 
 import psycopg
 import pytest
@@ -31,9 +32,9 @@ def assert_refused_within_a_second(trial):
     trial.wait_for_refusals()
     statuses = [trial.rig.statuses(line) for line in ("POST /exempt", "GET /live", "GET /ready")]
     assert statuses == [[200, 200], [200, 200], [503, 503]]
-    # The quickest, because a busy machine can delay any one of them.
-    for answers in trial.answers.values():
-        assert min(each.answered_at - each.sent_at for each in answers if each.status == 503) < 1
+    # The median, because a busy machine can delay any one of them.
+    refused = [each for answers in trial.answers.values() for each in answers if each.status == 503]
+    assert median(each.answered_at - each.sent_at for each in refused) < 1
 
 
 def test_postgres_stopped(trial, server):

@@ -90,6 +90,7 @@ def test_a_lease_counts_the_value_that_its_counter_had_before_the_change(do, clo
     assert [do(lease(ceiling), peek=True)[0] for ceiling in (4, 5)] == [False, True]
     assert do(Advance(A, 100), lease(5), peek=True)[0] is True
     assert do(lease(4), Advance(A, 0, -4))[0] is False
+    assert do(Advance(A, 0, 50), lease(5), lead=1) == (True, [4, 0])
 
 
 def test_a_lapsed_lease_settles_once_and_a_released_one_is_not_revived(do, clock):

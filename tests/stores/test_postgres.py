@@ -320,9 +320,9 @@ def test_a_bad_url_stops_the_start_and_hides_the_password(either_url, old, new, 
 
 
 def test_a_server_that_is_away_does_not_stop_the_start(caplog):
-    with Gate(store=f"postgresql://api:{PASSWORD}@127.0.0.1:{free_port()}/api") as gate:
-        with pytest.raises(StoreUnavailable, match="refused"):
-            gate.take("5/minute")
+    url = f"postgresql://api:{PASSWORD}@127.0.0.1:{free_port()}/api"
+    with Gate(store=url) as gate, pytest.raises(StoreUnavailable, match="refused"):
+        gate.take("5/minute")
     assert "cannot answer yet" in caplog.text
     assert PASSWORD not in caplog.text
 

@@ -41,7 +41,10 @@ class Lane:
 
     async def _deliver(self, changes: list[Change]) -> list[Result]:
         # Not on the loop: an application that blocked it would keep locks that other workers wait for.
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self.apply_each, changes)
+        results = await asyncio.get_running_loop().run_in_executor(self._thread, self.apply_each, changes)
+        if isinstance(results[0], StoreUnavailable):
+            raise results[0]  # which also fails those that wait behind them
+        return results
 
     def apply_each(self, changes: list[Change]) -> list[Result]:
         caller = _Caller(len(changes))

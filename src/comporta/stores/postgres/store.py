@@ -12,7 +12,7 @@ from psycopg.pq.abc import PGresult
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
-from comporta.stores.base import TIMEOUT, Store, require_known_format
+from comporta.stores.base import PING, TIMEOUT, Store, require_known_format
 from comporta.stores.postgres.connection import CONNECT_TIMEOUT, Connection, Session
 from comporta.stores.postgres.lane import Lane, Result
 from comporta.stores.postgres.schema import COUNTER, RECORD, Row, Schema, id_of, to_text, unpack_record
@@ -103,7 +103,10 @@ class PostgresStore(Store):
         super().check()
 
     def tend(self) -> None:
-        if abs(self.now() - self._swept_at) < _SWEEP_AFTER:
+        if not self.ready:
+            self.apply(PING)  # nothing is deleted by this machine's date
+        now = self.now()
+        if abs(now - self._swept_at) < _SWEEP_AFTER:
             return
         connection, stops_at = self._lane(durable=True).connection, time.monotonic() + _SWEEP_FOR
         with connection.session(TIMEOUT) as session:
@@ -113,9 +116,9 @@ class PostgresStore(Store):
         self._require_known_format(version)
         while time.monotonic() < stops_at:
             with connection.session(TIMEOUT) as session:
-                (deleted,) = session.run(self._schema.sweep(self.now(), _SWEEP_ROWS))
+                (deleted,) = session.run(self._schema.sweep(now, _SWEEP_ROWS))
             if deleted.ntuples < _SWEEP_ROWS:
-                self._swept_at = self.now()
+                self._swept_at = now
                 return
             time.sleep(0.002)  # let durable changes in
 
