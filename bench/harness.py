@@ -50,6 +50,7 @@ class Contender:
     path: str = "/v1/items/<1000000>"
     method: str = "GET"
     idempotent: bool = False
+    headers: dict[str, str] = field(default_factory=dict)  # these may hold a <N> too
     refused: bool = False  # every answer is to be a refusal, instead of none
     rates: list[float] = field(default_factory=list)
     p99s: list[float] = field(default_factory=list)
@@ -136,6 +137,7 @@ class Bench(ExitStack):
         prefix = os.urandom(8).hex() if each.idempotent else ""
         command = [program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "-s", script, each.server.url]
         command += ["--", secrets, each.method, each.path, prefix]
+        command += [word for header in each.headers.items() for word in header]
         printed = subprocess.run(
             pinned(OTHER_CORE, *command), capture_output=True, text=True, check=True
         ).stdout
@@ -150,9 +152,9 @@ class Bench(ExitStack):
 
 def _answers(each: Contender) -> bool:
     url = each.server.url + re.sub(r"<\d+>", "1", each.path)
-    return httpx.request(
-        each.method, url, headers={"x-api-key": each.secrets[0]}, timeout=30
-    ).status_code in (200, 429)
+    headers = {name: re.sub(r"<\d+>", "1", value) for name, value in each.headers.items()}
+    headers["x-api-key"] = each.secrets[0]
+    return httpx.request(each.method, url, headers=headers, timeout=30).status_code in (200, 429)
 
 
 def megabytes(server: Server) -> float:
