@@ -27,7 +27,7 @@ _log = logging.getLogger("comporta")
 _LONG_NUMBER = re.compile(r"([0-9](?:_?[0-9A-Fa-f]){39})(?:_?[0-9A-Fa-f]){3000,}")
 _SETTINGS = (
     "dialect draft_12_fields timezone store public origin plans sandbox limits quotas routes usage probes"
-    " cors errors idempotency spool timeouts alerts docs upstreams"
+    " cors errors idempotency spool timeouts alerts docs upstreams on_store_down"
 )
 
 
@@ -39,6 +39,7 @@ class Policy:
         self.dialect = sections.read_dialect(root)
         self.timezone: tzinfo = root.get("timezone", values.zone, UTC)
         self.store = root.get("store", values.text, None)
+        self.on_store_down = root.get("on_store_down", values.choice("refuse", "local"), "refuse")
         self.origin = sections.read_origin(root)
         self.sandbox = sections.read_sandbox(root)
         self.cors = sections.read_cors(root)
