@@ -128,3 +128,23 @@ def test_what_would_have_no_effect_is_refused(gate):
         gate.accounts.set("acme", limits={"slots": "5/minute"})
     with pytest.raises(AccountError, match="'tpm' is not known"):
         gate.accounts.set("acme", plan="pro", limits={"tpm": "5/minute"})
+
+
+def test_an_own_value_for_a_named_limit_holds_until_its_end(make_api, clock):
+    api = make_api('plans.default = { limit = "99/minute", limits.burst = "1/minute" }', "asgi")
+    api.gate.accounts.set("acme", limits={"burst": "3/minute"}, overrides_end_at=clock() + 60)
+    assert api.statuses(4, "GET /") == [200] * 3 + [429]
+    clock.advance(60)
+    assert api.statuses(2, "GET /") == [200, 429]
+
+
+def test_an_account_that_the_application_names_is_managed_like_any_other(make_api, store_url):
+    api = make_api('plans.pro = "9/minute"', "asgi", store_url, identify=lambda _: "theirs")
+    assert api.call("GET /").status_code == 200
+    with pytest.raises(AccountError, match="would not hold"):
+        api.gate.accounts.set("theirs", plan="pro")
+    api.gate.accounts.set("theirs", suspended=True)
+    assert api.call("GET /").status_code == 403
+    api.gate.accounts.delete("theirs")
+    assert api.call("GET /").status_code == 200
+    assert api.gate.accounts.get("theirs").external

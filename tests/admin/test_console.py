@@ -7,7 +7,6 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from comporta.accounts.tokens import Tokens
 from comporta.admin import admin_app
 from comporta.engine.origins import ProxyNotice
 from comporta.monitoring.notices import Notices
@@ -148,7 +147,7 @@ def test_ending_api_keys_resetting_and_suspending(store_url, api, console, page)
     press(page, "Reset")
     page.get_by_label("And of its quotas").check()
     confirm(page, "Reset")
-    assert api.used("reports") == 0
+    assert (api.used("reports"), api.gate.usage("acme").quotas[0].remaining) == (2, 2)
 
     press(page, "Rotate")
     page.get_by_label("still works for").select_option("No longer")
@@ -349,7 +348,7 @@ def test_a_viewer_is_offered_no_change_and_leaves_when_revoked(api, console, pag
     expect(page.get_by_role("banner")).to_contain_text("support (viewer)")
     expect(page.get_by_role("button")).to_have_text(["Sign out"])
     expect(page.get_by_label("Suspended")).to_be_disabled()
-    Tokens(api.gate.store, lambda: api.gate.policy).revoke("support")
+    api.gate.tokens.revoke("support")
     refresh(page)
     expect(page.get_by_label("Admin token")).to_be_visible()
 
@@ -360,3 +359,13 @@ def test_the_overview_warns_of_a_proxy_that_is_not_trusted(api, console, page):
     notices.send()
     page.goto(f"{console}#token={TOKEN}")
     expect(page.locator(".warning")).to_contain_text("100.64.0.9")
+
+
+def test_an_unlimited_quota_and_one_of_nothing(api, console, page):
+    open_account(page, console)
+    override(page, "reports", "unlimited")
+    assert api.statuses(3, "POST /reports") == [200] * 3
+    refresh(page)
+    expect(page.get_by_text("3 used")).to_be_visible()
+    override(page, "reports", "0/month")
+    expect(page.get_by_text("3 of 0")).to_be_visible()

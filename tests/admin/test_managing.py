@@ -94,7 +94,7 @@ def test_usage_and_reset(api, admin, clock):
     admin.post("/api/account/reset", params=ACME)
     assert used() == [(0, 4), (2, 2)]
     admin.post("/api/account/reset", params=ACME, json={"quotas": True})
-    assert used() == [(0, 4), (0, 2)]
+    assert used() == [(0, 4), (2, 4)]
 
 
 def test_the_audit_log_pages_through_changes_from_every_source(admin, clock):

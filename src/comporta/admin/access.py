@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from comporta.accounts.tokens import ROLES, SECRET_PREFIX, Tokens
+from comporta.accounts.tokens import ROLES, SECRET_PREFIX
 from comporta.admin.documents import Bearer
 from comporta.engine.records import digest_of
 from comporta.engine.request import bearer_token
@@ -29,7 +29,7 @@ class Access:
                 f" Make one with: export {_VARIABLE}=$(openssl rand -hex 32)"
             )
         self._digest = digest_of(token.encode())  # so that the comparison hides its length too
-        self._tokens = Tokens(gate.store, lambda: gate.policy)
+        self._tokens = gate.tokens
         self._last_valid: dict[str, Bearer] = {}  # by digest, and no more than were ever created
 
     async def require(self, request: Request, role: str) -> Bearer:

@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec import structs
 
-from comporta.accounts.tokens import Tokens
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
@@ -21,23 +20,23 @@ def read_bearer(gate: Gate, bearer: docs.Bearer) -> docs.Bearer:
 
 
 @endpoint("GET /api/tokens", role="operator")
-def list_tokens(gate: Gate, bearer: docs.Bearer) -> docs.AdminTokens:
+def list_tokens(gate: Gate) -> docs.AdminTokens:
     """List the named admin tokens, oldest first."""
-    found = sorted(_tokens(gate, bearer).find(), key=lambda each: each.created_at)
+    found = sorted(gate.tokens.find(), key=lambda each: each.created_at)
     return docs.AdminTokens([_token(each) for each in found])
 
 
 @endpoint("POST /api/tokens", 201)
 def create_token(gate: Gate, bearer: docs.Bearer, body: docs.NewAdminToken) -> docs.AdminTokenWithSecret:
     """Create a named admin token."""
-    secret, token = _tokens(gate, bearer).create(body.name, body.role)
+    secret, token = gate.tokens.acting_as("admin", bearer.name).create(body.name, body.role)
     return docs.AdminTokenWithSecret(**structs.asdict(_token(token)), secret=secret)
 
 
 @endpoint("POST /api/tokens/revoke")
 def revoke_token(gate: Gate, bearer: docs.Bearer, body: docs.NamedAdminToken) -> docs.AdminToken:
     """End a named admin token now."""
-    return _token(_tokens(gate, bearer).revoke(body.name))
+    return _token(gate.tokens.acting_as("admin", bearer.name).revoke(body.name))
 
 
 @endpoint("GET /api/audit")
@@ -61,10 +60,6 @@ def read_audit_log(gate: Gate, query: docs.AuditQuery) -> docs.AuditLog:
 
 def _dated(details: dict[str, Any]) -> dict[str, object]:
     return {name: instant_of(value) if name.endswith("_at") else value for name, value in details.items()}
-
-
-def _tokens(gate: Gate, bearer: docs.Bearer) -> Tokens:
-    return Tokens(gate.store, lambda: gate.policy).acting_as("admin", bearer.name)
 
 
 def _token(token: records.AdminToken) -> docs.AdminToken:

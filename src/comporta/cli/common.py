@@ -24,16 +24,17 @@ def open_gate(arguments: Namespace) -> Gate:
         raise ComportaError(
             "memory:// lives inside one process, so a command cannot reach it. Use SQLite or Redis."
         )
-    actor = command_actor()
-    gate.accounts, gate.keys = gate.accounts.acting_as(*actor), gate.keys.acting_as(*actor)
+    user = _user()
+    gate.accounts = gate.accounts.acting_as("command", user)
+    gate.keys, gate.tokens = gate.keys.acting_as("command", user), gate.tokens.acting_as("command", user)
     return gate
 
 
-def command_actor() -> tuple[str, str | None]:
+def _user() -> str | None:
     try:
-        return "command", os.environ.get("SUDO_USER") or getpass.getuser()
+        return os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
-        return "command", None
+        return None
 
 
 def unless_none(text: str) -> str | None:

@@ -4,15 +4,13 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from comporta.accounts.tokens import Tokens
-from comporta.cli.common import command_actor, iso, open_gate, print_json, print_table, tell
+from comporta.cli.common import iso, open_gate, print_json, print_table, tell
 from comporta.engine.records import AdminToken
-from comporta.gate import Gate
 
 
 def create_token(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
-        secret, token = _tokens(gate).create(arguments.name, arguments.role)
+        secret, token = gate.tokens.create(arguments.name, arguments.role)
     if arguments.json:
         print_json({**_document(token), "secret": secret})
     else:
@@ -22,16 +20,12 @@ def create_token(arguments: Namespace) -> None:
 
 def list_tokens(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
-        _show(sorted(_tokens(gate).find(), key=lambda each: each.created_at), arguments)
+        _show(sorted(gate.tokens.find(), key=lambda each: each.created_at), arguments)
 
 
 def revoke_token(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
-        _show([_tokens(gate).revoke(arguments.name)], arguments)
-
-
-def _tokens(gate: Gate) -> Tokens:
-    return Tokens(gate.store, lambda: gate.policy).acting_as(*command_actor())
+        _show([gate.tokens.revoke(arguments.name)], arguments)
 
 
 def _document(token: AdminToken) -> dict[str, Any]:
