@@ -6,7 +6,7 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
@@ -93,6 +93,11 @@ class Site(Server):
             trust_env=False,
         )
 
+    def answers(self):
+        """A server may listen, and reset connections, before its workers are up."""
+        with suppress(httpx.TransportError), self.new_caller() as caller:
+            return caller.get("/any").status_code == 200
+
     def runs(self, idempotency_key):
         return (self.directory / "runs").read_text().split().count(idempotency_key)
 
@@ -168,7 +173,7 @@ def run_scenarios(site):
         def slow_request():
             return patient.post("/reports?wait_for=released", headers={"idempotency-key": "slow"})
 
-        eventually(lambda: patient.get("/any").status_code == 200)
+        eventually(site.answers)
         running = thread.submit(slow_request)
         try:
             eventually((site.directory / "released.waiting").exists)
@@ -211,6 +216,7 @@ def test_every_scenario_on_sqlite_and_redis(name, redis_url, tmp_path_factory):
 @pytest.mark.parametrize("name", ["granian-asgi", "granian-wsgi", "hypercorn"])
 def test_over_http2(name, tmp_path):
     with Site(SERVERS[name], tmp_path, f"sqlite:///{tmp_path}/store.db", http2=True) as site:
+        eventually(site.answers)
         for scenario in SCENARIOS[2:]:
             with site.new_caller() as caller:
                 scenario(site, caller)
