@@ -103,15 +103,12 @@ def test_a_body_of_exactly_the_cap_passes(client):
     assert client.post("/v1/uploads", content=bytes(1_000_000)).json() == {"size": 1_000_000}
 
 
-def test_a_chunked_body_is_refused_as_it_crosses_the_cap(client, example):
+def test_a_chunked_body_is_refused_as_it_crosses_the_cap(client):
     within, beyond = (
         client.post("/v1/uploads", content=iter([bytes(100_000)] * count)) for count in (10, 30)
     )
-    if example.target == "app:application":  # Django under WSGI reads no body that lacks a length
-        assert within.json() == beyond.json() == {"size": 0}
-    else:
-        assert within.json() == {"size": 1_000_000}
-        assert (beyond.status_code, code(beyond)) == (413, "file_too_large")
+    assert within.json() == {"size": 1_000_000}
+    assert (beyond.status_code, code(beyond)) == (413, "file_too_large")
 
 
 def test_a_client_that_sends_all_before_it_reads_still_gets_the_early_413(client, example):
