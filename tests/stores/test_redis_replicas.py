@@ -8,7 +8,7 @@ from comporta import Gate, StoreUnavailable, StoreUnfit
 from comporta.operations import Change, Get, Put
 from comporta.stores.base import PING
 from tests.support.fleet import RESTRICTED_RIGHTS, redis_client
-from tests.support.processes import Server, eventually, free_port, program, redis_server
+from tests.support.processes import Server, comporta_command, eventually, free_port, program, redis_server
 
 REVOCATION = Change([Put("{abc}api-key", None, "revoked")], durable=True, replicated=True)
 # With these the primary tells of its replicas through ROLE, through INFO, or not at all.
@@ -43,6 +43,13 @@ def pair(tmp_path_factory):
 def test_the_url_of_a_replica_stops_the_start(pair, user):
     with pytest.raises(StoreUnfit, match="is a replica"):
         Gate(store=url_as(user, pair[1]))
+
+
+def test_a_replica_can_still_be_exported(pair, tmp_path):
+    with Gate(store=pair[0].url) as gate:
+        gate.accounts.create("exported")
+    (tmp_path / "comporta.toml").write_text("")
+    assert "accounts/exported" in comporta_command("export", "--store", pair[1].url, cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("user", ["role", "info", "hidden"])

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from comporta.clock import Clock
-from comporta.errors import StoreUnavailable, StoreUnfit
+from comporta.errors import StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.operations import ABSENT, FOREVER, PARTITION_LENGTH, SHARED, Advance, Change, Put, Reply
 from comporta.stores.base import FORMAT_VERSION, Store
 from comporta.stores.redis.connection import Command, Pipeline
@@ -120,7 +120,7 @@ class RedisStore(Store):
     def _refuse_replica(self, replicas: list[Node]) -> None:
         """Later on, or where the primary is discovered, a replica means a failover, which is an outage."""
         if replicas and not (self._started or self._settings.cluster or self._settings.service):
-            raise StoreUnfit(
+            raise StoreReadOnly(
                 f"{replicas[0].where} is a replica. Put the primary's address in the store's URL."
             )
 
