@@ -74,13 +74,13 @@ def test_redis_filled_by_a_neighbours_cache(tmp_path, record_property):
     with redis_server(tmp_path, *options) as server, Rig(tmp_path, server.url) as rig:
         trial, neighbour = Trial(rig, record_property), redis_client(server)
         with trial.fault():
-            ours = set(neighbour.keys())
+            # Counters and records only, since a lease that is released goes away by itself.
+            spent = {entry.name for entry in rig.gate.store.dump() if "spent-" in entry.name}
             for number in range(3000):
                 neighbour.set(f"cache:{number}", b"x" * 10_000, ex=500 * 86400)
             assert neighbour.info("stats")["evicted_keys"] > 1500
             assert neighbour.info("keyspace")["db0"]["expires"] == len(neighbour.keys("cache:*"))
-            spent = {name for name in ours if b"spent-" in name}
-            assert neighbour.exists(*spent) == len(spent) > 0
+            assert spent and spent <= {entry.name for entry in rig.gate.store.dump()}
 
 
 def test_redis_replies_cut(server, tmp_path, record_property):
