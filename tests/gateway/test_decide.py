@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+from comporta.gateway.capacity import Connections
 from comporta.gateway.decide import Decider
 from tests.support.edges import code
 from tests.support.processes import COMPORTA, FISCAL, Server, comporta_command, eventually, free_port
@@ -51,8 +52,6 @@ def test_a_question_that_is_unclear_admits_nothing(decider, headers):
 
 
 def test_only_trusted_proxies_and_this_machine_may_ask(decider, monkeypatch):
-    from comporta.gateway.capacity import Connections
-
     def arriving_from_afar(self, connection, add=Connections.add):
         connection.peer = "192.0.2.7"
         add(self, connection)
@@ -71,7 +70,10 @@ def test_a_policy_that_needs_bodies_or_answers_stops_the_start(tmp_path):
         routes."POST /a".idempotency = "required"
         routes."POST /b" = { max_body = "1MB", quotas = "bad" }
         routes."POST /c".limits.n.concurrency = 1
-        routes."POST /fine".limits.n = "1/minute"
+        routes."POST /d".limits.n = { limit = "5/minute", counts = [401], per = "body.email" }
+        quotas.tokens = { limit = "9/day", unit = "tokens" }
+        routes."POST /e".costs.tokens = { reserve = { per_byte = 0.5 }, settle = "openai" }
+        routes."POST /fine" = { limits.n = "1/minute", costs.tokens = 2 }
     """)
     done = comporta_command("serve", "--decide", cwd=tmp_path, check=False)
     assert (done.returncode, done.stderr.split("\n  ")[1:]) == (
@@ -80,7 +82,9 @@ def test_a_policy_that_needs_bodies_or_answers_stops_the_start(tmp_path):
             "the plan default: concurrency",
             "POST /a: required idempotency keys",
             "POST /b: body checks, counts",
-            "POST /c: concurrency\n",
+            "POST /c: concurrency",
+            "POST /d: a limit per field of the body, counts",
+            "POST /e: a cost read from the body, settle\n",
         ],
     )
 

@@ -1,47 +1,18 @@
 """Callers and upstreams that do not keep to HTTP."""
 
-import socket
-import threading
-from contextlib import contextmanager, suppress
-
 import httpx
 import pytest
 
 from comporta.gateway.protocol import MAX_HEAD
+from tests.gateway.upstreams import OK, scripted_upstream
 from tests.support.edges import code, read_until
 from tests.support.processes import eventually, free_port
 
 HIDDEN = b"GET /hidden HTTP/1.1\r\nhost: a\r\n\r\n"
-OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 QUOTAS = """
     quotas = { q = "9/day", rejected = { limit = "9/day", counts = "bad" } }
     routes."POST /a".quotas = ["q", "rejected"]
 """
-
-
-@contextmanager
-def scripted_upstream(*replies):
-    """Answers each request with the next reply. None closes the connection, and so does a reply in a list."""
-    heard, script = [], list(replies)
-
-    def converse(connection):
-        with connection, suppress(OSError):
-            while request := read_until(connection, b"\r\n\r\n"):
-                heard.append(request)
-                reply = script.pop(0)
-                connection.sendall(reply[0] if isinstance(reply, list) else reply or b"")
-                if not isinstance(reply, bytes):
-                    return
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=converse, args=(listener.accept()[0],), daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}", heard
-        listener.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.mark.parametrize(

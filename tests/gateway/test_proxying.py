@@ -8,6 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from comporta import Caller
 from tests.support.application import Application
 from tests.support.edges import asgi_serving, read_until
 from tests.support.processes import eventually
@@ -148,3 +149,14 @@ def test_the_code_of_a_denied_handshake_counts(make_api, edge):
             f"ws://127.0.0.1:{api.base_url.port}/ws", additional_headers={"x-api-key": api.secret}, proxy=None
         )
     assert api.used("q") == 1
+
+
+def test_the_upstream_learns_of_users_and_of_anonymous_callers(make_api):
+    def identify(headers):
+        return Caller("acme", user=headers["x-user"]) if "x-user" in headers else None
+
+    api = make_api('plans.guest = "5/minute"\nroutes."/a".anonymous = "guest"', identify=identify)
+    api.call("GET /a", {"x-user": "u%17"}, secret=None)
+    assert (added(api)["comporta-account"], added(api)["comporta-user"]) == ("acme", "u%2517")
+    api.call("GET /a", {"comporta-user": "forged"}, secret=None)
+    assert added(api) == {"x-forwarded-for": "127.0.0.1", "comporta-plan": "guest"}

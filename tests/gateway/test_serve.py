@@ -8,39 +8,15 @@ import httpx
 import psutil
 import pytest
 
-from comporta import Gate
-from tests.support.application import Application
-from tests.support.edges import asgi_serving
 from tests.support.processes import (
     comporta_command,
     eventually,
     free_port,
-    gateway_process,
     is_listening,
     program,
 )
 
 WINDOW = "8000h"  # no test straddles the end of one
-
-
-@pytest.fixture
-def app(cleanup):
-    application = Application()
-    application.url = cleanup.enter_context(asgi_serving(application.asgi))
-    cleanup.callback(application.release)
-    return application
-
-
-@pytest.fixture
-def serve(app, tmp_path, cleanup):
-    def start(text, workers, store=None):
-        (policy := tmp_path / "comporta.toml").write_text(text)
-        gate = cleanup.enter_context(Gate.from_file(policy, store=store))
-        gate.accounts.create("acme")
-        server = cleanup.enter_context(gateway_process(policy, app.url, "--workers", workers, store=store))
-        return gate, server
-
-    return start
 
 
 def connections_to_each_worker(server, workers, each, cleanup):

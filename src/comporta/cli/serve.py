@@ -20,10 +20,6 @@ def serve(arguments: Namespace) -> None:
     upstreams = tuple(dict.fromkeys(checked("--upstream", values.each(values.upstream), arguments.upstream)))
     if arguments.decide and upstreams:
         raise ComportaError("--decide carries no traffic, so it takes no --upstream.")
-    if not (arguments.decide or upstreams):
-        raise ComportaError(
-            "Give the API's address, such as --upstream http://127.0.0.1:8000, or use --decide."
-        )
     if arguments.admin_port == arguments.port:
         raise ComportaError("--admin-port must differ from --port.")
     workers.serve(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from comporta.engine.origins import Origins
+from comporta.engine.origins import Origin, Origins
 from comporta.policy import Policy
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ def raise_file_limit() -> int:
 class _Share:
     """One origin's connections."""
 
-    def __init__(self, subject: str) -> None:
-        self.subject, self.count = subject, 0
+    def __init__(self, origin: Origin, capped: bool) -> None:
+        self.origin, self.capped, self.count = origin, capped, 0
         self.idle: OrderedDict[CallerConnection, None] = OrderedDict()
 
 
@@ -64,43 +64,52 @@ class Connections:
     def add(self, connection: CallerConnection) -> None:
         if (rules := self._policy().origin) is not self._rules:
             self._rules, self._origins = rules, Origins(rules)
-        origin = self._origins.at(connection.peer)
-        share = self._shares.get(origin.subject) or self._shares.setdefault(
-            origin.subject, _Share(origin.subject)
-        )
+        peer = connection.peer
+        origin = self._origins.at(peer)
+        connection.may_ask = origin.is_proxy or peer == "::1" or peer.startswith("127.")
+        if (share := self._shares.get(origin.subject)) is None:
+            every_peer_is_a_proxy = rules.trusted_hops and not rules.trusted_proxies
+            capped = not (origin.is_proxy or origin.unlimited or every_peer_is_a_proxy)
+            share = self._shares[origin.subject] = _Share(origin, capped)
         self.open[connection] = share
         share.count += 1
         self.note_idle(connection)
-        connection.may_ask = origin.is_proxy or connection.peer == "::1" or connection.peer.startswith("127.")
-        # With `trusted_hops` alone, every peer is a proxy.
-        speaks_for_many = (
-            origin.is_proxy or origin.unlimited or (rules.trusted_hops and not rules.trusted_proxies)
-        )
-        if share.count > self._for_an_origin and not speaks_for_many:
-            self._close_first(share.idle, f"{origin.address} has {self._for_an_origin} connections open")
-        else:
-            self.make_room()
+        self._keep_within_cap(share)
+        self.make_room()
 
-    def make_room(self) -> None:
-        if len(self.open) + self.to_upstreams > self._sockets and self._idle:
-            self._close_first(
-                self._idle, f"{self._sockets} sockets are all that the limit on open files allows"
+    def make_room(self) -> bool:
+        """Returns whether the sockets that are counted fit."""
+        if len(self.open) + self.to_upstreams <= self._sockets:
+            return True
+        self._warn(f"The limit on open files allows only {self._sockets} sockets")
+        return self._close_first(self._idle)
+
+    def _keep_within_cap(self, share: _Share) -> None:
+        # One that is not idle counts twice, for its connection to an upstream.
+        if 2 * share.count - len(share.idle) > self._for_an_origin and share.capped:
+            self._warn(
+                f"{share.origin.address} has the {self._for_an_origin} sockets that one origin may have"
             )
+            self._close_first(share.idle)
 
-    def _close_first(self, idle: OrderedDict[CallerConnection, None], reason: str) -> None:
-        connection = next(iter(idle))
-        self.remove(connection)
-        connection.transport.abort()
+    def _close_first(self, idle: OrderedDict[CallerConnection, None]) -> bool:
+        if connection := next(iter(idle), None):
+            self.remove(connection)
+            connection.transport.abort()
+        return connection is not None
+
+    def _warn(self, reason: str) -> None:
         if time.monotonic() - self._logged_at > _LOG_AFTER:
             self._logged_at = time.monotonic()
-            _log.warning("%s, so the idlest are being closed.", reason)
+            _log.warning("%s, so the idlest connections are being closed.", reason)
 
     def remove(self, connection: CallerConnection) -> None:
-        self.note_busy(connection)
         if share := self.open.pop(connection, None):
+            self._idle.pop(connection, None)
+            share.idle.pop(connection, None)
             share.count -= 1
             if not share.count:
-                del self._shares[share.subject]
+                del self._shares[share.origin.subject]
 
     def note_idle(self, connection: CallerConnection) -> None:
         if share := self.open.get(connection):
@@ -108,4 +117,6 @@ class Connections:
 
     def note_busy(self, connection: CallerConnection) -> None:
         if connection in self._idle:
-            del self._idle[connection], self.open[connection].idle[connection]
+            share = self.open[connection]
+            del self._idle[connection], share.idle[connection]
+            self._keep_within_cap(share)

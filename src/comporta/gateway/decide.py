@@ -52,6 +52,9 @@ def _unfit_parts(policy: Policy) -> Iterator[str]:
     for plan in policy.plans.values():
         if needs := sorted({need for limit in plan.limits[0] for need in _needs_of_limit(limit)}):
             yield f"the plan {plan.name}: {', '.join(needs)}"
+    for name, (quota, _) in policy.quotas.items():
+        if quota.all_routes and quota.counts:
+            yield f"the quota {name}: counts"
     for route in policy.routes.routes:
         if needs := sorted(set(_needs_of_route(route, policy))):
             yield f"{route.name}: {', '.join(needs)}"
@@ -60,8 +63,14 @@ def _unfit_parts(policy: Policy) -> Iterator[str]:
 def _needs_of_route(route: Route, policy: Policy) -> Iterator[str]:
     if route.idempotency == "required":
         yield "required idempotency keys"
-    if route.body:
+    of_plans = (plan.routes.get(route.name) for plan in policy.plans.values())
+    if route.body or any(each and each.max_body for each in of_plans):
         yield "body checks"
+    for cost in route.costs:
+        if cost.settle:
+            yield "settle"
+        if cost.depends_on_body:
+            yield "a cost read from the body"
     for limit in (*route.limits[0], *(policy.quotas[name][0] for name in route.quotas)):
         yield from _needs_of_limit(limit)
 
@@ -69,8 +78,10 @@ def _needs_of_route(route: Route, policy: Policy) -> Iterator[str]:
 def _needs_of_limit(limit: Limit) -> Iterator[str]:
     if limit.algorithm == "concurrency":
         yield "concurrency"
-    if limit.counts:
+    if limit.counts or limit.statuses:
         yield "counts"
+    if any(isinstance(per, str) and per.startswith("body.") for per in limit.per or ()):
+        yield "a limit per field of the body"
 
 
 class Decider:
@@ -96,7 +107,7 @@ class Decider:
                     exchange.begin(200, [])
                     yield from exchange.record(b"", True)
             if not answer:
-                answer = admission.respond(200, [_ALLOWED, *headers.of_principal(admission)])
+                answer = admission.respond(200, [_ALLOWED, *headers.of_caller(admission)])
             elif question.path == PACKING_PATH:
                 answer = _packed(answer)
             proxy.answer(answer)

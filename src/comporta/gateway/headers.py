@@ -66,8 +66,7 @@ def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes
         added.append((b"x-forwarded-proto", b"http"))
     if not request.from_proxy:
         dropped.append(admission.policy.origin.address_header)
-    if admission.principal:
-        added += of_principal(admission)
+    added += of_caller(admission)
     if accept_encoding is not None:
         dropped.append(b"accept-encoding")
         added.append((b"accept-encoding", accept_encoding))
@@ -90,14 +89,18 @@ def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes
     return [*map(b": ".join, kept + added)]
 
 
-def of_principal(admission: Admission) -> list[Header]:
-    if (principal := admission.principal) is None:
+def of_caller(admission: Admission) -> list[Header]:
+    principal, entitlements = admission.principal, admission.plan and admission.plan.entitlements
+    if not entitlements:
         return []
-    return [
-        (b"comporta-account", _as_header(principal.caller.account)),
-        (b"comporta-plan", _as_header(principal.plan.name)),
-        (b"comporta-environment", b"sandbox" if principal.caller.sandbox else b"live"),
-    ]
+    told = [(b"comporta-plan", _as_header(entitlements.plan.name))]
+    if principal:
+        caller = principal.caller
+        told.append((b"comporta-account", _as_header(caller.account)))
+        told.append((b"comporta-environment", b"sandbox" if caller.sandbox else b"live"))
+        if caller.user is not None:
+            told.append((b"comporta-user", _as_header(str(caller.user))))
+    return told
 
 
 def forwards_left(request: Request) -> int | None:

@@ -33,8 +33,10 @@ class Proxy:
         policy, principal = admission.policy, admission.principal
         if policy.sandbox and policy.sandbox.upstream and principal and principal.caller.sandbox:
             urls: tuple[str, ...] = (policy.sandbox.upstream,)
+        elif name := admission.route.upstream:
+            urls = policy.upstreams[name]
         else:
-            urls = self._urls
+            urls = self._urls or policy.upstreams.get("default", ())
         balancer = self._balancers.get(urls)
         if balancer is None:
             for url in set(urls) - self._upstreams.keys():
@@ -95,7 +97,7 @@ class Forwarding:
         request = incoming.request
         if b"max-forwards" in request.headers and headers.forwards_left(request) == 0:
             if exchange:
-                raise Refusal("invalid_header", header="Max-Forwards")
+                yield from exchange.not_run()
             return headers.as_last_recipient(admission, incoming)
 
         # The framing is always our own, so that the upstream cannot read a second request into a body.
@@ -114,13 +116,8 @@ class Forwarding:
 
         upstreams = self._proxy.upstreams_for(admission, self._caller.server.connections)
         while True:
-            upstream = upstreams[0] if upstreams else None
-            connection = upstream.reuse() if upstream and not self._delivered else None
-            if upstream and connection:
-                self._upstream, self._connection = upstream, connection
-            else:
-                connection = yield from self._connect(upstreams)
-                upstream = self._upstream
+            connection = yield from self._connect(upstreams)
+            upstream = self._upstream
             if self._caller.cut_short or self._caller.gone:
                 self._check(connection)
             prefix = b"" if target == b"*" else upstream.prefix
@@ -264,7 +261,7 @@ class Forwarding:
             if exchange := self._exchange:
                 exchange.note_hang_up()
                 # The upstream works on until it answers, whatever we do with its connection.
-                if exchange.must_finish or (getattr(exchange, "holds_slots", False) and not exchange.status):
+                if exchange.must_finish or (exchange.holds_slot and not exchange.status):
                     return
             raise CallerGone("incomplete_body") if self._delivered else Refusal("incomplete_body")
 

@@ -5,7 +5,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from functools import partial
 from typing import Protocol
@@ -54,6 +54,11 @@ class Server:
         self.loop = asyncio.get_running_loop()
         self.service.gate.housekeeper.start()
         self._tick(on_tick)
+        if hasattr(
+            socket, "TCP_NOTSENT_LOWAT"
+        ):  # or the kernel holds megabytes for a caller that does not read
+            with suppress(OSError):
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 * 1024)
         accepting = await self.loop.create_server(
             partial(CallerConnection, self), sock=listener, backlog=2048
         )

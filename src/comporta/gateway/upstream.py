@@ -51,11 +51,13 @@ class Upstream:
             self._connections.to_upstreams -= 1
         return None
 
-    def connect(self) -> "asyncio.Task[UpstreamConnection | None]":
-        """Its result is None if the upstream cannot be reached."""
-        self.load += 1
+    def connect(self) -> "asyncio.Future[UpstreamConnection | None]":
+        """Its result is None if the upstream cannot be reached, or if no socket can be spared."""
         self._connections.to_upstreams += 1
-        self._connections.make_room()
+        if not self._connections.make_room():
+            self._connections.to_upstreams -= 1
+            return self._loop.create_task(asyncio.sleep(0, None))
+        self.load += 1
         if self.left_out_until:  # one request finds out whether it is back
             self.left_out_until = self._loop.time() + LEFT_OUT_FOR
         return self._loop.create_task(self._connect())

@@ -70,6 +70,8 @@ def serve(
     text = read_policy_file(settings.policy_file)
     logging.config.dictConfig(_LOGGING)
     with settings.open_gate(text) as gate:  # a bad store stops us here, once
+        if not (settings.decide or settings.upstreams):
+            _check_named_upstreams(gate.policy)
         if workers > 1 and not gate.store.shared:
             raise ComportaError(
                 "Each worker would count alone in memory://. Use another store, or one worker."
@@ -83,6 +85,15 @@ def serve(
                 _log.info("Serving on %s with %d worker%s.", url_of(listener), workers, "s" * (workers > 1))
                 _calm_the_collector()
                 runner.run(listener)
+
+
+def _check_named_upstreams(policy: Policy) -> None:
+    if not policy.upstreams:
+        raise ComportaError(
+            "Give the API's address, as in --upstream http://127.0.0.1:8000, or use --decide."
+        )
+    if "default" not in policy.upstreams:
+        _log.warning("Requests for which no route names an upstream get 502. Add --upstream to serve them.")
 
 
 def _stop_on_signals(stop: Callable[[bool], None]) -> None:
