@@ -4,7 +4,9 @@ import hmac
 import logging
 import secrets
 from collections.abc import Hashable
+from dataclasses import replace
 from hashlib import blake2s
+from typing import TYPE_CHECKING
 
 from msgspec import json, structs
 
@@ -14,17 +16,21 @@ from comporta.engine.identifying import Identity
 from comporta.engine.ledger import ledger_name, with_ledgers
 from comporta.engine.principals import Caller, Principal, named_principal, principal_of
 from comporta.engine.records import Account, ApiKey
-from comporta.engine.request import Refusal
+from comporta.engine.request import Refusal, is_jwt
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Operation, Put
 from comporta.policy import Policy
 
+if TYPE_CHECKING:
+    from comporta.engine.tokens import TokenVerifier
+
 MAX_REMEMBERED = 131_072
 MAX_NAME = 200
+_TOKEN_HEADERS = b"authorization", b"x-api-key"
 _PLAN_REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
 
 Credentials = bytes | Identity | None
-"""An API key's secret, what `identify` found, or nothing."""
+"""An API key's secret, a token, what `identify` found, or nothing."""
 
 _log = logging.getLogger("comporta")
 _decode_account = json.Decoder(Account).decode
@@ -39,8 +45,10 @@ def are_absent(credentials: Credentials) -> bool:
 
 
 class Authenticator:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, verifier: "TokenVerifier | None" = None) -> None:
+        self._policy, self._verifier = policy, verifier
+        # Apart, so that short-lived tokens push no API key out. Each has the generation of its signing key.
+        self._tokens: BoundedCache[bytes, tuple[Principal, int]] = BoundedCache(MAX_REMEMBERED)
         self._remembered: BoundedCache[Hashable, Principal] = BoundedCache(MAX_REMEMBERED)
         self._plans_written: BoundedCache[tuple[str, str], float] = BoundedCache(4096)
         self._unknown_plans: BoundedCache[str, bool] = BoundedCache(256)
@@ -48,7 +56,10 @@ class Authenticator:
     def recall(self, credentials: Credentials, now: float) -> Principal | None:
         """With no trip to the store."""
         if type(credentials) is bytes:
-            principal = self._remembered.get(blake2s(credentials).digest())  # the quickest sound hash
+            digest = blake2s(credentials).digest()  # the quickest sound hash
+            principal = self._remembered.get(digest)
+            if principal is None and self._verifier and (token := self._tokens.get(digest)):
+                principal = token[0] if token[1] == self._verifier.signing_keys.generation else None
         elif isinstance(credentials, Identity) and credentials.caller:
             if principal := self._remembered.get(_terms_of(credentials.caller)):
                 principal = _as_identified(principal, credentials.caller, credentials)
@@ -67,30 +78,54 @@ class Authenticator:
             raise Refusal("unauthenticated")
         digest = blake2s(credentials).digest()
         self._remembered.pop(digest, None)
-        return self._remembered.keep(digest, (yield from self._principal_with_secret(credentials, now)))
+        refusal = Refusal("unauthenticated")
+        if self._verifier and is_jwt(credentials):
+            try:
+                return (yield from self._principal_with_token(self._verifier, credentials, digest, now))
+            except Refusal as error:  # it may still be an imported API key, which can look like anything
+                refusal = error
+        if principal := (yield from self._principal_with_secret(credentials, now)):
+            return self._remembered.keep(digest, principal)
+        raise refusal
+
+    def _principal_with_token(
+        self, verifier: "TokenVerifier", secret: bytes, digest: bytes, now: float
+    ) -> Flow[Principal]:
+        seen_before = self._tokens.pop(digest, None)  # then its account may have changed
+        caller, until, generation = yield from verifier.verify(secret, now)
+        if not _is_recordable(caller.account):
+            raise Refusal("unauthenticated")
+        terms = _terms_of(caller)
+        known = None if seen_before else self._remembered.get(terms)
+        if known is None or now >= known.until:
+            named = self.principal_named(caller, now, on_stored_plan=verifier.rules.plan is None)
+            known = self._remembered.keep(terms, (yield from named))
+        caller = replace(known.caller, scopes=caller.scopes, user=caller.user)
+        principal = structs.replace(known, caller=caller, identified_by=_TOKEN_HEADERS).ending_by(until)
+        return self._tokens.keep(digest, (principal, generation))[0]
 
     def _require_environment(self, sandbox: bool) -> None:
         if sandbox and self._policy.sandbox is None:
             raise Refusal("unauthenticated")
 
-    def _principal_with_secret(self, secret: bytes, now: float) -> Flow[Principal]:
+    def _principal_with_secret(self, secret: bytes, now: float) -> Flow[Principal | None]:
         api_key_id = records.id_of(secret)
         (pointer,) = (yield Change([Get(records.pointer_name(api_key_id))])).seen
         if not pointer:
-            raise Refusal("unauthenticated")
+            return None
         name = pointer[1]
         reads = [*_reads_of(name), Get(records.api_keys_of(name) + api_key_id)]
         revision, account, *ledgers, record = (yield Change(reads)).seen
         api_key = _decode_api_key(record[1]) if account and record else None
         if not api_key or not hmac.compare_digest(api_key.digest, records.digest_of(secret)):
-            raise Refusal("unauthenticated")
+            return None
         if api_key.state(now) != "active":
-            raise Refusal("unauthenticated")
+            return None
         self._require_environment(api_key.sandbox)
         principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
         return _guarded((yield from with_ledgers(principal, now, ledgers[api_key.sandbox])), revision)
 
-    def principal_named(self, caller: Caller, now: float) -> Flow[Principal]:
+    def principal_named(self, caller: Caller, now: float, on_stored_plan: bool = False) -> Flow[Principal]:
         """Of an account that the application keeps. It is recorded here too, from its first request."""
         name, plan = str(caller.account), self._policy.plan(caller.plan).name
         if plan != caller.plan and caller.plan not in self._unknown_plans:
@@ -99,17 +134,23 @@ class Authenticator:
         while True:
             revision, record, *ledgers = (yield Change(_reads_of(name))).seen
             account = _decode_account(record[1]) if record else Account(name, plan, now, external=True)
-            behind = not record or (account.external and account.plan != plan)
+            behind = not record or (account.external and account.plan != plan and not on_stored_plan)
             rewrite_at = self._plans_written.get((name, plan), 0) + _PLAN_REWRITTEN_AFTER if record else 0
-            if not behind or now < rewrite_at or len(name) > MAX_NAME or not name.isprintable():
+            if not behind or now < rewrite_at or not _is_recordable(name):
                 break
             account = structs.replace(account, plan=plan)
             if (yield Change(_recording(account, record[0] if record else ABSENT, now))).applied and record:
                 self._plans_written.keep((name, plan), now)
+        if on_stored_plan:
+            caller = replace(caller, plan=self._policy.plan(account.plan).name)
         principal = yield from with_ledgers(
             named_principal(self._policy, caller, account, now), now, ledgers[caller.sandbox]
         )
         return _guarded(principal, revision).ending_by(rewrite_at if behind and now < rewrite_at else None)
+
+
+def _is_recordable(name: str) -> bool:
+    return len(name) <= MAX_NAME and name.isprintable()
 
 
 def _reads_of(account: str) -> list[Operation]:

@@ -1,7 +1,8 @@
 """A request as the engine sees it, whatever server it came through."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from comporta.dialects.writing import Header
 
@@ -11,6 +12,8 @@ LINGER_FOR = 30
 LINGER_IDLE = 1
 
 AddCors = Callable[[list[Header], "Request"], list[Header]]
+
+is_jwt = re.compile(rb"(?=.{,16384}\Z)[\w-]+\.[\w-]+\.[\w-]*").fullmatch
 
 
 class Refusal(Exception):
@@ -28,6 +31,17 @@ class CallerGone(OutcomeLost):
     """The work was stopped because the caller hung up. Nobody was refused."""
 
 
+class Removal(NamedTuple):
+    """What changed when a secret was taken out of a request. Its `query` is without the secret too."""
+
+    headers: dict[bytes, bytes | None]  # None removes one
+    subprotocol: bytes | None  # a browser closes a WebSocket if none of those that it offered is chosen
+
+    def applied_to(self, headers: Iterable[Header]) -> list[Header]:
+        kept = [header for header in headers if header[0] not in self.headers]
+        return kept + [(name, value) for name, value in self.headers.items() if value is not None]
+
+
 class Request:
     __slots__ = (
         "add_cors",
@@ -39,6 +53,7 @@ class Request:
         "peer",
         "query",
         "raw_path",
+        "removal",
         "repeated",
         "unframed",
     )
@@ -59,6 +74,7 @@ class Request:
         self.peer, self.mounted_at = peer, mounted_at
         self.from_proxy = False  # a trusted one; the engine sets it
         self.unframed, self.add_cors = unframed, add_cors
+        self.removal: Removal | None = None
         self.repeated: Collection[bytes] = ()
         if isinstance(headers, dict):
             self.headers: dict[bytes, bytes] = headers

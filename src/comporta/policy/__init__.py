@@ -13,6 +13,7 @@ from typing import Any
 from comporta.errors import PolicyError
 from comporta.policy import sections, values
 from comporta.policy.alerts import read_alerts
+from comporta.policy.credentials import read_api_key_places, read_jwt
 from comporta.policy.docs import docs_routes, read_docs
 from comporta.policy.limits import read_named_limits, read_quotas
 from comporta.policy.matching import RouteTable
@@ -27,7 +28,7 @@ _log = logging.getLogger("comporta")
 _LONG_NUMBER = re.compile(r"([0-9](?:_?[0-9A-Fa-f]){39})(?:_?[0-9A-Fa-f]){3000,}")
 _SETTINGS = (
     "dialect draft_12_fields timezone store public origin plans sandbox limits quotas routes usage probes"
-    " cors errors idempotency spool timeouts alerts docs upstreams on_store_down"
+    " cors errors idempotency spool timeouts alerts docs upstreams on_store_down jwt api_keys"
 )
 
 
@@ -41,6 +42,8 @@ class Policy:
         self.store = root.get("store", values.text, None)
         self.on_store_down = root.get("on_store_down", values.choice("refuse", "local"), "refuse")
         self.origin = sections.read_origin(root)
+        self.jwt = read_jwt(root)
+        self.api_key_places = read_api_key_places(root)
         self.sandbox = sections.read_sandbox(root)
         self.cors = sections.read_cors(root)
         self.idempotency = sections.read_idempotency(root)
