@@ -11,6 +11,8 @@ from comporta.dialects.writing import Header
 LINGER_FOR = 30
 LINGER_IDLE = 1
 
+SUBPROTOCOLS = b"sec-websocket-protocol"
+
 AddCors = Callable[[list[Header], "Request"], list[Header]]
 
 is_jwt = re.compile(rb"(?=.{,16384}\Z)[\w-]+\.[\w-]+\.[\w-]*").fullmatch
@@ -40,6 +42,12 @@ class Removal(NamedTuple):
     def applied_to(self, headers: Iterable[Header]) -> list[Header]:
         kept = [header for header in headers if header[0] not in self.headers]
         return kept + [(name, value) for name, value in self.headers.items() if value is not None]
+
+    def completing(self, handshake: list[Header]) -> list[Header]:
+        """The headers of a 101, with a subprotocol if the application chose none."""
+        if self.subprotocol is None or any(name.lower() == SUBPROTOCOLS for name, _ in handshake):
+            return handshake
+        return [*handshake, (SUBPROTOCOLS, self.subprotocol)]
 
 
 class Request:

@@ -4,10 +4,9 @@ import binascii
 from urllib.parse import unquote_to_bytes
 
 from comporta.engine.records import SECRET_PREFIX
-from comporta.engine.request import Removal, Request, is_jwt
+from comporta.engine.request import SUBPROTOCOLS, Removal, Request, is_jwt
 from comporta.policy.credentials import ApiKeyPlaces
 
-_SUBPROTOCOLS = b"sec-websocket-protocol"
 _MARKER = b"bearer"  # the subprotocol that follows it is a secret
 
 
@@ -18,10 +17,10 @@ def take_secret(request: Request, places: ApiKeyPlaces, public: bool) -> None:
     headers, sent_query, subprotocol = request.headers, request.query, None
     if places.parameters and sent_query:
         found, request.query = _split_query(sent_query, places.parameters)
-    if places.subprotocol and _SUBPROTOCOLS in headers:
-        taken, others = _split_subprotocols(headers[_SUBPROTOCOLS])
+    if places.subprotocol and SUBPROTOCOLS in headers:
+        taken, others = _split_subprotocols(headers[SUBPROTOCOLS])
         if taken:
-            subprotocol, changed[_SUBPROTOCOLS] = taken[0], b", ".join(others) or None
+            subprotocol, changed[SUBPROTOCOLS] = taken[0], b", ".join(others) or None
             found += (each for each in taken if each.lower() != _MARKER)
     if places.basic and (secret := _basic_secret(headers.get(b"authorization", b""))):
         is_needed = not (public or any(found) or request.secret)
