@@ -84,8 +84,8 @@ class Authenticator:
                 return (yield from self._principal_with_token(self._verifier, credentials, digest, now))
             except Refusal as error:  # it may still be an imported API key, which can look like anything
                 refusal = error
-        if principal := (yield from self._principal_with_secret(credentials, now)):
-            return self._remembered.keep(digest, principal)
+        if found := (yield from self._principal_with_secret(credentials, now)):
+            return self._remembered.keep(digest, found)
         raise refusal
 
     def _principal_with_token(
