@@ -33,7 +33,7 @@ routes."POST /upload" = { max_body = "4MB", batch = { field = "", max_items = 10
 """
 CONNECTIONS = 32
 MIXED_RATE = 300  # requests a second. A steady rate gives a steady store, so any growth is a leak.
-# By then, entries expire as fast as they are made. PostgreSQL also needs two rounds of autovacuum.
+# By then, entries expire as fast as they are made. PostgreSQL reuses their room only a while later.
 SETTLED_AFTER = {"SQLite": GRACE + 20, "Redis": GRACE + 20, "PostgreSQL": GRACE + 140}
 UPLOAD = b'["%b"]' % (b"x" * 2_000_000)
 MB = 1e6

@@ -202,6 +202,9 @@ def test_tending_removes_what_has_expired(opened, url, clock, postgres, name):
     clock.advance(4000)
     eventually(lambda: store.tend() or postgres.sql(f'SELECT count(*) FROM "{name}".entries') == [(2,)])
     assert list(store.dump()) == kept
+    vacuums = f"SELECT vacuum_count FROM pg_stat_user_tables WHERE schemaname = '{name}'"
+    store.close()  # which makes the server publish its counts of dead rows
+    eventually(lambda: (clock.advance(1), store.tend(), postgres.sql(vacuums))[-1] != [(0,)])
     assert store.apply(Change([Extend("{abc}lease", "dead", 0)])).seen == [False]
 
 

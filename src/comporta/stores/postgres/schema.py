@@ -20,6 +20,7 @@ _SEPARATOR = b"\xff"  # not a byte of UTF-8
 # Shorter than TIMEOUT, so that those who wait behind a frozen worker are still served.
 IDLE_TIMEOUT = 0.5
 _ABANDONED_AFTER = 5
+_VACUUM_AFTER = 5
 
 _STATUS = "SELECT extract(epoch FROM clock_timestamp()), current_setting('transaction_read_only')"
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL enable_seqscan = off; SET LOCAL jit = off;"
@@ -172,6 +173,17 @@ class Schema:
             f" AND datname = current_database() AND starts_with(query, '{self._mark}')"
             f" AND xact_start < now() - interval '{_ABANDONED_AFTER} seconds'"
         )
+
+    def needs_vacuum(self) -> str:
+        """Gives a row if a tenth of the table is dead, and no worker has vacuumed it just now."""
+        return (
+            f"SELECT FROM pg_stat_user_tables WHERE relid = '{self._entries}'::regclass"
+            " AND n_dead_tup > 1000 + n_live_tup / 10"
+            f" AND coalesce(last_vacuum < now() - interval '{_VACUUM_AFTER} seconds', true)"
+        )
+
+    def vacuum(self) -> str:
+        return f"VACUUM (SKIP_LOCKED) {self._entries}"
 
     def page(self, after: bytes, rows: int, size: int) -> str:
         """The next counters and records: at most so many rows, and about so many bytes."""

@@ -2,10 +2,11 @@
 
 import pickle
 import tempfile
+import threading
 import time
 from binascii import unhexlify
 from collections.abc import Awaitable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from psycopg.pq.abc import PGresult
 
@@ -23,6 +24,7 @@ from comporta.stores.server_clock import ServerClock
 _SWEEP_AFTER = 1
 _SWEEP_ROWS = 1000
 _SWEEP_FOR = 0.1  # seconds in each call of `tend`
+_VACUUM_TIMEOUT = 600
 _PAGE_ROWS, _PAGE_BYTES, _PAGE_TIMEOUT = 2000, 4_000_000, 30
 
 
@@ -36,6 +38,7 @@ class PostgresStore(Store):
         self._schema = Schema(self._settings.schema)
         self._server_clock = ServerClock()
         self._swept_at = 0.0
+        self._vacuuming: threading.Thread | None = None
         self._lanes: dict[bool, Lane] = {}
         super().__init__(clock or (lambda: time.monotonic() + self._server_clock.offset))
 
@@ -110,10 +113,12 @@ class PostgresStore(Store):
             return
         connection, stops_at = self._lane(durable=True).connection, time.monotonic() + _SWEEP_FOR
         with connection.session(TIMEOUT) as session:
-            version, _ = connection.begin(
-                session, f"{self._schema.read_format()}; {self._schema.end_abandoned()}"
-            )
+            questions = self._schema.read_format(), self._schema.needs_vacuum(), self._schema.end_abandoned()
+            version, needs_vacuum, _ = connection.begin(session, "; ".join(questions))
         self._require_known_format(version)
+        if needs_vacuum.ntuples and not (self._vacuuming and self._vacuuming.is_alive()):
+            self._vacuuming = threading.Thread(target=self._vacuum, name="comporta-vacuum", daemon=True)
+            self._vacuuming.start()
         while time.monotonic() < stops_at:
             with connection.session(TIMEOUT) as session:
                 (deleted,) = session.run(self._schema.sweep(now, _SWEEP_ROWS))
@@ -121,6 +126,15 @@ class PostgresStore(Store):
                 self._swept_at = now
                 return
             time.sleep(0.002)  # let durable changes in
+
+    def _vacuum(self) -> None:
+        """Autovacuum comes once a minute at best, and a busy table dies and is rewritten in less."""
+        with (
+            suppress(StoreUnavailable),
+            closing(Connection(self._settings, self._greet)) as connection,
+            connection.session(_VACUUM_TIMEOUT) as session,
+        ):
+            session.run(self._schema.vacuum())
 
     def dump(self) -> Iterator[Advance | Put]:
         # Through a file, because a snapshot that waited for a slow reader would stop all vacuuming.
