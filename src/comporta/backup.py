@@ -241,8 +241,10 @@ def _logged_merge(name: str, old: str, new: str, now: float) -> Put:
     changed = [
         each for each in ("suspended", "expires_at", "revoked_at") if before.get(each) != after.get(each)
     ]
-    account = split_name(name)[0]
+    account, record = split_name(name)
     details = {each: after[each] for each in ("id" if account else "name", *changed) if each in after}
+    if record.endswith(":ledger"):
+        changed, details = [], {"ledgers": sorted(after)}
     return logged(
         AuditEntry(
             now,

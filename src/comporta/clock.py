@@ -1,5 +1,6 @@
 """Time as an argument, and the calendar periods that it falls in."""
 
+from calendar import monthrange
 from collections.abc import Callable
 from datetime import date, datetime, timedelta, tzinfo
 from functools import lru_cache
@@ -10,6 +11,7 @@ Clock = Callable[[], float]
 
 # A counter outlives its window by this long, and a clock may step back this far unnoticed.
 GRACE = 60
+DAY = timedelta(days=1)
 
 
 class SteadyClock:
@@ -32,36 +34,78 @@ class SteadyClock:
 
 
 class Period(NamedTuple):
-    label: str  # 2027-01-02 for a day, 2027-01 for a month
+    label: str  # 2027-01-02 for a day, 2027-01 for a month, 2027-01@17 for one that starts on the 17th
     starts_at: int
     ends_at: int
+
+
+class BillingChange(NamedTuple):
+    """The month in which a billing day changed. It keeps its first day, and so its counters."""
+
+    first: date
+    following: date  # the first day of the next month
+    day_before: int
 
 
 class Calendar(NamedTuple):
     """The days and months of one account."""
 
     zone: tzinfo
+    billing_day: int = 1
+    changes: tuple[BillingChange, ...] = ()  # oldest first, so that past months never move
 
     def period_at(self, now: float, unit: str) -> Period:
-        return period_at(now, self.zone, unit)
+        """The "day" or "month" that holds `now`."""
+        return _period_of(self, self.date_at(now), unit)
+
+    def date_at(self, now: float) -> date:
+        today = datetime.fromtimestamp(now, self.zone).date()
+        # Some zones have turned their clocks back across midnight. The new day has begun all the same.
+        return today if now < _period_of(self, today, "day").ends_at else today + DAY
+
+    def month_of(self, day: date) -> tuple[date, date]:
+        """The first day of the month that holds `day`, and that of the next."""
+        for change in self.changes:
+            if day < change.first:
+                return _regular_month(day, change.day_before)
+            if day < change.following:
+                return change.first, change.following
+        return _regular_month(day, self.billing_day)
+
+    def with_billing_day(self, billing_day: int, today: date, used: bool) -> "Calendar":
+        """A month that has been `used` is never cut short, since that would grant a fresh allowance."""
+        first, following = self.month_of(today)
+        earlier = [each for each in self.changes if each.first < first]
+        day_before = next((each.day_before for each in self.changes if each.first >= first), self.billing_day)
+        # Changing it again and again must not stretch the month without end.
+        due = min(following, _regular_month(first, day_before)[1])
+        earliest = max(due, today + DAY) if used else max(today, first + DAY)
+        change = BillingChange(first, _regular_month(earliest - DAY, billing_day)[1], day_before)
+        return Calendar(self.zone, billing_day, (*earlier, change))
 
 
 def period_at(now: float, zone: tzinfo, unit: str) -> Period:
-    """The calendar "day" or "month" of `zone` that holds `now`."""
-    today = datetime.fromtimestamp(now, zone).date()
-    period = _period_of(today, zone, unit)
-    # Some zones have turned their clocks back across midnight. The new day has begun all the same.
-    return period if now < period.ends_at else _period_of(today + timedelta(days=1), zone, unit)
+    return Calendar(zone).period_at(now, unit)
+
+
+def month_label(first: date) -> str:
+    return first.isoformat()[:7] + (f"@{first.day}" if first.day > 1 else "")
+
+
+@lru_cache(maxsize=4096)
+def _period_of(calendar: Calendar, day: date, unit: str) -> Period:
+    first, following = (day, day + DAY) if unit == "day" else calendar.month_of(day)
+    label = day.isoformat() if unit == "day" else month_label(first)
+    return Period(label, _midnight(first, calendar.zone), _midnight(following, calendar.zone))
 
 
 @lru_cache(maxsize=2048)
-def _period_of(day: date, zone: tzinfo, unit: str) -> Period:
-    if unit == "day":
-        label, first, following = day.isoformat(), day, day + timedelta(days=1)
-    else:
-        first = day.replace(day=1)
-        label, following = first.isoformat()[:7], (first + timedelta(days=31)).replace(day=1)
-    return Period(label, _midnight(first, zone), _midnight(following, zone))
+def _regular_month(day: date, billing_day: int) -> tuple[date, date]:
+    def start(offset: int) -> date:
+        year, month = divmod(day.year * 12 + day.month - 1 + offset, 12)
+        return date(year, month + 1, min(billing_day, monthrange(year, month + 1)[1]))
+
+    return (start(0), start(1)) if day >= start(0) else (start(-1), start(0))
 
 
 def _midnight(day: date, zone: tzinfo) -> int:

@@ -60,12 +60,13 @@ def test_days_are_the_accounts_own_and_add_up_to_its_usage(gate, clock, export):
     ]
 
 
-def test_what_a_reset_gave_back_is_not_billed(gate, clock, export):
+def test_what_a_reset_gave_back_stays_on_record(gate, clock, export):
     gate.record_rejection("acme", "bad")
     clock.advance(86400)
     gate.accounts.reset("acme", quotas=True)
     gate.record_rejection("acme", "bad")
-    assert days(export()) == {"2030-01-16": gate.usage("acme").quotas[0].month}
+    assert days(export()) == {"2030-01-15": 1, "2030-01-16": 1}
+    assert gate.usage("acme").quotas[0].remaining == 99
 
 
 def test_names_stay_text_across_many_reads(gate, export):

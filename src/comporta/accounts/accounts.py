@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType, json, structs
 
-from comporta.accounts import deletion, overrides
+from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
 from comporta.accounts.names import MAX_NAME, folded, natural_order
 from comporta.accounts.names import tidy_name as tidy_name
@@ -27,7 +27,7 @@ from comporta.engine.records import (
 from comporta.engine.usage import clear_allowances
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.flow import run
-from comporta.operations import ABSENT, Change, Get, Put
+from comporta.operations import ABSENT, Change, Get, Operation, Put
 from comporta.policy import values
 from comporta.stores import Store
 
@@ -69,20 +69,24 @@ def _audited(account: Account, now: float) -> dict[str, Any]:
         kind if name == "default" else f"{kind} {name}": text
         for (kind, name), text in stated_overrides(account, now).items()
     }
-    return {"plan": account.plan, "timezone": account.timezone, "suspended": account.suspended, **own}
+    settings = {"plan": account.plan, "timezone": account.timezone, "suspended": account.suspended}
+    return settings | {"billing_day": account.billing_day} | own
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value}
+    return {name: value for name, value in settings.items() if value and (name, value) != ("billing_day", 1)}
 
 
 class Accounts(Registry):
-    def create(self, name: str, plan: str = "default", **settings: Any) -> Account:
+    def create(
+        self, name: str, plan: str = "default", *, billing_day: int | None = None, **settings: Any
+    ) -> Account:
         """Create an account. The other settings are those of `set`."""
         name = tidy_name(name)
         if not 1 <= len(name) <= MAX_NAME or not name.isprintable():
             raise AccountError(f"An account's name has from 1 to {MAX_NAME} printable characters.")
         account = self._changed(Account(name, "default", self._store.now()), plan=plan, **settings)
+        account = billing_days.at_creation(self._store, self._policy(), account, billing_day)
         # The index comes first: where the two are on different shards, a name with no record does no harm.
         index = Put(ACCOUNT_INDEX + name, None, "listed")
         record = Put(record_name(name), ABSENT, new_tag(), encode(account))
@@ -103,6 +107,7 @@ class Accounts(Registry):
         overrides_end_at: float | UnsetType | None = UNSET,
         timezone: str | UnsetType | None = UNSET,
         suspended: bool | UnsetType = UNSET,
+        billing_day: int | UnsetType = UNSET,
     ) -> Account:
         """Change what is given and keep the rest. None removes an override.
 
@@ -116,11 +121,14 @@ class Accounts(Registry):
             new, now = self._changed(old, **settings), self._store.now()
             if new.plan != old.plan:
                 self._require_own_plan(old)
+            conditions: list[Operation] = []
+            if billing_day is not UNSET:
+                new, conditions = billing_days.changed(self._store, self._policy(), new, billing_day)
             before, after = _audited(old, now), _audited(new, now)
             changed = [each for each in before | after if before.get(each) != after.get(each)]
             before, after = ({each: side.get(each) for each in changed} for side in (before, after))
             record = Put(record_name(new.name), tag, new_tag(), encode(new))
-            if self._write(new.name, "account.set", after, [record], before):
+            if self._write(new.name, "account.set", after, [record, *conditions], before):
                 return new
 
     def _changed(self, account: Account, /, **settings: Any) -> Account:

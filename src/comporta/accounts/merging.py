@@ -11,6 +11,7 @@ from msgspec import json, structs
 
 from comporta.accounts.registry import encode
 from comporta.engine import records
+from comporta.engine.ledger import Ledgers
 from comporta.engine.records import Account, AdminToken, ApiKey
 
 
@@ -34,9 +35,22 @@ def _rule_for(name: str) -> tuple[Any, Callable[[Any, Any], Any]] | None:
     if name.startswith(records.DELETED_ACCOUNTS):
         return Account, lambda ours, theirs: max(ours, theirs, key=lambda each: each.deleted_at)
     record = records.split_name(name)[1]
+    if record in ("live:ledger", "sandbox:ledger"):
+        return Ledgers, _ledgers
     if record.startswith("keys/"):
         return ApiKey, _api_key
     return (Account, _suspension) if record == "record" else None
+
+
+def _ledgers(ours: Ledgers, theirs: Ledgers) -> Ledgers:
+    """The later one fits the counters, which keep the higher value. But no balance of ours is given up."""
+    merged = theirs | ours
+    for quota in ours.keys() & theirs.keys():
+        known = {credit.id for credit in theirs[quota].credits}
+        has_ours = all(credit.id in known for credit in ours[quota].credits if credit.left)
+        if theirs[quota].written_at > ours[quota].written_at and has_ours:
+            merged[quota] = theirs[quota]
+    return merged
 
 
 def _revocation(ours: Any, theirs: Any) -> Any:

@@ -43,11 +43,15 @@ class Registry:
     ) -> bool:
         """Write durably, tell the workers and log it. False if a record was not as expected."""
         self._store.require_durability()
+        announcing = self._announcing(account, action, details, before)
+        return self._store.apply(Change([*operations, *announcing], durable=True, replicated=True)).applied
+
+    def _announcing(
+        self, account: str | None, action: str, details: dict[str, Any], before: dict[str, Any] | None = None
+    ) -> list[Operation]:
         now = self._store.now()
-        entry = AuditEntry(now, self._actor, action, account or "", details, before or {}, self._who)
-        revision = [] if account is None else [revised(account, now)]
-        change = Change([*operations, *revision, logged(entry)], durable=True, replicated=True)
-        return self._store.apply(change).applied
+        entry = logged(AuditEntry(now, self._actor, action, account or "", details, before or {}, self._who))
+        return [entry] if account is None else [revised(account, now), entry]
 
 
 def revised(account: str, now: float) -> Advance:

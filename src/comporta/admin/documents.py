@@ -76,6 +76,7 @@ class AccountChange(Given, kw_only=True):
     overrides_end_at: Instant | UnsetType | None = UNSET
     timezone: str | UnsetType | None = UNSET
     suspended: bool | UnsetType = UNSET
+    billing_day: int | UnsetType = UNSET
 
 
 class NewAccount(AccountChange):
@@ -167,6 +168,7 @@ class Account(Struct):
     timezone: str | None
     suspended: bool
     external: bool
+    billing_day: int
     created_at: datetime | None
 
 
@@ -215,12 +217,18 @@ class Plans(Struct):
 
 
 class Allowance(Struct):
+    """`capacity` and `remaining` count credits, overage and resets. Null remains if it is unlimited."""
+
     name: str
     kind: Literal["limit", "quota"]
     rate: str
     capacity: int
     used: int
     reset_after: int
+    remaining: int | None
+    unit: str | None
+    credits: int | None = None
+    overage: int | None = None
 
 
 class Usage(Struct):

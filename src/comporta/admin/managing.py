@@ -93,7 +93,7 @@ def create_api_key(
 ) -> docs.ApiKeyWithSecret:
     """Create an API key."""
     new = gate.keys.acting_as("admin", bearer.name).create(
-        query.name, body.scopes, sandbox=body.environment == "sandbox", expires_at=_seconds(body.expires_at)
+        query.name, body.scopes, sandbox=body.environment == "sandbox", expires_at=seconds_of(body.expires_at)
     )
     return _with_secret(gate, new)
 
@@ -109,7 +109,7 @@ def expire_api_key(gate: Gate, bearer: docs.Bearer, api_key_id: str, body: docs.
     """Set when an API key stops working."""
     return _api_key(
         gate,
-        gate.keys.acting_as("admin", bearer.name).expire(_only_id(api_key_id), _seconds(body.expires_at)),
+        gate.keys.acting_as("admin", bearer.name).expire(_only_id(api_key_id), seconds_of(body.expires_at)),
     )
 
 
@@ -118,7 +118,7 @@ def rotate_api_key(
     gate: Gate, bearer: docs.Bearer, api_key_id: str, body: docs.Rotation
 ) -> docs.ApiKeyWithSecret:
     """Replace an API key with one that has the same rights and end. Both work for a while."""
-    expires_at = UNSET if body.expires_at is UNSET else _seconds(body.expires_at)
+    expires_at = UNSET if body.expires_at is UNSET else seconds_of(body.expires_at)
     new = gate.keys.acting_as("admin", bearer.name).rotate(
         _only_id(api_key_id), body.old_expires_after, expires_at=expires_at
     )
@@ -137,7 +137,7 @@ def _only_id(text: str) -> str:
     return text
 
 
-def _seconds(instant: datetime | None) -> float | None:
+def seconds_of(instant: datetime | None) -> float | None:
     if instant is not None and not 2000 <= instant.year <= 9000:
         raise AccountError(f"The year in {instant.isoformat()} must be from 2000 to 9000.")
     return None if instant is None else instant.timestamp()
@@ -145,7 +145,7 @@ def _seconds(instant: datetime | None) -> float | None:
 
 def _settings(change: docs.AccountChange) -> dict[str, Any]:
     given = {name: value for name, value in structs.asdict(change).items() if value is not UNSET}
-    return {name: _seconds(value) if name.endswith("_at") else value for name, value in given.items()}
+    return {name: seconds_of(value) if name.endswith("_at") else value for name, value in given.items()}
 
 
 def _account(gate: Gate, account: records.Account) -> docs.Account:
@@ -167,6 +167,7 @@ def _account(gate: Gate, account: records.Account) -> docs.Account:
         timezone=account.timezone,
         suspended=account.suspended,
         external=account.external,
+        billing_day=account.billing_day,
         created_at=instant_of(account.created_at),
     )
 

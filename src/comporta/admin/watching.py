@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
+from comporta.engine import usage
 from comporta.engine.principals import Caller, Principal, named_principal
 from comporta.engine.usage import account_limits, read_days, read_limits
 from comporta.errors import NotFound
@@ -41,6 +42,12 @@ def read_usage(gate: Gate, query: docs.UsageQuery) -> docs.Usage:
     today = datetime.fromtimestamp(gate.store.now(), principal.zone).date()
     days = run(read_days(principal, today - timedelta(days=query.days - 1), today), gate.store)
     allowances = _allowances(gate, principal)
+    quotas = {
+        each.name: each for each in run(usage.read_usage(principal, gate.store.now()), gate.store).quotas
+    }
+    for each in allowances:
+        if each.kind == "quota":
+            each.credits, each.overage = quotas[each.name].credits, quotas[each.name].overage
     return docs.Usage(principal.caller.account, query.environment, str(principal.zone), allowances, days)
 
 
@@ -99,6 +106,8 @@ def _allowances(gate: Gate, principal: Principal) -> list[docs.Allowance]:
             capacity=each.limit.capacity,
             used=each.used if each.limit.algorithm == "quota" else each.limit.capacity - each.remaining,
             reset_after=each.resets_at - int(now),
+            remaining=None if each.limit.unlimited else each.remaining,
+            unit=each.limit.unit,
         )
         for each in run(read_limits(principal, limits, now), gate.store)
     ]

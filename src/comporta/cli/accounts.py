@@ -8,7 +8,7 @@ from msgspec import structs
 
 from comporta.accounts.accounts import stated_overrides
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
-from comporta.engine.principals import principal_of
+from comporta.engine.principals import principal_of, recorded_calendar
 from comporta.engine.records import Account
 from comporta.errors import ComportaError
 from comporta.gate import Gate
@@ -26,7 +26,11 @@ def set_account(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
         if not (settings := _settings(arguments, gate)):
             raise ComportaError("Say what to change, such as --plan, --limit or --quota.")
-        _show_one(gate, gate.accounts.set(arguments.name, **settings), arguments)
+        account = gate.accounts.set(arguments.name, **settings)
+        _show_one(gate, account, arguments)
+        if arguments.billing_day:
+            calendar = recorded_calendar(gate.policy, account)
+            tell(f"Its next month starts on {calendar.month_of(calendar.date_at(gate.store.now()))[1]}.")
 
 
 def list_accounts(arguments: Namespace) -> None:
@@ -55,7 +59,7 @@ def delete_account(arguments: Namespace) -> None:
 def _settings(arguments: Namespace, gate: Gate) -> dict[str, Any]:
     settings = {
         name: getattr(arguments, name)
-        for name in ("plan", "suspended")
+        for name in ("plan", "suspended", "billing_day")
         if getattr(arguments, name) is not None
     }
     if arguments.timezone is not None:
@@ -88,6 +92,7 @@ def _document(account: Account, now: float) -> dict[str, Any]:
             structs.asdict(each) | {"ends_at": iso(each.ends_at)} for each in account.living_overrides(now)
         ],
         "timezone": account.timezone,
+        "billing_day": account.billing_day,
         "suspended": account.suspended,
         "external": account.external,
     }

@@ -119,6 +119,7 @@ def _add_account_commands(commands: Any) -> None:
         option("--quota", action="append", default=[], metavar="NAME=200/day", help="likewise, for a quota")
         option("--until", metavar="WHEN", help="when these overrides end: a date, a time, `7d` or `none`")
         option("--timezone", metavar="ZONE", help="for its days and months; `none` for the policy's")
+        option("--billing-day", type=_between(1, 31), metavar="DAY", help="the day on which its months start")
         option("--suspended", action=BooleanOptionalAction)
     option = _command(commands, "list", "accounts:list_accounts", "List the accounts.")
     option("--search", default="", metavar="TEXT")
@@ -171,6 +172,23 @@ def _add_data_commands(commands: Any) -> None:
     option("--month", metavar="2030-01", help="with --csv; default: this month")
     option("--from", dest="first", metavar="DATE", help="with --csv: the first day")
     option("--to", dest="last", metavar="DATE", help="with --csv: the last day")
+
+    option = _command(
+        commands, "statement", "usage:statement", "Show each account's month, and what paid for it."
+    )
+    option("account", nargs="?", help="default: all")
+    option("--previous", action="store_true", help="the month before")
+    option("--on", metavar="DATE", help="the month that holds this day; default today")
+    option("--csv", action="store_true")
+
+    credits = _group(commands, "credits", "Add and list an account's credits.")
+    option = _command(credits, "add", "credits:add_credits", "Let an account spend more of a quota.")
+    option("account")
+    option("quota")
+    option("amount", type=int)
+    option("--expires", metavar="WHEN", help="a date, a time, or a duration such as `90d`")
+    option("--id", help="such as an invoice's number; it is added once, however often this is run")
+    _command(credits, "list", "credits:list_credits", "List an account's credits.")("account")
 
     option = _command(commands, "export", "backup:export_store", "Write the whole store to a backup.")
     option("file", nargs="?", type=Path, help="default: standard output")

@@ -1,21 +1,39 @@
-"""`comporta usage`."""
+"""`comporta usage` and `comporta statement`."""
 
 import csv
 import io
 import sys
 import unicodedata
 from argparse import Namespace
-from datetime import date, datetime, timedelta
+from collections.abc import Iterable
+from datetime import UTC, date, datetime
 
-from comporta.billing import daily_use, days_of_month
+from comporta import billing
+from comporta.accounts.quota_index import recorded_quotas
 from comporta.cli.common import open_gate, print_json, print_table
+from comporta.clock import DAY, Calendar
 from comporta.engine.meters import USAGE_KEPT
 from comporta.engine.principals import principal_of
 from comporta.errors import ComportaError
 
-_HEADER = "account,plan,environment,quota,date,timezone,used\r\n"
+_DAILY_COLUMNS = ["account", "plan", "environment", "quota", "date", "timezone", "used"]
+_STATEMENT_COLUMNS = ["account", "quota", "from", "to", "used", "included", "credits", "overage"]
 _KEPT_DAYS = USAGE_KEPT // 86400
-_DAY = timedelta(days=1)
+
+
+def statement(arguments: Namespace) -> None:
+    if arguments.csv and arguments.json:
+        raise ComportaError("Choose --csv or --json, not both.")
+    on = (
+        None if arguments.on is None else _read_date("--on", arguments.on, "%Y-%m-%d", "a date as 2030-01-31")
+    )
+    with open_gate(arguments) as gate:
+        found = gate.statement(arguments.account, previous=arguments.previous, on=on)
+        documents = (row.document() for row in found)
+        if arguments.json:
+            return print_json(documents)
+        rows = (list(each.values()) for each in documents)
+        return (_print_csv if arguments.csv else print_table)(_STATEMENT_COLUMNS, rows)
 
 
 def usage(arguments: Namespace) -> None:
@@ -35,15 +53,19 @@ def usage(arguments: Namespace) -> None:
     rows = (
         [
             each.name,
-            f"{each.limit}/{each.period}",
-            each.remaining,
+            "unlimited" if each.limit is None else f"{each.limit}/{each.period}",
+            each.unit or "requests",
+            "unlimited" if each.remaining is None else each.remaining,
             each.day,
             each.month,
+            each.credits,
+            each.overage,
             each.resets_at.isoformat(),
         ]
         for each in found.quotas
     )
-    return print_table(["quota", "limit", "remaining", "today", "this month", "resets"], rows)
+    titles = ["quota", "limit", "unit", "remaining", "today", "this month", "credits", "overage", "resets"]
+    return print_table(titles, rows)
 
 
 def _export(arguments: Namespace) -> None:
@@ -51,20 +73,37 @@ def _export(arguments: Namespace) -> None:
         policy, now = gate.policy, gate.store.now()
         today = datetime.fromtimestamp(now, policy.timezone).date()
         first, last = _chosen_days(arguments, today)
-        accounts = (
-            gate.accounts.find() if arguments.account is None else [gate.accounts.get(arguments.account)]
-        )
+        accounts = billing.billed_accounts(gate.store, arguments.account)
         principals = (principal_of(policy, account, now, arguments.sandbox) for account in accounts)
+        days = billing.daily_use(
+            gate.store, principals, recorded_quotas(gate.store, policy), first, last, today
+        )
+        rows = (
+            [
+                each.caller.account,
+                each.caller.plan,
+                each.caller.environment,
+                quota,
+                str(day),
+                str(each.zone),
+                used,
+            ]
+            for each, quota, day, used in days
+        )
+        _print_csv(_DAILY_COLUMNS, rows)
 
-        assert isinstance(sys.stdout, io.TextIOWrapper)
-        sys.stdout.reconfigure(encoding="utf-8", newline="")
-        sys.stdout.write("\N{BYTE ORDER MARK}" + _HEADER)  # without the mark, Excel garbles accents
-        # The name comes first and in quotes, so it stays whole where cells are split at semicolons.
-        writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-        for principal, quota, day, used in daily_use(gate.store, principals, first, last, today):
-            caller = principal.caller
-            texts = caller.account, caller.plan, caller.environment, quota, str(day), str(principal.zone)
-            writer.writerow([*map(_never_a_formula, texts), used])
+
+def _print_csv(titles: list[str], rows: Iterable[list[object]]) -> None:
+    assert isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdout.reconfigure(encoding="utf-8", newline="")
+    sys.stdout.write(
+        "\N{BYTE ORDER MARK}" + ",".join(titles) + "\r\n"
+    )  # without the mark, Excel garbles accents
+    # The name comes first and in quotes, so it stays whole where cells are split at semicolons.
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(
+        [_never_a_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
 
 
 def _never_a_formula(text: str) -> str:
@@ -78,7 +117,7 @@ def _chosen_days(arguments: Namespace, today: date) -> tuple[date, date]:
         first = today.replace(day=1)
         if arguments.month is not None:
             first = _read_date("--month", arguments.month, "%Y-%m", "a month as 2030-01")
-        last = days_of_month(first)[-1]
+        last = Calendar(UTC).month_of(first)[1] - DAY
     elif arguments.month is not None:
         raise ComportaError("Give --month, or --from and --to, not both.")
     else:
@@ -90,9 +129,9 @@ def _chosen_days(arguments: Namespace, today: date) -> tuple[date, date]:
         first = since or last.replace(day=1)
     if first > last:
         raise ComportaError(f"--from ({first}) is after --to ({last}).")
-    if first > today + _DAY:
+    if first > today + DAY:
         raise ComportaError(f"{first} is in the future.")
-    if first < (oldest := today - _KEPT_DAYS * _DAY):  # the file would pass for a whole one
+    if first < (oldest := today - _KEPT_DAYS * DAY):  # the file would pass for a whole one
         raise ComportaError(f"Usage is kept for {_KEPT_DAYS} days. Start from {oldest} or later.")
     return first, last
 

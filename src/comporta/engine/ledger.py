@@ -7,11 +7,12 @@ twice or left out, and requests pay nothing for it. An account with only its pla
 
 import secrets
 from collections.abc import Callable, Collection, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from math import inf
 
 from msgspec import Struct, json, structs
 
+from comporta.clock import DAY, month_label
 from comporta.engine.meters import USAGE_KEPT
 from comporta.engine.principals import Entitlements, Principal, with_extras
 from comporta.flow import Flow
@@ -35,23 +36,33 @@ class Cycle(Struct):
 
     label: str
     first_day: str
+    last_day: str
     included: int
     overage: int
     spent: list[tuple[str, int]]  # by source, in order
     returned: int = 0  # of the included amount, by resets
+    earlier: tuple[int, int] = (0, 0)  # credits and overage in its counter that closed cycles have billed
 
     def spent_of(self, source: str) -> int:
         return sum(amount for each, amount in self.spent if each == source)
 
     @property
     def used(self) -> int:
-        return sum(amount for _, amount in self.spent)
+        return sum(self.earlier) + sum(amount for _, amount in self.spent)
 
     @property
     def billed(self) -> tuple[int, int]:
         """What credits and overage paid for."""
         overage = self.spent_of(OVERAGE)
-        return self.used - self.spent_of(INCLUDED) - overage, overage
+        return self.used - sum(self.earlier) - self.spent_of(INCLUDED) - overage, overage
+
+    @property
+    def overage_used(self) -> int:
+        return self.earlier[1] + self.spent_of(OVERAGE)
+
+    @property
+    def is_daily(self) -> bool:
+        return self.label == self.first_day
 
     @property
     def included_left(self) -> int:
@@ -62,6 +73,7 @@ class Ledger(Struct):
     credits: list[Credit] = []  # soonest to expire first
     cycles: list[Cycle] = []  # the last two: a request that began in the earlier may still be running
     closed: dict[str, tuple[int, int]] = {}  # what was billed in older ones, by their first day
+    written_at: float = 0
 
     @property
     def balance(self) -> int:
@@ -70,7 +82,7 @@ class Ledger(Struct):
     @property
     def ceiling(self) -> int:
         cycle = self.cycles[-1]
-        return cycle.used + cycle.included_left + self.balance + max(cycle.overage - cycle.billed[1], 0)
+        return cycle.used + cycle.included_left + self.balance + max(cycle.overage - cycle.overage_used, 0)
 
     def billed(self, first_day: str, last_day: str) -> tuple[int, int]:
         """What credits and overage paid for in the periods that began on these days."""
@@ -84,7 +96,7 @@ class Ledger(Struct):
     def divide(self, cycle: Cycle, used: int) -> None:
         """Account for a counter that now stands at `used`."""
         credits = {"+" + credit.id: credit for credit in self.credits}
-        while cycle.used > used:  # a reservation was given back
+        while cycle.spent and cycle.used > used:  # a reservation was given back
             source, amount = cycle.spent.pop()
             back = min(amount, cycle.used + amount - used)
             cycle.spent += [(source, amount - back)] * (back < amount)
@@ -94,18 +106,26 @@ class Ledger(Struct):
         rest = OVERAGE if cycle.overage else INCLUDED
         sources = [(INCLUDED, cycle.included_left), *((name, each.left) for name, each in credits.items())]
         for source, room in (*sources, (rest, used)):
-            if amount := min(room, used - cycle.used):
+            if (amount := min(room, used - cycle.used)) > 0:
                 if source in credits:
                     credits[source].left -= amount
                 if cycle.spent and cycle.spent[-1][0] == source:
                     amount += cycle.spent.pop()[1]
                 cycle.spent.append((source, amount))
 
-    def turn(self, cycle: Cycle, now: float) -> bool:
+    def turn(self, cycle: Cycle, used: int, now: float) -> bool:
         """Put the terms of `cycle` in force, and drop what has ended. False if that changes nothing."""
         last = self.cycles[-1] if self.cycles else None
         before = last and (last.label, last.included, last.overage), len(self.credits)
+        continues = last is not None and last.is_daily == cycle.is_daily
+        # A day's use is in its month's counter too, so a day and a month must never both be open.
+        while self.cycles and not continues:
+            self._close(self.cycles.pop(0), now)
         same = next((each for each in self.cycles if each.label == cycle.label), cycle)
+        if same is cycle:
+            cycle.earlier = self.billed(cycle.first_day, cycle.last_day)
+            if not continues and used > cycle.used:  # the rest was within the plan of its time
+                cycle.spent = [(INCLUDED, used - cycle.used)]
         same.included, same.overage = cycle.included, cycle.overage
         self.cycles = [*(each for each in self.cycles if each is not same), same]
         if len(self.cycles) > 2:
@@ -116,13 +136,14 @@ class Ledger(Struct):
             for credit in self.credits
             if now < (credit.expires_at or inf) and (credit.left or "+" + credit.id in in_use)
         ]
+        self.divide(same, used)
         return before != ((same.label, same.included, same.overage), len(self.credits))
 
     def _close(self, cycle: Cycle, now: float) -> None:
         (credits, overage), earlier = cycle.billed, self.closed.get(cycle.first_day, (0, 0))
         if credits or overage:
             self.closed[cycle.first_day] = earlier[0] + credits, earlier[1] + overage
-        oldest = datetime.fromtimestamp(max(now - USAGE_KEPT - 62 * 86400, 0)).date().isoformat()
+        oldest = datetime.fromtimestamp(max(now - USAGE_KEPT - 62 * 86400, 0), UTC).date().isoformat()
         self.closed = {day: figures for day, figures in self.closed.items() if day >= oldest}
 
 
@@ -186,12 +207,13 @@ def update_ledgers(
         catch_up(subject, ledgers, counters)
         changed = False
         for name, cycle in cycles.items():
-            # Use from before there was a ledger was within the plan of its time.
-            cycle.spent = [(INCLUDED, counters[counter_name(subject, name, cycle.label)])]
-            changed |= ledgers.setdefault(name, Ledger()).turn(cycle, now)
+            used = counters[counter_name(subject, name, cycle.label)]
+            changed |= ledgers.setdefault(name, Ledger()).turn(cycle, used, now)
         others = edit(ledgers) if edit else []
         if not (changed or edit):
             return ledgers
+        for ledger in ledgers.values():
+            ledger.written_at = now
         put = Put(ledger_name(subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
         reply = yield Change([put, *others], durable=True, replicated=edit is not None)
         if reply.applied:
@@ -219,6 +241,9 @@ def with_ledgers(principal: Principal, now: float, record: list[str] | bool | No
 
 def _cycle_at(entitlements: Entitlements, name: str, now: float) -> Cycle:
     quota, calendar = entitlements.quotas[name], entitlements.calendar
-    period = calendar.period_at(now, quota.rate.span.unit)
-    first_day = datetime.fromtimestamp(period.starts_at, calendar.zone).date().isoformat()
-    return Cycle(period.label, first_day, quota.count, quota.overage, [])
+    first = last = calendar.date_at(now)
+    label = first.isoformat()
+    if quota.rate.span.unit == "month":
+        first, following = calendar.month_of(first)
+        label, last = month_label(first), following - DAY
+    return Cycle(label, first.isoformat(), last.isoformat(), quota.count, quota.overage, [])

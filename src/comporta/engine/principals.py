@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from comporta.clock import Calendar
 from comporta.engine import records
-from comporta.engine.records import Account, ApiKey
+from comporta.engine.records import Account, ApiKey, Stated
 from comporta.operations import Advance
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit, divided
@@ -107,6 +107,7 @@ class Principal(Struct, frozen=True, gc=False):
     until: float = inf  # when the API key, an override or a credit ends
     guard: Advance | None = None  # fails once the account has changed in the store
     identified_by: Collection[bytes] = ()  # the headers that `identify` read
+    expires_at: float = inf  # when its credentials do
 
     @property
     def policy(self) -> Policy:
@@ -137,7 +138,33 @@ def principal_of(
     """Of an account that is known by its record alone."""
     plan, scopes = policy.plan(account.plan).name, api_key.scopes if api_key else ()
     caller = Caller(account.name, plan, scopes, sandbox, api_key.id if api_key else None)
-    return named_principal(policy, caller, account, now).ending_by(api_key.expires_at if api_key else None)
+    if account.stated and not api_key:
+        caller = replace(caller, **structs.asdict(account.stated))
+    principal = named_principal(policy, caller, account, now)
+    if api_key is None or api_key.expires_at is None:
+        return principal
+    return structs.replace(principal.ending_by(api_key.expires_at), expires_at=api_key.expires_at)
+
+
+def as_stated(account: Account, caller: Caller, plan: str) -> Account:
+    """The record with what the application says now, so that commands and statements see what requests do."""
+    stated = Stated(caller.limit, dict(caller.quotas) if caller.quotas else None, caller.timezone)
+    return structs.replace(
+        account,
+        plan=plan if account.external else account.plan,
+        stated=None if stated == Stated() else stated,
+    )
+
+
+def calendar_of(policy: Policy, account: Account, timezone: str | None = None) -> Calendar:
+    timezone = account.timezone or timezone
+    zone = values.zone(timezone) if timezone else policy.timezone
+    return Calendar(zone, account.billing_day, account.billing_changes)
+
+
+def recorded_calendar(policy: Policy, account: Account) -> Calendar:
+    """Of an account that is known by its record alone."""
+    return calendar_of(policy, account, account.stated.timezone if account.stated else None)
 
 
 def named_principal(
@@ -153,7 +180,7 @@ def named_principal(
             quotas={**(caller.quotas or {}), **stored.quotas} or None,
             timezone=account.timezone or caller.timezone,
         )
-    calendar = Calendar(values.zone(caller.timezone) if caller.timezone else policy.timezone)
+    calendar = calendar_of(policy, account, caller.timezone)
     limits = {**stored.limits, "default": caller.limit} if caller.limit else stored.limits
     own = tuple(limits.items()), tuple((caller.quotas or {}).items())
     entitlements = entitlements_of(policy, policy.plan(caller.plan), caller.sandbox, calendar, *own)

@@ -8,10 +8,12 @@ from urllib.parse import quote, unquote
 
 from msgspec import Struct, structs
 
+from comporta.clock import BillingChange
 from comporta.operations import SHARED, partition_of
 
 ACCOUNT_INDEX = SHARED + "accounts/"
 DELETED_ACCOUNTS = SHARED + "deleted/"
+QUOTA_INDEX = SHARED + "quotas/"
 ADMIN_TOKENS = SHARED + "tokens/"
 AUDIT_LOG = SHARED + "audit/"
 
@@ -43,6 +45,14 @@ class Overrides(Struct, frozen=True):
     change_at: float | None = None  # when the first of them ends
 
 
+class Stated(Struct, frozen=True, omit_defaults=True):
+    """What the application last said of an account, beside its plan."""
+
+    limit: str | None = None
+    quotas: dict[str, str] | None = None
+    timezone: str | None = None
+
+
 class Account(Struct, omit_defaults=True):
     name: str
     plan: str
@@ -57,6 +67,9 @@ class Account(Struct, omit_defaults=True):
     temporary: tuple[Override, ...] = ()  # those with an end, each of which covers any before it
     suspension_set_at: float | None = None
     deleted_at: float | None = None
+    billing_day: int = 1
+    billing_changes: tuple[BillingChange, ...] = ()
+    stated: Stated | None = None
 
     def living_overrides(self, now: float) -> list[Override]:
         """Those that have not ended. Of those for one limit or quota, the last is in force."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from comporta.engine.decisions import Meters, decide
 from comporta.engine.hooks import Hooks
-from comporta.engine.ledger import Ledgers, counter_name, update_ledgers
+from comporta.engine.ledger import INCLUDED, Ledgers, counter_name, update_ledgers
 from comporta.engine.meters import USAGE_KEPT, Reading, meter_for
 from comporta.engine.principals import Principal
 from comporta.engine.subjects import digest_of
@@ -91,7 +91,7 @@ def read_usage(principal: Principal, now: float) -> Flow[Usage]:
     found = []
     for name, quota in quotas.items():
         day, month, unit, ledger = next(seen), next(seen), quota.rate.span.unit, ledgers.get(name)
-        credits, overage = ledger.cycles[-1].billed if ledger else (0, 0)
+        credits, overage = (ledger.cycles[-1].billed[0], ledger.cycles[-1].overage_used) if ledger else (0, 0)
         ceiling = ledger.ceiling if ledger else quota.count
         found.append(
             QuotaUsage(
@@ -163,7 +163,7 @@ def clear_allowances(principal: Principal, now: float, quotas: bool) -> Flow[lis
     def give_back(ledgers: Ledgers) -> list[Operation]:
         for name in principal.entitlements.quotas:
             cycle = ledgers[name].cycles[-1]
-            cycle.returned = cycle.used - sum(cycle.billed)
+            cycle.returned = cycle.spent_of(INCLUDED)
         return []
 
     if quotas and principal.entitlements.quotas:

@@ -1,0 +1,52 @@
+"""Setting the day on which an account's months start."""
+
+from msgspec import json, structs
+
+from comporta.accounts.quota_index import recorded_quotas
+from comporta.accounts.registry import checked
+from comporta.engine.ledger import counter_name
+from comporta.engine.principals import principal_of
+from comporta.engine.records import DELETED_ACCOUNTS, Account
+from comporta.operations import Advance, Change, Operation
+from comporta.policy import Policy, values
+from comporta.stores import Store
+
+_CHANGES_KEPT = 40  # one for each month at most, which outlasts the use that they describe
+
+
+def changed(store: Store, policy: Policy, account: Account, day: int) -> tuple[Account, list[Operation]]:
+    """The account with its new day, and the conditions under which it may be written."""
+    if checked("billing day", values.whole(1, 31), day) == account.billing_day:
+        return account, []
+    now = store.now()
+    principal = principal_of(policy, account, now, sandbox=False)
+    calendar = principal.entitlements.calendar
+    label = calendar.period_at(now, "month").label
+    names = [counter_name(principal.subject, quota, label) for quota in recorded_quotas(store, policy)]
+    names += [
+        principal.subject + each.counter + label
+        for each in principal.limits
+        if each.rate.span.unit == "month"
+    ]
+    unused: list[Operation] = [Advance(name, ceiling=0) for name in names]
+    used = bool(unused) and not store.apply(Change(unused, peek=True)).applied
+    changes = calendar.with_billing_day(day, calendar.date_at(now), used).changes
+    return structs.replace(
+        account, billing_day=day, billing_changes=changes[-_CHANGES_KEPT:]
+    ), [] if used else unused
+
+
+def at_creation(store: Store, policy: Policy, account: Account, day: int | None) -> Account:
+    """A name that is used again keeps its past months, like its recorded use."""
+    deleted = store.values([DELETED_ACCOUNTS + account.name])
+    for old in (json.decode(value, type=Account) for value in deleted):
+        account = structs.replace(account, billing_day=old.billing_day, billing_changes=old.billing_changes)
+    if day is None:
+        return account
+    account, unused = changed(store, policy, account, day)
+    # With no past, its month is simply the one that holds today.
+    return (
+        structs.replace(account, billing_changes=())
+        if not deleted and (unused or not policy.quotas)
+        else account
+    )
