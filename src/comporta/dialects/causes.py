@@ -70,14 +70,14 @@ CAUSES: dict[str, Cause] = {
     ),
     "unauthenticated": cause(
         401,
-        "unauthenticated | Unauthenticated | Send a valid API key in Authorization: Bearer or in X-API-Key.",
+        "unauthenticated | Unauthenticated | Send valid credentials in Authorization: Bearer or in X-API-Key.",
         "nao_autenticado | Não autenticado"
-        " | Envie uma chave de API válida em Authorization: Bearer ou em X-API-Key.",
+        " | Envie credenciais válidas em Authorization: Bearer ou em X-API-Key.",
     ),
     "insufficient_scope": cause(
         403,
-        "insufficient_scope | Insufficient scope | This API key lacks the scope {scope}.",
-        "escopo_insuficiente | Escopo insuficiente | Esta chave de API não tem o escopo {scope}.",
+        "insufficient_scope | Insufficient scope | These credentials lack the scope {scope}.",
+        "escopo_insuficiente | Escopo insuficiente | Esta credencial não tem o escopo {scope}.",
     ),
     "caller_rejected": cause(
         403,
@@ -160,6 +160,13 @@ CAUSES: dict[str, Cause] = {
         " | Limits cannot be checked now. The request did not run.",
         "servico_indisponivel | Serviço indisponível"
         " | Não é possível verificar os limites agora. A requisição não foi executada.",
+    ),
+    "issuer_unavailable": cause(
+        503,
+        "issuer_unavailable | Token issuer unavailable"
+        " | The token cannot be checked now. The request did not run.",
+        "emissor_indisponivel | Emissor de tokens indisponível"
+        " | Não é possível verificar o token agora. A requisição não foi executada.",
     ),
     "shutting_down": cause(
         503,

@@ -29,7 +29,7 @@ _X_RATELIMIT_HEADERS = {
 }
 _OTHER_HEADERS = {
     "Retry-After": ("integer", "The seconds to wait before trying again."),
-    "WWW-Authenticate": ("string", "The scheme to authenticate with."),
+    "WWW-Authenticate": ("string", "The scheme to authenticate with, or the scope that is missing."),
     "Idempotency-Key": ("string", "The request's idempotency key, if it had one."),
     "Idempotent-Replayed": ("string", "`true` if this is the stored answer to an earlier attempt."),
 }
@@ -55,9 +55,9 @@ def header_names(dialect: Dialect, status: str, idempotent: bool) -> list[str]:
     names = list(_limit_headers(dialect))
     if status in ("429", "503") or (idempotent and status == "409"):
         names.append("Retry-After")
-    if status == "401":
+    if status in ("401", "403"):
         names.append("WWW-Authenticate")
-    elif idempotent:
+    if idempotent and status != "401":
         names += ("Idempotency-Key", "Idempotent-Replayed")
     return names
 
