@@ -79,14 +79,15 @@ class Bench(ExitStack):
         server.command = pinned(OTHER_CORE, *server.command)
         return self.enter_context(server).url
 
-    def postgres(self) -> str:
+    def postgres(self, core: str | None = OTHER_CORE) -> str:
         """With the server's default settings."""
         server = Postgres()
-        server.command = pinned(OTHER_CORE, *server.command)
+        server.command = pinned(core, *server.command) if core else server.command
         return self.enter_context(server).url
 
     def store(self, kind: str, accounts: int = 1000) -> tuple[str, list[str]]:
         servers = {"Redis": self.redis, "PostgreSQL": self.postgres}
+        servers["PostgreSQL, on any core"] = lambda: self.postgres(core=None)
         url = servers[kind]() if kind in servers else f"sqlite:///{self.scratch('store.db')}"
         secrets, entries = _population(accounts)
         with Gate(store=url) as gate:

@@ -348,3 +348,22 @@ def test_a_durable_change_survives_a_crash_and_waits_for_a_synchronous_standby(m
         store.tend()
         eventually(lambda: not server.sql(waiting))
         store.close()
+
+
+def test_a_read_only_server_decides_nothing_and_can_be_exported(opened, url):
+    opened(url).apply(COUNT)
+    with Gate(store=url + "&options=-cdefault_transaction_read_only%3Don") as gate:
+        with pytest.raises(StoreUnavailable, match="read-only"):
+            gate.store.apply(READ)
+        assert write_backup(gate.store, io.BytesIO()).counters == 1
+
+
+def test_large_values_travel_over_tls_to_a_server_that_is_trusted(opened):
+    with Postgres("fsync=off") as server:
+        certificate = server.serve_tls()
+        url = f"{server.url}?sslmode=verify-full&sslrootcert="
+        with pytest.raises(StoreUnfit, match="certificate"):
+            opened(url + "system").check()
+        store, value = opened(url + str(certificate)), random.Random(1).randbytes(500_000).hex()
+        store.apply(Change([Put("{abc}r", None, "t", value)]))
+        assert store.values(["{abc}r"]) == [value]

@@ -84,6 +84,16 @@ class Postgres(_Unprivileged):
         self.sql(f"ALTER SYSTEM SET {setting} = '{value}'")
         self.process.send_signal(signal.SIGHUP)
 
+    def serve_tls(self):
+        """Returns the certificate, which it signs itself."""
+        options = "-x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -keyout server.key -out server.crt"
+        command = [program("openssl"), "req", *options.split()]
+        subprocess.run(command, capture_output=True, check=True, cwd=self.data, **_UNPRIVILEGED)
+        self.stop()
+        self.command.append("--ssl=on")
+        self.start()
+        return self.data / "server.crt"
+
     def stop(self):
         self.process.send_signal(signal.SIGINT)
         self.process.wait()
