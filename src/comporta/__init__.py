@@ -57,6 +57,8 @@ _HOMES = {
     "caller_of": "handlers",
     "charge": "handlers",
 }
+# Left out of `__all__`, so that `from comporta import *` needs no framework.
+_FRAMEWORKS = ("django", "fastapi", "flask")
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
 
@@ -64,6 +66,6 @@ if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
         if name in _HOMES:
             found = globals()[name] = getattr(import_module(f"comporta.{_HOMES[name]}"), name)
             return found
-        if name in __all__:
+        if name in __all__ or name in _FRAMEWORKS:
             return import_module(f"comporta.{name}")
         raise AttributeError(f"module 'comporta' has no attribute {name!r}")

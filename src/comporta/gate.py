@@ -3,15 +3,19 @@
 import logging
 import os
 from collections import ChainMap
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec import json
 
+from comporta import billing
 from comporta.accounts.accounts import Accounts, tidy_name
+from comporta.accounts.credits import Credits
 from comporta.accounts.keys import Keys
+from comporta.accounts.quota_index import QuotaIndex
 from comporta.accounts.tokens import Tokens
 from comporta.bodies import Spool
 from comporta.clock import Clock
@@ -38,6 +42,8 @@ from comporta.stores.base import PING
 
 if TYPE_CHECKING:
     from comporta.alerts import Alerts
+    from comporta.engine.tokens import TokenVerifier
+    from comporta.outages import Fallback
 
 T = TypeVar("T")
 
@@ -47,6 +53,8 @@ DEFAULT_STORE = "sqlite:///comporta.db"
 
 
 class Gate:
+    _always_checks_tokens = False  # even if it is not serving
+
     def __init__(
         self,
         policy: Policy | Mapping[str, Any] | str | os.PathLike[str] | None = None,
@@ -91,7 +99,13 @@ class Gate:
         self.monitor = Monitor(store, self.housekeeper, self.hooks)
         self.spool, self._serving = Spool(), serving
         self.alerts: Alerts | None = None  # until a policy asks for them
+        self.fallback: Fallback | None = None  # likewise
+        self._verifier: TokenVerifier | None = None
+        self._quota_index = QuotaIndex(store)
+        self.housekeeper.jobs.append(self._quota_index.write)
+        self.housekeeper.last_jobs.append(self._quota_index.write)
         self._adopt(policy)
+        self.credits = Credits(store, lambda: self.policy)
         self.accounts = Accounts(store, lambda: self.policy)
         self.keys = Keys(store, lambda: self.policy)
         self.tokens = Tokens(store, lambda: self.policy)
@@ -119,14 +133,37 @@ class Gate:
         self._adopt(policy)
 
     def _adopt(self, policy: Policy) -> None:
-        # These two may refuse the policy, so they come before any change.
+        # These three may refuse the policy, so they come before any change.
         responders = ChainMap(self._page_responders(policy), self.responders)
+        verifier = self._verifier_for(policy)
         self._adopt_alerts(policy)
         spool, rules = self.spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
-        self.policy = policy
+        self.policy, self._verifier = policy, verifier
+        self._quota_index.add(policy)
+        self.has_own_accounts |= policy.jwt is not None
         self._calls = Calls(policy, self.store)
-        self.engine = Engine(policy, self.store, self.housekeeper, spool, self.hooks, responders)
+        parts = policy, self.store, self.housekeeper, spool, self.hooks, responders, verifier
+        if "local" in (policy.on_store_down, *(route.on_store_down for route in policy.routes.routes)):
+            from comporta.outages import Fallback, FallbackEngine
+
+            self.fallback = self.fallback or Fallback(
+                self.store, self.housekeeper, self.hooks, self._reloaded
+            )
+            self.engine: Engine = FallbackEngine(self.fallback, *parts)
+        else:
+            self.engine = Engine(*parts)
+
+    def _reloaded(self, principal: Principal) -> Flow[Principal]:
+        caller = principal.caller
+        return self.principal(caller.account if caller.api_key_id else caller, caller.sandbox, recording=True)
+
+    def _verifier_for(self, policy: Policy) -> "TokenVerifier | None":
+        if policy.jwt is None or not (self._serving or self._always_checks_tokens):
+            return None
+        from comporta.signing_keys import verifier_for
+
+        return verifier_for(policy.jwt, self._verifier)
 
     def _page_responders(self, policy: Policy) -> dict[str, Responder]:
         if policy.docs.path is None:
@@ -175,6 +212,13 @@ class Gate:
     ) -> bool:
         """Record work done outside a request, even past the allowance. False if `id` was seen before."""
         return self._run(self._spend(account, unit, amount, id, sandbox))
+
+    def statement(
+        self, account: str | None = None, *, previous: bool = False, on: date | None = None
+    ) -> Iterator[billing.StatementRow]:
+        """A row for each account and quota, for its month that holds `on` (today), or the one before."""
+        accounts = billing.billed_accounts(self.store, account)
+        return billing.statement(self.store, self.policy, accounts, previous, on)
 
     @cached_property
     def aio(self) -> "AsyncGate":

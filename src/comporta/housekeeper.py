@@ -34,6 +34,8 @@ _GIVE_UP_AFTER = 1.0  # how long a round, or stopping, goes on trying a store th
 class Housekeeper:
     """Renews leases, applies what was left for later, and runs the periodic `jobs`."""
 
+    local = None  # changes go to the store itself
+
     def __init__(self, store: Store) -> None:
         notice_fork()
         self._store = store

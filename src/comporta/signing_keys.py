@@ -156,7 +156,9 @@ def _download(url: str) -> bytes:
         deadline.start()
         try:
             target = (parts.path or "/") + (parts.query and "?" + parts.query)
-            connection.request("GET", target, headers={"Accept": "application/json", "User-Agent": "comporta"})
+            connection.request(
+                "GET", target, headers={"Accept": "application/json", "User-Agent": "comporta"}
+            )
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise ValueError(f"it answered {response.status}")

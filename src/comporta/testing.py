@@ -68,6 +68,8 @@ class _CallsWithoutSleep(Calls):
 class MemoryGate(Gate):
     """A gate with a store of its own in memory and a fake `clock`. It ignores COMPORTA_STORE."""
 
+    _always_checks_tokens = True
+
     def __init__(
         self,
         policy: Policy | Mapping[str, Any] | str | os.PathLike[str] | None = None,

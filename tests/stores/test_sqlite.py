@@ -68,6 +68,7 @@ def test_a_sync_that_fails_acknowledges_nothing(make_api, edge, path, monkeypatc
         assert (api.call("POST /a", key="k").status_code, api.app.calls) == (503, [])
         with pytest.raises(StoreUnavailable, match="Cannot sync"):
             api.gate.keys.create("acme")
+    api.gate.housekeeper.run_now()
     assert api.call("POST /a", key="k").status_code == 200
 
 

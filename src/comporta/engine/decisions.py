@@ -21,6 +21,10 @@ _NOTHING_ASKED = Reply(True, [])
 class Background(Protocol):
     """The work that goes on beside requests, and that leases rely on."""
 
+    @property
+    def local(self) -> Callable[[Change], Reply] | None:
+        """What carries out changes in the store's place, during an outage."""
+
     def renew(self, lease: Lease, seconds: float) -> None: ...
 
     def forget(self, lease: Lease) -> None: ...
@@ -119,14 +123,15 @@ def decide(
     subjects: Sequence[str],
     now: float,
     background: Background | None = None,
-    origin: str | None = None,
+    origin: str | Reading | None = None,
     guard: Advance | None = None,
     conditions: Sequence[Operation] = (),
     peek: bool = False,
 ) -> Flow[Decision]:
     """Take each meter's cost from its subject, if all fit and every condition holds.
 
-    The `origin` is counted first and alone. The `guard` is the account's revision, as it was read.
+    The `origin` is a subject to count first and alone, or its reading if it has been counted.
+    The `guard` is the account's revision, as it was read.
     """
     if meters.shadows:
         return (
@@ -134,10 +139,10 @@ def decide(
                 meters, subjects, now, background, origin, guard, conditions, peek
             )
         )
-    of_origin = None
+    local = background.local if background else None
     while True:
         sent: list[Operation] = []
-        if origin and meters.origin:
+        if type(origin) is str and meters.origin:
             sent += meters.origin.operations(origin, now)
         place = lead = len(sent)
         for meter, subject in zip(meters.all, subjects):  # noqa: B905 (`strict` doubles the loop's cost)
@@ -146,22 +151,24 @@ def decide(
         if guard:
             sent.append(guard)
         try:
-            reply: Reply = (yield Change(sent, lead, peek)) if sent else _NOTHING_ASKED
+            change = Change(sent, lead, peek)
+            reply: Reply = local(change) if local else (yield change) if sent else _NOTHING_ASKED
         except BaseException:  # an outage or a cancellation, and the change may have been applied
             _give_back(meters, subjects, sent[lead:], now, background)
             raise
         seen, applied = reply.seen, reply.applied
-        if origin and meters.origin:
+        if isinstance(origin, str):
+            assert meters.origin
             passed = applied or len(seen) > lead
-            if (of_origin := meters.origin.read(origin, sent, seen, 0, now, passed)) is None:
+            if (counted := meters.origin.read(origin, sent, seen, 0, now, passed)) is None:
                 continue
             if not passed:
-                return Decision(False, now, [], (), of_origin)
-            origin = None
+                return Decision(False, now, [], (), counted)
+            origin = counted
         if guard and seen[-1] != guard.ceiling:
             if applied:  # the store has lost data since the account was read
                 yield Change([*undoing(sent[lead:]), Advance(guard.name)])
-            return Decision(False, now, [], (), of_origin, (), True)
+            return Decision(False, now, [], (), origin, (), True)
         readings, taken = [], applied and not peek
         for meter, subject in zip(meters.all, subjects):  # noqa: B905
             if (reading := meter.read(subject, sent, seen, place, now, taken)) is None:
@@ -169,7 +176,7 @@ def decide(
             readings.append(reading)
             place += meter.width
         else:
-            return Decision(applied, now, readings, meters.allowances, of_origin, conditions and seen[place:])
+            return Decision(applied, now, readings, meters.allowances, origin, conditions and seen[place:])
 
 
 def _decide_with_shadows(
@@ -177,7 +184,7 @@ def _decide_with_shadows(
     subjects: Sequence[str],
     now: float,
     background: Background | None,
-    origin: str | None,
+    origin: str | Reading | None,
     guard: Advance | None,
     conditions: Sequence[Operation],
     peek: bool,

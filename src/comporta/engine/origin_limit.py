@@ -5,32 +5,46 @@ One with requests to spare is counted in the same trip as its account. Any other
 
 from msgspec import structs
 
-from comporta.engine.decisions import Decision, Meters, decide
+from comporta.engine.decisions import Background, Decision, Meters, decide
 from comporta.engine.origins import Origin
 from comporta.engine.plans import plan_for
+from comporta.engine.request import Refusal
 from comporta.flow import Flow
 from comporta.policy import Policy
 
 
+class OriginRefused(Refusal):
+    def __init__(self, decision: Decision) -> None:
+        refusal = decision.refusal()
+        self.cause, self.retry_after, self.figures = refusal.cause, refusal.retry_after, refusal.figures
+        self.decision = decision
+
+
 class OriginLimit:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, background: Background) -> None:
         self._limit, self._plan = policy.origin.limit, plan_for(policy, policy.routes.fallback, None)
+        self._background = background
         self._meters: Meters | None = None
 
     def count(self, origin: Origin, now: float) -> Flow[Decision]:
+        if origin.denied:
+            raise Refusal("origin_denied")
         if origin.unlimited:
             return Decision(True, now, [], ())
         last, meters = origin.spent, self._meters
-        if (
-            last is not None
-            and not last.allowed
-            and int(last.at) == int(now)
-            and self._limit.algorithm == "fixed"
-        ):
-            return last  # within one second its figures cannot change, so a flood never reaches the store
+        if last and not last.allowed and int(last.at) == int(now) and self._limit.algorithm == "fixed":
+            raise OriginRefused(last)  # its figures hold for the second, so a flood never reaches the store
         if meters is None or not meters.starts_at <= now < meters.ends_at:
             meters = self._meters = Meters([self._plan.meter(self._limit, 1, now)])
-        decision = yield from decide(meters, [origin.subject], now)
+        decision = yield from decide(meters, [origin.subject], now, self._background)
         decision = structs.replace(decision, origin=next(iter(decision.readings), None))
         origin.spent = decision if decision.origin and not decision.origin.remaining else None
+        if not decision.allowed:
+            raise OriginRefused(decision)
         return decision
+
+    def note_spent(self, origin: Origin, decision: Decision) -> None:
+        assert decision.origin
+        origin.spent = Decision(
+            not decision.origin.wait or self._limit.shadow, decision.at, [], (), decision.origin
+        )

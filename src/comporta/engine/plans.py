@@ -9,7 +9,7 @@ from comporta.bounded import BoundedCache
 from comporta.clock import Calendar
 from comporta.engine.decisions import Meters
 from comporta.engine.meters import Meter, meter_for
-from comporta.engine.principals import Entitlements
+from comporta.engine.principals import Entitlements, anonymous_entitlements
 from comporta.engine.request import Refusal
 from comporta.policy import Policy
 from comporta.policy.costs import Cost
@@ -79,6 +79,9 @@ class RoutePlans(BoundedCache[tuple[Route, Entitlements | None], RoutePlan]):
 
 
 def plan_for(policy: Policy, route: Route, entitlements: Entitlements | None) -> RoutePlan:
+    """With no entitlements, it is the plan of a caller with no credentials."""
+    if entitlements is None and route.anonymous:
+        entitlements = anonymous_entitlements(policy, route.anonymous)
     every = list(_charges(route, entitlements))
     by_body = tuple(each for each in every if _fields_counted(each.limit))
     charges = tuple(each for each in every if each not in by_body)

@@ -154,14 +154,15 @@ class Reservation:
     ) -> Flow[list[Reply]]:
         """The replies stop where the store does. A change that ends a lease is safe to repeat, and is."""
         replies: list[Reply] = []
+        local = self._background.local
         try:
             for change in () if self._in_background else changes:
-                replies.append((yield change))
+                replies.append(local(change) if local else (yield change))
         except StoreUnavailable:
             self._in_background = True  # the caller has waited long enough
         finally:
             for change in changes[len(replies) :]:
-                if repeatable or any(isinstance(each, Extend) for each in change.operations):
+                if repeatable or local or any(isinstance(each, Extend) for each in change.operations):
                     self._background.retry(change)
             for lease in leases:
                 self._background.forget(lease)

@@ -20,7 +20,8 @@ def _usage(admission: Admission, now: float) -> Flow[Answer]:
 
 
 def _probe(admission: Admission, now: float) -> Flow[Answer]:
-    if admission.route.serves == "ready":
+    # A worker that rides out outages must not be taken out of service by one.
+    if admission.route.serves == "ready" and admission.policy.on_store_down != "local":
         yield PING
     return admission.respond(200, _JSON, b'{"status": "ok"}')
 

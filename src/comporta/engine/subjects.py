@@ -44,11 +44,14 @@ def own_subject(plan: RoutePlan, principal: Principal | None, origin: Origin) ->
 
 def subject_of(limit: Limit, context: Context, own: str, fields: Mapping[str, object] = {}) -> str | None:
     """The start of a counter's name. None if the limit does not apply to this request."""
-    per = limit.per or ()
-    found = [_value(each, context, fields) for each in per]
+    return subject_with(limit, [value_of(each, context, fields) for each in limit.per or ()], context, own)
+
+
+def subject_with(limit: Limit, found: list[str | None], context: Context, own: str) -> str | None:
+    """`found` has a value for each of the limit's `per`."""
     if None in found:
         return None
-    digest = digest_of(ascii(found))
+    per, digest = limit.per or (), digest_of(ascii(found))
     if "account" in per or "api_key" in per or "user" in per or limit.owner == "plan.":
         return f"{own}{digest}:"
     environment = context.principal.caller.environment if context.principal else "live"
@@ -60,7 +63,7 @@ def digest_of(text: str) -> str:
     return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
 
 
-def _value(per: Per, context: Context, fields: Mapping[str, object]) -> str | None:
+def value_of(per: Per, context: Context, fields: Mapping[str, object]) -> str | None:
     request, caller = context.request, context.principal.caller if context.principal else None
     if per == "account":
         return ""
@@ -80,7 +83,7 @@ def _value(per: Per, context: Context, fields: Mapping[str, object]) -> str | No
         case "api_key", _, _:
             return (caller.api_key_id if caller else None) or ""
         case "path", _, name:
-            return _as_read(context.path_parameters.get(name, ""))
+            return as_read(context.path_parameters.get(name, ""))
         case "user", _, _:
             return None if caller is None or caller.user is None else str(caller.user)
         case "header", _, name:
@@ -102,10 +105,10 @@ def _parameter(query: bytes, name: str) -> str:
 
 def _as_typed(text: str) -> str:
     """Django, for one, finds a user by the NFKC form of the name."""
-    return _as_read(unicodedata.normalize("NFKC", text))
+    return as_read(unicodedata.normalize("NFKC", text))
 
 
-def _as_read(text: str) -> str:
+def as_read(text: str) -> str:
     """One spelling for all that an application may take for the same number, UUID or name."""
     if text.isdecimal() and len(text) < 100:
         return str(int(text))

@@ -14,7 +14,7 @@ from comporta.policy.templates import Template, parse_route
 
 _SETTINGS = (
     "public exempt scope limits shared_limits quotas cost account_cost idempotency on_unknown"
-    " max_body max_json max_depth zip batch period costs anonymous upstream"
+    " max_body max_json max_depth zip batch period costs anonymous upstream on_store_down"
 )
 _NEED_AN_ACCOUNT = ("scope", "quotas", "account_cost", "on_unknown", "anonymous")
 
@@ -39,6 +39,7 @@ class Route:
     costs: tuple[Cost, ...] = ()
     anonymous: str | None = None  # the plan of callers with no credentials
     upstream: str | None = None
+    on_store_down: str | None = None  # the policy's, unless stated
 
     @property
     def openness(self) -> int:
@@ -118,6 +119,7 @@ def read_route(routes: Table, name: str, around: Surroundings) -> Route:
         on_unknown=table.get("on_unknown", values.choice("refuse", "rerun"), "refuse"),
         body=_read_body_rules(table),
         costs=costs,
+        on_store_down=table.get("on_store_down", values.choice("refuse", "local"), None),
         upstream=upstream,
         anonymous=table.get("anonymous", values.choice(*around.plans), None),
     )

@@ -15,6 +15,7 @@ MAX_WAITING = 10_000
 
 # A smaller group is not worth a round trip beside one that is on its way.
 _WORTH_A_LANE = 24
+_TURNS_TO_RETURN, _MOST_TURNS = 2, 8  # of the loop; the first is how soon an answered caller asks again
 _WATCH_AFTER = 0.1
 _PATIENCE = round(TIMEOUT / _WATCH_AFTER)
 
@@ -35,7 +36,8 @@ class Grouper:
     With a second lane, a server works on one group while this process works on the other.
     """
 
-    def __init__(self, delivers: list[Deliver]) -> None:
+    def __init__(self, delivers: list[Deliver], gathers: bool = False) -> None:
+        self._gathers = gathers
         self.loop = asyncio.get_running_loop()
         self._lanes = [_Lane(deliver) for deliver in delivers]
         self._free = self._lanes[::-1]
@@ -69,7 +71,10 @@ class Grouper:
         try:
             if len(self._changes) > 1 and len(self._lanes) == 1:
                 await asyncio.sleep(0)  # under load one more turn fills the group, and a commit costs much
-            while waiting := len(self._changes):
+            while self._changes:
+                if self._gathers and len(futures) + len(self._changes) > 1:
+                    await self._gather(lane)
+                waiting = len(self._changes)
                 # Leave half for the other lane if it has yet to take its share.
                 shared = len(self._lanes) > 1 and waiting >= 2 * _WORTH_A_LANE and self._in_flight == 0
                 size = min(waiting // 2 if shared else waiting, MAX_GROUP)
@@ -102,6 +107,15 @@ class Grouper:
             self._free.append(lane)
             self._send_at = 1 if len(self._free) == len(self._lanes) else _WORTH_A_LANE
 
+    async def _gather(self, lane: _Lane) -> None:
+        """Let the loop run out of work first, for a store that holds locks while it decides. Needs one lane."""
+        lane.patience = _PATIENCE
+        for turn in range(_MOST_TURNS):
+            waiting = len(self._changes)
+            await asyncio.sleep(0)
+            if turn >= _TURNS_TO_RETURN and len(self._changes) == waiting:
+                return
+
     def _fail(self, sent: list[asyncio.Future[Reply]], kind: type[StoreUnavailable], message: str) -> None:
         """Fail those that were not sent too: behind a failing store they would wait over a second."""
         for future in sent + self._futures:
@@ -127,12 +141,13 @@ class Groupers(threading.local):
 
     _grouper: Grouper | None = None
 
-    def __init__(self, make_deliver: Callable[[], Deliver], lanes: int = 1) -> None:
-        self._make_deliver, self._lanes = make_deliver, lanes
+    def __init__(self, make_deliver: Callable[[], Deliver], lanes: int = 1, gathers: bool = False) -> None:
+        self._make_deliver, self._lanes, self._gathers = make_deliver, lanes, gathers
 
     def submit(self, change: Change) -> asyncio.Future[Reply]:
         grouper = self._grouper
         # `is_running` stands in for `get_running_loop`, which costs a system call in Python 3.11.
         if grouper is None or not grouper.loop.is_running():
-            grouper = self._grouper = Grouper([self._make_deliver() for _ in range(self._lanes)])
+            delivers = [self._make_deliver() for _ in range(self._lanes)]
+            grouper = self._grouper = Grouper(delivers, self._gathers)
         return grouper.submit(change)

@@ -18,7 +18,7 @@ from comporta.wsgi.start import HeldStart
 _log = logging.getLogger("comporta")
 
 
-class _CheckedInput(io.RawIOBase):
+class CheckedInput(io.RawIOBase):
     """The body as the application reads it."""
 
     def __init__(self, exchange: Exchange, store: Store) -> None:
@@ -76,7 +76,7 @@ class Relay(HeldStart):
         try:
             answer = run(exchange.prepare(caller_input.read), self._store)
             if answer is None:
-                environ["wsgi.input"] = io.BufferedReader(_CheckedInput(exchange, self._store))
+                environ["wsgi.input"] = io.BufferedReader(CheckedInput(exchange, self._store))
                 environ["wsgi.input_terminated"] = True
                 if (encoding := exchange.accept_encoding) is not None:
                     environ["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")

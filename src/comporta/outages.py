@@ -1,0 +1,240 @@
+"""`on_store_down = "local"`: during an outage, a second engine decides from this worker's memory."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import blake2s
+from math import inf
+from typing import Any
+
+from msgspec import structs
+
+from comporta.bounded import BoundedCache
+from comporta.engine import records
+from comporta.engine.admission import Admission
+from comporta.engine.admit import Engine, refused
+from comporta.engine.authentication import MAX_REMEMBERED, Authenticator
+from comporta.engine.context import Context
+from comporta.engine.hooks import Hooks
+from comporta.engine.identifying import Identify
+from comporta.engine.meters import Reading, meter_for
+from comporta.engine.principals import Caller, Principal, entitlements_of, named_principal
+from comporta.engine.request import Refusal, Request, is_jwt
+from comporta.engine.routing import find_route
+from comporta.engine.secret_places import take_secret
+from comporta.errors import NotFound, StoreUnavailable
+from comporta.flow import Flow, run
+from comporta.forking import ProcessLock, after_each_fork
+from comporta.housekeeper import Housekeeper
+from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Put
+from comporta.policy import Policy
+from comporta.policy.limits import Limit
+from comporta.policy.routes import Route
+from comporta.stores.base import PING, Store
+from comporta.stores.memory import MemoryStore
+
+VOUCHED_FOR = 3600
+MAX_OWED = 131_072  # accounts' days of quota use. Past it requests get 503, so that none goes unrecorded.
+_REPORTING_FOR = 0.2  # seconds in each round
+_RECEIPT_KEPT = 7 * 86400
+
+_log = logging.getLogger("comporta")
+
+Owed = tuple[Principal, Limit, float, int]  # with an instant of the day, and the amount
+Load = Callable[[Principal], Flow[Principal]]
+
+
+def rides_out(policy: Policy, route: Route) -> bool:
+    return (route.on_store_down or policy.on_store_down) == "local"
+
+
+class Fallback:
+    """One worker's stand-in for the store and the housekeeper. It lasts across outages and reloads."""
+
+    def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks, load: Load) -> None:
+        self._store, self._load, self._lock = store, load, ProcessLock()
+        self.on_admitted: list[Callable[[Context], None]] = []  # for each request that is served this way
+        self.start_afresh()
+        hooks.admitted.append(self.note_valid)
+        hooks.refused.append(self.note_valid)
+        housekeeper.jobs.append(self.tend)
+        housekeeper.last_jobs.append(self.report)
+        _fallbacks.add(self)
+
+    def start_afresh(self) -> None:
+        self.since: float | None = None  # when the outage began, while it lasts
+        self.partial = False  # some of the store answers
+        self.memory = MemoryStore(lambda: self._store.now() if self._store.ready else time.time())
+        self.local = self.memory.apply
+        self.seen: BoundedCache[bytes | str, tuple[Principal, float]] = BoundedCache(MAX_REMEMBERED)
+        self._owed: dict[tuple[str, str, float], Owed] = {}
+        self._unreported: deque[tuple[str, Owed]] = deque()
+
+    def renew(self, lease: Lease, seconds: float) -> None:
+        self.local(Change([Extend(lease.name, lease.owner, lease.until + 86400)]))  # it dies with the worker
+
+    def forget(self, lease: Lease) -> None:
+        pass
+
+    def defer(self, change: Change) -> None:
+        self.local(change)
+
+    retry = defer
+
+    def later(self, work: Callable[[], Flow[None]]) -> None:
+        run(work(), self.memory)
+
+    def note_valid(self, context: Context, refusal: Refusal | None = None) -> None:
+        """The store has just confirmed this caller, since its decision carried the account's revision."""
+        principal, decision = context.principal, context.decision
+        if refusal and refusal.cause == "unauthenticated":
+            self.seen.pop(blake2s(context.request.secret or b"").digest(), None)
+        elif principal and principal.guard and decision and (decision.allowed or decision.readings):
+            self.seen.keep(principal.subject, (principal, decision.at))
+            if principal.caller.api_key_id and (secret := context.request.secret):
+                self.seen.keep(blake2s(secret).digest(), (principal, decision.at))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._owed) + len(self._unreported) >= MAX_OWED
+
+    def note_use(self, principal: Principal, hold: Reading, used: int) -> None:
+        name, amount = (
+            (principal.subject, hold.limit.name, hold.meter.starts_at),
+            used - hold.settled - hold.held,
+        )
+        with self._lock:
+            earlier = self._owed[name][3] if name in self._owed else 0
+            self._owed[name] = principal, hold.limit, hold.meter.starts_at, earlier + amount
+
+    def begin(self, error: StoreUnavailable, names: list[str]) -> None:
+        """`names` are of what the request needed. On a Cluster, only their shards may be down."""
+        self._probe = Change([Get(name[:PARTITION_LENGTH] + "ping") for name in names])
+        if self.since is None:
+            self.since = self.memory.now()
+            _log.error(
+                "Limits are counted in this worker's memory, because the store cannot answer: %s", error
+            )
+
+    def tend(self) -> None:
+        """A housekeeping job: ends the outage once the store answers, and adds what was used meanwhile."""
+        self.memory.tend()
+        if self.since is not None:
+            self.partial = False
+            self._store.apply(PING)
+            self.partial = True
+            self._store.apply(self._probe)
+            self.since, self.partial = None, False
+            _log.warning("The store answers again, so limits are counted in it.")
+        self.report(time.monotonic() + _REPORTING_FOR)
+
+    def report(self, stops_at: float = inf) -> None:
+        with self._lock:
+            owed, self._owed = self._owed, {}
+        self._unreported += ((secrets.token_hex(12), each) for each in owed.values())
+        while self._unreported and time.monotonic() < stops_at:
+            run(self._report(*self._unreported[0]), self._store)
+            self._unreported.popleft()
+
+    def _report(self, receipt: str, owed: Owed) -> Flow[None]:
+        """The receipt makes it safe to repeat. The account is read afresh, for its true billing day."""
+        principal, quota, at, amount = owed
+        with suppress(NotFound):  # a deleted account is still billed
+            principal = yield from self._load(principal)
+        now = self._store.now()
+        once = Put(f"{principal.subject}spent:{receipt}", ABSENT, "spent", "", int(now) + _RECEIPT_KEPT)
+        meter = meter_for(quota, 0, at, principal.entitlements.calendar)
+        yield Change([once, *meter.move(principal.subject, amount, now)], durable=True)
+
+
+class _LocalAuthenticator(Authenticator):
+    fallback: Fallback
+
+    def _principal_with_secret(self, secret: bytes, now: float) -> Flow[Principal | None]:
+        yield from ()
+        principal, seen_at = self.fallback.seen.get(blake2s(secret).digest()) or (None, 0)
+        if principal is None and self._verifier and is_jwt(secret):
+            return None  # a token that was refused
+        if principal is None or now >= seen_at + VOUCHED_FOR:
+            raise Refusal("store_unavailable")
+        if now >= principal.expires_at:
+            return None
+        return self._unguarded(principal, principal.caller).ending_by(seen_at + VOUCHED_FOR)
+
+    def principal_named(self, caller: Caller, now: float, on_stored_plan: bool = False) -> Flow[Principal]:
+        yield from ()
+        principal = named_principal(self._policy, caller)
+        stored, _ = self.fallback.seen.get(principal.subject) or (None, 0)
+        if stored is None:
+            return principal
+        caller = replace(
+            stored.caller, plan=stored.caller.plan if on_stored_plan else caller.plan, api_key_id=None
+        )
+        return self._unguarded(structs.replace(stored, expires_at=inf), caller)
+
+    def _unguarded(self, principal: Principal, caller: Caller) -> Principal:
+        policy, entitlements = self._policy, principal.entitlements
+        if entitlements.plan is not (plan := policy.plan(caller.plan)):
+            own = tuple(entitlements.own_limits.items()), tuple(entitlements.own_quotas.items())
+            entitlements = entitlements_of(policy, plan, caller.sandbox, entitlements.calendar, *own)
+        return structs.replace(
+            principal, caller=caller, entitlements=entitlements, guard=None, until=principal.expires_at
+        )
+
+
+class FallbackEngine(Engine):
+    """The engine of a policy that rides out outages, on some route or on all."""
+
+    def __init__(self, fallback: Fallback, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._fallback = fallback
+        self._local: tuple[float, Engine] | None = None  # for the outage that began then
+
+    def admit(self, request: Request, identify: Identify | None) -> Flow[Admission]:
+        if self._fallback.since is None:
+            return super().admit(request, identify)
+        policy = self.policy
+        route, arguments = find_route(policy.routes, request) or (policy.routes.fallback, [])
+        if self._fallback.partial and not self._serves_locally(request, route):
+            return super().admit(request, identify)
+        if policy.api_key_places:
+            take_secret(request, policy.api_key_places, route.public)
+        known = policy, self.now, self.hooks.refused, request, self.origins.of(request), route, arguments
+        return self._admit_locally(Admission(*known), identify)
+
+    def without_store(
+        self, admission: Admission, identify: Identify | None, error: StoreUnavailable
+    ) -> Flow[Admission]:
+        principal, secret = admission.principal, admission.request.secret or b""
+        home = principal.subject if principal else records.pointer_name(records.id_of(secret))
+        self._fallback.begin(error, [admission.origin.subject, home])
+        return self._admit_locally(admission, identify)
+
+    def _serves_locally(self, request: Request, route: Route) -> bool:
+        needs_store = (
+            b"idempotency-key" in request.headers or route.serves == "usage" or self._fallback.is_full
+        )
+        return route.exempt or (rides_out(self.policy, route) and not needs_store)
+
+    def _admit_locally(self, admission: Admission, identify: Identify | None) -> Flow[Admission]:
+        if self._serves_locally(admission.request, admission.route):
+            return (yield from self._local_engine().admit(admission.request, identify))
+        return refused(admission, Refusal("store_unavailable"))
+
+    def _local_engine(self) -> Engine:
+        fallback, hooks = self._fallback, self.hooks
+        if self._local is None or self._local[0] != fallback.since:
+            admitted, used = [*hooks.admitted, *fallback.on_admitted], [*hooks.quota_used, fallback.note_use]
+            hooks = replace(hooks, admitted=admitted, quota_used=used)
+            engine = Engine(self.policy, fallback.memory, fallback, self.spool, hooks, self.served)
+            authenticator = engine.authenticator = _LocalAuthenticator(self.policy, self.verifier)
+            authenticator.fallback, engine.origins = fallback, self.origins
+            self._local = fallback.since or 0, engine
+        return self._local[1]
+
+
+_fallbacks = after_each_fork(Fallback.start_afresh)

@@ -1,0 +1,112 @@
+"""`on_store_down = "local"`, through every edge and on every store."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from comporta import Caller, StoreUnavailable
+from tests.support.edges import code
+
+POLICY = """
+    on_store_down = "local"
+    plans.default = "5/minute"
+    quotas.q = "9/day"
+    quotas.tokens = { limit = "1000/month", unit = "tokens" }
+    usage.path = "/usage"
+    probes.ready = "/ready"
+    routes."POST /a".quotas = ["q"]
+    routes."POST /chat".costs.tokens.reserve = { field = "max_tokens", default = 10 }
+    routes."POST /pay".on_store_down = "refuse"
+"""
+
+
+@contextmanager
+def outage(api, applying=False):
+    """Yields the changes that reached the store. If `applying`, only their replies are lost."""
+    store, sent = api.gate.store, []
+    apply = store.apply
+
+    def failing(change):
+        sent.append(change)
+        if applying:
+            apply(change)
+        raise StoreUnavailable("switched off")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "apply", failing)
+        patch.setattr(store, "submit", failing)
+        patch.setattr(store, "apply_each", lambda changes: [StoreUnavailable("switched off")] * len(changes))
+        yield sent
+
+
+def test_a_known_caller_is_served_under_local_limits_and_billed_once(start):
+    api = start(POLICY)
+    assert api.call("POST /a").status_code == 200
+    with outage(api, applying=True):
+        assert api.statuses(2, "POST /a") == [200, 200]
+    with outage(api):
+        assert api.call("POST /a", {"x-status": "500"}).status_code == 500
+        assert api.call("POST /chat", {"x-header": "Comporta-Cost: tokens=70"}, json={}).status_code == 200
+        assert api.statuses(2, "GET /x") == [200, 429]
+    with outage(api, applying=True):  # the use arrives, and the worker does not hear so
+        api.gate.housekeeper.run_now()
+        with pytest.raises(StoreUnavailable):
+            api.gate.fallback.report()
+    api.gate.housekeeper.run_now()
+    assert (api.gate.fallback.since, api.used("q"), api.used("tokens")) == (None, 3, 70)
+    assert api.call("GET /x").headers["ratelimit"].startswith('"default";r=2;')
+
+
+def test_what_cannot_be_vouched_for_gets_503_without_waiting(start_on_edge):
+    api = start_on_edge(POLICY)
+    unseen, stale = api.account("unseen"), api.account("stale")
+    api.call("GET /x", secret=stale)
+    api.clock.advance(3599)
+    api.call("GET /x")
+    api.clock.advance(1)
+    with outage(api) as sent:
+        assert api.call("GET /x").status_code == 200
+        first = len(sent)
+        refused = [api.call("GET /x", secret=each) for each in (unseen, stale, "wrong")]
+        refused += [api.call("POST /a", key="k"), api.call("POST /pay"), api.call("GET /usage")]
+        assert {code(each) for each in refused} == {"rate_limit_unavailable"}
+        assert (api.call("GET /x", secret=None).status_code, api.call("GET /ready").status_code) == (401, 200)
+        assert not [each for each in sent[first:] if each.lead]
+    assert len(api.app.calls) == 3
+
+
+def test_what_was_known_to_be_ended_stays_ended(start_on_edge):
+    api = start_on_edge(POLICY)
+    suspended = api.account("suspended", suspended=True)
+    expiring = api.gate.keys.create("acme", expires_at=api.clock() + 10).secret
+    assert [api.call("GET /x", secret=each).status_code for each in (api.secret, expiring)] == [200, 200]
+    api.gate.keys.revoke(api.secret)
+    assert [api.call("GET /x", secret=each).status_code for each in (api.secret, suspended)] == [401, 403]
+    api.clock.advance(10)
+    with outage(api):
+        statuses = [api.call("GET /x", secret=each).status_code for each in (api.secret, suspended, expiring)]
+    assert statuses == [503, 403, 401]
+
+
+def test_accounts_of_the_application_need_not_have_been_seen(start_on_edge):
+    api = start_on_edge(POLICY, identify=lambda headers: Caller(headers["x-org"], user="ana"))
+    api.gate.accounts.set("acme", limit="1/minute")
+    api.call("GET /x", {"x-org": "acme"})
+    with outage(api):
+        assert api.statuses(2, "GET /x", {"x-org": "acme"}) == [200, 429]
+        assert api.statuses(2, "POST /a", {"x-org": "new"}) == [200, 200]
+    api.gate.housekeeper.run_now()
+    assert (api.gate.accounts.get("new").external, api.used("q", "new")) == (True, 2)
+
+
+def test_one_route_alone_may_ride_it_out(start_on_edge):
+    api = start_on_edge('routes."/a" = { on_store_down = "local", limits.running.concurrency = 1 }')
+    api.call("GET /b")
+    with outage(api):
+        assert (api.call("GET /b").status_code, api.call("GET /a").status_code) == (503, 200)
+        with api.holding(1, "GET /a"):
+            api.app.wait_for_calls(3)
+            api.clock.advance(120)
+            assert api.call("GET /a").status_code == 429
+    api.gate.housekeeper.run_now()
+    assert api.call("GET /b").status_code == 200
