@@ -14,7 +14,7 @@ from comporta.bounded import BoundedCache
 from comporta.engine import records
 from comporta.engine.identifying import Identity
 from comporta.engine.ledger import ledger_name, with_ledgers
-from comporta.engine.principals import Caller, Principal, named_principal, principal_of
+from comporta.engine.principals import Caller, Principal, as_stated, named_principal, principal_of
 from comporta.engine.records import Account, ApiKey
 from comporta.engine.request import Refusal, is_jwt
 from comporta.flow import Flow
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 MAX_REMEMBERED = 131_072
 MAX_NAME = 200
 _TOKEN_HEADERS = b"authorization", b"x-api-key"
-_PLAN_REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
+_REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
 
 Credentials = bytes | Identity | None
 """An API key's secret, a token, what `identify` found, or nothing."""
@@ -50,7 +50,7 @@ class Authenticator:
         # Apart, so that short-lived tokens push no API key out. Each has the generation of its signing key.
         self._tokens: BoundedCache[bytes, tuple[Principal, int]] = BoundedCache(MAX_REMEMBERED)
         self._remembered: BoundedCache[Hashable, Principal] = BoundedCache(MAX_REMEMBERED)
-        self._plans_written: BoundedCache[tuple[str, str], float] = BoundedCache(4096)
+        self._written_at: BoundedCache[Hashable, float] = BoundedCache(4096)
         self._unknown_plans: BoundedCache[str, bool] = BoundedCache(256)
 
     def recall(self, credentials: Credentials, now: float) -> Principal | None:
@@ -131,22 +131,31 @@ class Authenticator:
         if plan != caller.plan and caller.plan not in self._unknown_plans:
             self._unknown_plans.keep(caller.plan, True)
             _log.warning("The policy has no plan %r, so its accounts get the default plan.", caller.plan)
+        terms = _terms_of(caller)
         while True:
             revision, record, *ledgers = (yield Change(_reads_of(name))).seen
-            account = _decode_account(record[1]) if record else Account(name, plan, now, external=True)
-            behind = not record or (account.external and account.plan != plan and not on_stored_plan)
-            rewrite_at = self._plans_written.get((name, plan), 0) + _PLAN_REWRITTEN_AFTER if record else 0
+            account = _decode_account(record[1]) if record else (yield from _new_account(name, plan, now))
+            if on_stored_plan:
+                plan, caller = account.plan, replace(caller, plan=self._policy.plan(account.plan).name)
+            principal = named_principal(self._policy, caller, account, now)  # a bad value is never stored
+            stated = as_stated(account, caller, plan)
+            behind = not record or stated != account
+            rewrite_at = self._written_at.get(terms, 0) + _REWRITTEN_AFTER if record else 0
             if not behind or now < rewrite_at or not _is_recordable(name):
                 break
-            account = structs.replace(account, plan=plan)
-            if (yield Change(_recording(account, record[0] if record else ABSENT, now))).applied and record:
-                self._plans_written.keep((name, plan), now)
-        if on_stored_plan:
-            caller = replace(caller, plan=self._policy.plan(account.plan).name)
-        principal = yield from with_ledgers(
-            named_principal(self._policy, caller, account, now), now, ledgers[caller.sandbox]
-        )
+            if (yield Change(_recording(stated, record[0] if record else ABSENT, now))).applied and record:
+                self._written_at.keep(terms, now)
+        principal = yield from with_ledgers(principal, now, ledgers[caller.sandbox])
         return _guarded(principal, revision).ending_by(rewrite_at if behind and now < rewrite_at else None)
+
+
+def _new_account(name: str, plan: str, now: float) -> Flow[Account]:
+    """A name that was deleted keeps its months, so that no day's use is billed twice."""
+    deleted = _is_recordable(name) and (yield Change([Get(records.DELETED_ACCOUNTS + name)])).seen[0]
+    old = _decode_account(deleted[1]) if deleted else Account(name, plan, now)
+    return Account(
+        name, plan, now, external=True, billing_day=old.billing_day, billing_changes=old.billing_changes
+    )
 
 
 def _is_recordable(name: str) -> bool:
