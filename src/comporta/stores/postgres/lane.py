@@ -37,7 +37,7 @@ class Lane:
         self._turn = threading.Condition(threading.Lock())
         self._busy = False
         self._thread = ThreadPoolExecutor(1, "comporta-postgres")
-        self.submit = Groupers(lambda: self._deliver).submit
+        self.submit = Groupers(lambda: self._deliver, gathers=True).submit
 
     async def _deliver(self, changes: list[Change]) -> list[Result]:
         # Not on the loop: an application that blocked it would keep locks that other workers wait for.
