@@ -369,3 +369,19 @@ def test_an_unlimited_quota_and_one_of_nothing(api, console, page):
     expect(page.get_by_text("3 used")).to_be_visible()
     override(page, "reports", "0/month")
     expect(page.get_by_text("3 of 0")).to_be_visible()
+
+
+def test_credits_and_a_billing_day(api, console, page):
+    open_account(page, console)
+    press(page, "Add credits")
+    page.get_by_label("Amount").fill("1.000")
+    press(page.get_by_role("dialog"), "Add credits")
+    expect(page.get_by_role("dialog")).to_contain_text("no separators")
+    page.get_by_label("Amount").fill("1000")
+    confirm(page, "Add credits")
+    assert api.statuses(3, "POST /reports") == [200] * 3
+    page.get_by_label("Billing day").fill("17")
+    press(page, "Save")
+    billing = page.get_by_role("region", name="Billing")
+    expect(billing.get_by_role("cell")).to_contain_text(["1 Jan to 16 Feb", "3", "2", "1", "0", "999 of 1,000"])
+    expect(page.get_by_text("999 left, 999 in credits")).to_be_visible()

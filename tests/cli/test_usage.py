@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 from functools import partial
 
 import pytest
@@ -102,3 +103,31 @@ def test_a_mistake_is_explained_before_any_output(gate, capsys, words, message):
     with pytest.raises(SystemExit, match=message):
         main(["usage", *words.split()])
     assert capsys.readouterr().out == ""
+
+
+def test_credits_a_billing_day_and_the_statement(gate, clock, capsys, export, tmp_path):
+    def run(line):
+        main(line.split())
+        return capsys.readouterr().out
+
+    policy = 'quotas.tokens = { limit = "100/month", unit = "tokens", overage = "unlimited" }'
+    (tmp_path / "comporta.toml").write_text(policy)
+    gate.record_rejection("acme", "bad")
+    gate.reload(as_policy(policy))
+    gate.housekeeper.run_now()
+    run("accounts create =sum --billing-day 10")
+    added = [json.loads(run("credits add =sum tokens 50 --expires 90d --id a --json")) for _ in range(2)]
+    assert [each["new"] for each in added] == [True, False]
+    gate.spend("=sum", "tokens", 120)
+    assert json.loads(run("credits list =sum --json"))[0]["left"] == 30
+    clock.advance(20 * 86400)
+    gate.spend("=sum", "tokens", 45)
+    assert run("usage =sum").splitlines()[2].split()[:8] == ["tokens", "100/month", "tokens", "unlimited", "45", "165", "0", "15"]
+    assert run("statement =sum --csv").splitlines() == [
+        "\ufeffaccount,quota,from,to,used,included,credits,overage",
+        '"\'=sum","tokens","2030-01-10","2030-02-09",165,100,50,15',
+    ]
+    previous = json.loads(run("statement acme --previous --json"))
+    assert [(each["quota"], each["used"]) for each in previous] == [("tokens", 0), ("bad", 1)]
+    assert days(export("=sum")) == {"2030-02-04": 45}
+    assert [(row["quota"], row["used"]) for row in export("--month", "2030-01")] == [("tokens", "120"), ("bad", "1")]

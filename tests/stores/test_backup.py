@@ -66,7 +66,9 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_everything_moves_from_sqlite_through_each_redis_and_back(serve, empty_store, opened, clock):
-    source = store = fill(serve(empty_store("sqlite"))).gate.store
+    gate = fill(serve(empty_store("sqlite"))).gate
+    gate.housekeeper.run_now()  # or it would write while the copies are compared
+    source = store = gate.store
     for kind in ("redis", "cluster", "sentinels", "sqlite"):
         following = opened(url := empty_store(kind), clock)
         assert load_backup(following, io.BytesIO(exported(store))).accounts == 1

@@ -15,7 +15,7 @@ from comporta.engine.subjects import digest_of
 from comporta.errors import AccountError
 from comporta.flow import run
 from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put
-from comporta.policy import values
+from comporta.policy import Policy, values
 
 MAX_CREDITS = 1000  # with something left, for one account and quota
 
@@ -36,15 +36,19 @@ class Added(NamedTuple):
     new: bool  # False if its id had been added before
 
 
+def sold_quotas(policy: Policy) -> list[str]:
+    """Rejections are not sold."""
+    return [name for name, (live, _) in policy.quotas.items() if not live.counts]
+
+
 class Credits(Registry):
     def add(
         self, account: str, quota: str, amount: int, *, expires_at: float | None = None, id: str | None = None
     ) -> Added:
         """Add to an account's live balance, once for each `id`."""
         policy, now, stored = self._policy(), self._store.now(), read_account(self._store, account)[1]
-        sold = [name for name, (live, _) in policy.quotas.items() if not live.counts]
         quota, amount = (
-            checked("quota", values.choice(*sold), quota),
+            checked("quota", values.choice(*sold_quotas(policy)), quota),
             checked("amount", values.whole(), amount),
         )
         id = f"credit_{secrets.token_hex(8)}" if id is None else checked("id", _credit_id, id)

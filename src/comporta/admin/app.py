@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from comporta.admin import managing, operators, watching
+from comporta.admin import billing, managing, operators, watching
 from comporta.admin.access import Access
 from comporta.admin.documents import Bearer, Problem
 from comporta.admin.endpoints import Endpoint
@@ -27,7 +27,7 @@ from comporta.monitoring import prometheus
 Handler = Callable[[Request, Bearer], Awaitable[Response]]
 
 MAX_BODY = 65_536
-ENDPOINTS = [*managing.endpoint, *operators.endpoint, *watching.endpoint]
+ENDPOINTS = [*managing.endpoint, *billing.endpoint, *operators.endpoint, *watching.endpoint]
 
 _CONSOLE = Path(__file__).with_name("console")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -214,6 +214,7 @@ class Plans(Struct):
     plans: list[Plan]
     scopes: list[str]
     sandbox: bool
+    sold_quotas: Annotated[list[str], Meta(description="Those that take credits.")]
 
 
 class Allowance(Struct):

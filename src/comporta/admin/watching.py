@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 
+from comporta.accounts.credits import sold_quotas
 from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
@@ -32,7 +33,7 @@ def list_plans(gate: Gate) -> docs.Plans:
         )
         for each in principals
     ]
-    return docs.Plans(plans, policy_scopes(policy), policy.sandbox is not None)
+    return docs.Plans(plans, policy_scopes(policy), policy.sandbox is not None, sold_quotas(policy))
 
 
 @endpoint("GET /api/account/usage")

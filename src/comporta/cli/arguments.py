@@ -73,7 +73,7 @@ def _add_policy_commands(commands: Any) -> None:
     option = _command(commands, "check", "check:check", "Show what the policy enforces and what looks wrong.")
     option("--app", metavar="MODULE:APP", help="also list the rules that match no route of this app")
     option = _command(commands, "explain", "explain:explain", "Show each rule that a request would meet.")
-    option("account")
+    option("account", nargs="?", help="leave it out for a caller with no credentials")
     option("request", metavar='"POST /path"')
     option("--sandbox", action="store_true")
     option = _command(commands, "docs", "docs:docs", "Print the limits page for the API's callers.")

@@ -26,6 +26,7 @@ def open_gate(arguments: Namespace) -> Gate:
         )
     user = _user()
     gate.accounts = gate.accounts.acting_as("command", user)
+    gate.credits = gate.credits.acting_as("command", user)
     gate.keys, gate.tokens = gate.keys.acting_as("command", user), gate.tokens.acting_as("command", user)
     return gate
 

@@ -3,11 +3,18 @@
 import { planChoices, stateBadge } from "./accounts.js";
 import { call, drawing, get } from "./api.js";
 import { apiKeysCard } from "./api_keys.js";
+import { billingCard } from "./billing.js";
 import { allowanceName, daysChart, gauge, trafficChart } from "./charts.js";
 import { address, card, fill, h, note, redraw, tabs } from "./elements.js";
-import { duration } from "./format.js";
+import { duration, number } from "./format.js";
 import { ask, check, field, input, select, settingsForm } from "./forms.js";
 import { overridesTable } from "./overrides.js";
+
+const remainder = ({ remaining, credits, overage }) => note([
+  remaining !== null && `${number(remaining)} left`,
+  credits !== null && `${number(credits)} in credits`,
+  overage !== null && `${number(overage)} of overage used`,
+].filter(Boolean).join(", "));
 
 export async function account({ name: asked = "", environment = "live" }) {
   const [{ name, external }, policy] = await Promise.all([get("account", { name: asked }), get("plans")]);
@@ -17,12 +24,12 @@ export async function account({ name: asked = "", environment = "live" }) {
   const traffic = (span) => get("account/traffic", { ...query, span });
 
   const refresh = drawing(() => Promise.all([
-    get("account", { name }), get("account/usage", query), traffic("1h"), traffic("30d"), apiKeys.refresh(),
+    get("account", { name }), get("account/usage", query), traffic("1h"), traffic("30d"), apiKeys.refresh(), billing?.refresh(),
   ]), ([stored, usage, minutes, dates]) => {
     fill(summary, stateBadge(stored), note(`${stored.plan} plan, ${stored.effective_limit}`));
     fill(allowances, usage.allowances.map((each) => h("div.allowance", {},
       h("div.heading", {}, h("span", {}, allowanceName(each)), note(`resets in ${duration(each.reset_after)}`)),
-      gauge(each))));
+      gauge(each), remainder(each))));
     fill(hour, trafficChart(minutes));
     fill(month, trafficChart(dates));
     fill(days, Object.entries(usage.days).map(([quota, counts]) => daysChart(quota, counts)));
@@ -35,6 +42,7 @@ export async function account({ name: asked = "", environment = "live" }) {
     return stored;
   };
   const apiKeys = apiKeysCard(query, policy);
+  const billing = environment === "live" ? billingCard(name, policy) : null;  // the sandbox is not billed
   const settings = accountSettings(policy.plans, change);
 
   const reset = ask("Reset", "Give back what this account has used of its request limits?", async (values) => {
@@ -55,6 +63,7 @@ export async function account({ name: asked = "", environment = "live" }) {
       h("div.grid", {}, card("Limits and quotas", reset, allowances), card("Last hour", null, hour)),
       card("Settings", h("div.actions", {}, history, deleteButton(name, external)), whosePlan, settings.element),
       card("Overrides", null, overrides),
+      billing?.element,
       apiKeys.element,
       card("Last 30 days", null, month, days),
     ],
@@ -63,10 +72,12 @@ export async function account({ name: asked = "", environment = "live" }) {
 
 function accountSettings(plans, change) {
   const plan = select("plan", planChoices(plans));
-  const save = (edited) => change("timezone" in edited ? { ...edited, timezone: edited.timezone.trim() || null } : edited);
+  const save = ({ timezone, billing_day, ...rest }) =>
+    change({ ...rest, timezone: timezone === undefined ? undefined : timezone.trim() || null, billing_day: billing_day && Number(billing_day) });
   const { element, show } = settingsForm(save,
     field("Plan", plan),
     field("Time zone", input("timezone", { placeholder: "the policy's" })),
+    field("Billing day", input("billing_day", { type: "number", min: 1, max: 31, required: true })),
     check("Suspended", { name: "suspended" }));
   return {
     element,

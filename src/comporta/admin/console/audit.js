@@ -15,12 +15,13 @@ const ACTIONS = {
   "key.rotate": "Rotated an API key",
   "key.expire": "Set an API key's expiry",
   "key.revoke": "Revoked an API key",
+  "credits.add": "Added credits",
   "token.create": "Created an admin token",
   "token.revoke": "Revoked an admin token",
-  "backup.merge": "Ended access from a backup",
+  "backup.merge": "Took a change from a backup",
 };
 const WAYS = { admin: "console or admin API", command: "command", python: "Python", import: "import" };
-const SETTINGS = { timezone: "time zone", expires_at: "expires", old_expires_at: "old one expires", revoked_at: "revoked", overrides_end_at: "until" };
+const SETTINGS = { billing_day: "billing day", timezone: "time zone", expires_at: "expires", old_expires_at: "old one expires", revoked_at: "revoked", overrides_end_at: "until" };
 const INSTANT = /\d{4}-\d\d-\d\dT[\d:]{8}Z/g;
 
 function shown(value) {

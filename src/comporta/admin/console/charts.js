@@ -77,8 +77,8 @@ export function daysChart(quota, days) {
   return h("div.days", {}, h("div.heading", {}, h("h3", {}, quota), total), columns(`${quota} on each day`, data));
 }
 
-export function gauge({ name, rate, used, capacity }) {
-  if (rate.startsWith("unlimited")) return h("p.note", {}, `${number(used)} used`);
+export function gauge({ name, used, capacity, remaining }) {
+  if (remaining === null) return h("p.note", {}, `${number(used)} used`);
   const share = capacity ? used / capacity : 1;
   const tone = share >= 1 ? "failed" : share >= 0.8 ? "limited" : "admitted";
   const range = { ariaValueMin: 0, ariaValueMax: capacity, ariaValueNow: Math.min(used, capacity) };
@@ -87,5 +87,5 @@ export function gauge({ name, rate, used, capacity }) {
     h("span", {}, `${number(used)} of ${number(capacity)}`));
 }
 
-export const allowanceName = ({ name, rate }) =>
-  [name === "default" ? "Requests" : name, " ", h("span.note", {}, rate)];
+export const allowanceName = ({ name, rate, unit }) =>
+  [name === "default" ? "Requests" : name, " ", h("span.note", {}, unit ? `${rate}, in ${unit}` : rate)];

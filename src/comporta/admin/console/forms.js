@@ -64,7 +64,7 @@ export function settingsForm(save, ...fields) {
   const shown = {};
   const show = (stored, evenIfEdited = false) => {
     for (const control of controls()) {
-      const value = stored[control.name] ?? "";
+      const value = control.type === "checkbox" ? stored[control.name] : String(stored[control.name] ?? "");
       if (evenIfEdited || !edited(control)) {
         if (value !== control[property(control)]) fill(element.querySelector("[role=status]"));
         control[property(control)] = value;

@@ -1,0 +1,82 @@
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from comporta import AccountError
+from comporta.backup import load_backup, write_backup
+from comporta.testing import MemoryGate
+from tests.billing.shop import DAY, policy
+
+
+def merge(source, target):
+    write_backup(source.store, file := io.BytesIO())
+    load_backup(target.store, io.BytesIO(file.getvalue()), merge=True)
+
+
+def test_the_plan_then_credits_then_overage_exactly_under_concurrency(open_shop, store_url):
+    shop = open_shop(store_url, plan="pro")
+    shop.gate.credits.add("acme", "tokens", 30)
+    with ThreadPoolExecutor(8) as threads:
+        assert sum(threads.map(shop.call, [10] * 40)) == 24
+    assert shop.month() == (240, 150, 30, 60)
+
+
+def test_an_id_is_added_once_even_by_many_at_once(open_shop, store_url):
+    gate = open_shop(store_url).gate
+    with ThreadPoolExecutor(8) as threads:
+        added = list(threads.map(lambda n: gate.credits.add("acme", "tokens", 5, id=f"invoice-{n % 3}"), range(12)))
+    assert (sum(each.new for each in added), gate.usage("acme").quotas[0].credits) == (3, 15)
+    assert [entry.action for _, entry in gate.accounts.audit_log()].count("credits.add") == 3
+    with pytest.raises(AccountError, match="has been used, for 5 of tokens"):
+        gate.credits.add("acme", "tokens", 6, id="invoice-0")
+
+
+def test_an_id_stays_used_after_its_credit_has_expired(open_shop, clock):
+    shop, expires_at = open_shop(), clock() + DAY
+    shop.gate.credits.add("acme", "tokens", 50, expires_at=expires_at, id="a")
+    assert shop.call(120)
+    clock.advance(DAY)
+    assert not shop.call(1)
+    assert not shop.gate.credits.add("acme", "tokens", 50, expires_at=expires_at, id="a").new
+    assert (shop.month(), shop.balance()) == ((120, 100, 20, 0), 0)
+
+
+@pytest.mark.parametrize("amount", [0, -5, 1.5, True, "7", 10**13])
+def test_an_amount_is_a_whole_positive_number(open_shop, amount):
+    with pytest.raises(AccountError, match="amount"):
+        open_shop().gate.credits.add("acme", "tokens", amount)
+
+
+def test_a_cost_past_the_allowance_takes_nothing_from_later_credits(open_shop):
+    shop = open_shop()
+    assert (shop.call(130), shop.call(1)) == (True, False)
+    shop.gate.credits.add("acme", "tokens", 20)
+    assert shop.call(15)
+    assert (shop.month(), shop.balance()) == ((145, 130, 15, 0), 5)
+
+
+def test_a_move_between_daily_and_monthly_plans_bills_nothing_twice(open_shop):
+    shop = open_shop(plan="small")
+    shop.gate.credits.add("acme", "tokens", 100)
+    for plan, cost in (("small", 50), ("daily", 10), ("small", 10)):
+        shop.gate.accounts.set("acme", plan=plan)
+        assert shop.call(cost)
+    assert (shop.month(), shop.balance()) == ((70, 40, 30, 0), 70)
+
+
+def test_a_merge_brings_later_credits_and_gives_up_none(open_shop, clock):
+    shop = open_shop()
+    shop.gate.credits.add("acme", "tokens", 10, id="first")
+    with MemoryGate(policy(), clock=clock) as copy:
+        merge(shop.gate, copy)
+        assert [shop.call(110), shop.call(1)] == [True, False]
+        clock.advance(1)
+        copy.credits.add("acme", "tokens", 20, id="second")
+        merge(copy, shop.gate)
+        assert shop.call(10)
+        assert (shop.month(), shop.balance()) == ((120, 100, 20, 0), 10)
+        clock.advance(1)
+        shop.gate.credits.add("acme", "tokens", 5, id="third")
+        merge(copy, shop.gate)
+        assert shop.balance() == 15

@@ -1,0 +1,86 @@
+from datetime import date
+
+import pytest
+
+from comporta import AccountError, Caller
+from tests.billing.shop import DAY, policy
+
+
+def days(shop, **options):
+    (row,) = shop.gate.statement("acme", **options)
+    return f"{row.first_day:%m-%d} {row.last_day:%m-%d}"
+
+
+def test_a_shorter_month_starts_on_its_last_day(open_shop, clock):
+    shop, seen = open_shop(billing_day=31), []
+    for _ in range(4):
+        seen.append(days(shop))
+        assert (shop.call(100), shop.call(1)) == (True, False)
+        clock.set(shop.gate.usage("acme").quotas[0].resets_at)
+    assert seen == ["12-31 01-30", "01-31 02-27", "02-28 03-30", "03-31 04-29"]
+
+
+@pytest.mark.parametrize(
+    ("used", "changes", "month"),
+    [
+        (False, [17], "01-01 01-16"),
+        (False, [15], "01-15 02-14"),
+        (False, [10], "01-01 02-09"),
+        (True, [17], "01-01 02-16"),
+        (True, [15], "01-01 02-14"),
+        (True, [17, 16, 15, 14], "01-01 02-13"),
+        (True, [17, 1], "01-01 01-31"),
+    ],
+)
+def test_a_new_billing_day_grants_no_fresh_allowance(open_shop, used, changes, month):
+    shop = open_shop()
+    assert not used or shop.call(100)
+    for day in changes:
+        shop.gate.accounts.set("acme", billing_day=day)
+    assert (days(shop), shop.call(1)) == (month, not used)
+
+
+def test_a_removed_quota_and_a_deleted_account_are_still_billed(open_shop, store_url, clock):
+    shop = open_shop(store_url, plan="pro", billing_day=10)
+    assert shop.call(170)
+    shop.gate.reload(policy(quota="renamed"))
+    shop.gate.housekeeper.run_now()
+    shop.gate.accounts.delete("acme")
+    assert shop.month() == (170, 150, 0, 20)
+    clock.advance(30 * DAY)
+    assert list(shop.gate.statement()) == []
+    before = list(shop.gate.statement(previous=True))
+    shop.gate.accounts.create("acme", billing_day=20)
+    assert [row for row in shop.gate.statement(previous=True) if row.used] == before
+    assert [(row.quota, row.first_day, row.used) for row in before] == [("tokens", date(2030, 1, 10), 170)]
+
+
+def test_a_statement_writes_nothing(open_shop, clock):
+    shop = open_shop(plan="pro")
+    shop.call(170)
+    shop.gate.close()
+    clock.advance(30 * DAY)
+    stored = list(shop.gate.store.dump())
+    assert shop.month(previous=True) == (170, 150, 0, 20)
+    assert list(shop.gate.store.dump()) == stored
+
+
+def test_an_account_is_billed_as_its_application_states_it(open_shop, clock):
+    gate = open_shop().gate
+    clock.set("2030-01-31T20:00:00Z")
+    gate.spend(Caller("theirs", "pro", quotas={"tokens": "500/month"}, timezone="Asia/Tokyo"), "tokens", 300)
+    usage = gate.usage("theirs")
+    assert (usage.timezone, usage.quotas[0].limit) == ("Asia/Tokyo", 500)
+    gate.spend("theirs", "tokens", 210)
+    (row,) = gate.statement("theirs")
+    assert (row.first_day, row.included, row.overage) == (date(2030, 2, 1), 500, 10)
+
+
+def test_mistakes(open_shop):
+    gate = open_shop().gate
+    with pytest.raises(AccountError, match="billing day: must be a whole number from 1 to 31"):
+        gate.accounts.set("acme", billing_day=32)
+    with pytest.raises(AccountError, match="kept for 400 days"):
+        gate.statement(on=date(2020, 1, 1))
+    with pytest.raises(AccountError, match="no account"):
+        gate.statement("nobody")
