@@ -52,7 +52,9 @@ def main() -> None:
                 done = subprocess.run(command, capture_output=True, check=True)
                 seconds = time.perf_counter() - started_at
                 assert done.stdout.count(b",1200,1000,0,200") == numbers.stop
-                print(f"  {numbers.stop:7,} accounts {seconds:6.1f} s {int(done.stderr) / 1000:6.0f} MB at most")
+                print(
+                    f"  {numbers.stop:7,} accounts {seconds:6.1f} s {int(done.stderr) / 1000:6.0f} MB at most"
+                )
 
 
 if __name__ == "__main__":

@@ -383,5 +383,7 @@ def test_credits_and_a_billing_day(api, console, page):
     page.get_by_label("Billing day").fill("17")
     press(page, "Save")
     billing = page.get_by_role("region", name="Billing")
-    expect(billing.get_by_role("cell")).to_contain_text(["1 Jan to 16 Feb", "3", "2", "1", "0", "999 of 1,000"])
+    expect(billing.get_by_role("cell")).to_contain_text(
+        ["1 Jan to 16 Feb", "3", "2", "1", "0", "999 of 1,000"]
+    )
     expect(page.get_by_text("999 left, 999 in credits")).to_be_visible()

@@ -190,12 +190,23 @@ def test_credits_and_a_statement_in_pages(api, admin):
         api.call("POST /reports", secret=api.account(name))
     admin.delete("/api/account?name=gone")
     credit = {"quota": "reports", "amount": 5, "id": "invoice-42"}
-    assert [admin.post("/api/account/credits", params=ACME, json=credit).json()["new"] for _ in range(2)] == [True, False]
+    assert [admin.post("/api/account/credits", params=ACME, json=credit).json()["new"] for _ in range(2)] == [
+        True,
+        False,
+    ]
     assert api.statuses(3, "POST /reports") == [200] * 3
     quota = admin.get("/api/account/usage", params=ACME).json()["allowances"][-1]
     assert (quota["used"], quota["remaining"], quota["credits"]) == (3, 4, 4)
     first = admin.get("/api/statement?limit=2").json()
     days = {"from": "2030-01-01", "to": "2030-01-31"}
-    assert first["rows"][0] == {"account": "acme", "quota": "reports", **days, "used": 3, "included": 2, "credits": 1, "overage": 0}
+    assert first["rows"][0] == {
+        "account": "acme",
+        "quota": "reports",
+        **days,
+        "used": 3,
+        "included": 2,
+        "credits": 1,
+        "overage": 0,
+    }
     rest = admin.get("/api/statement", params={"after": first["next"]}).json()
     assert ([each["account"] for each in rest["rows"]], rest["next"]) == (["gone"], None)

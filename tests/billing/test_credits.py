@@ -25,7 +25,9 @@ def test_the_plan_then_credits_then_overage_exactly_under_concurrency(open_shop,
 def test_an_id_is_added_once_even_by_many_at_once(open_shop, store_url):
     gate = open_shop(store_url).gate
     with ThreadPoolExecutor(8) as threads:
-        added = list(threads.map(lambda n: gate.credits.add("acme", "tokens", 5, id=f"invoice-{n % 3}"), range(12)))
+        added = list(
+            threads.map(lambda n: gate.credits.add("acme", "tokens", 5, id=f"invoice-{n % 3}"), range(12))
+        )
     assert (sum(each.new for each in added), gate.usage("acme").quotas[0].credits) == (3, 15)
     assert [entry.action for _, entry in gate.accounts.audit_log()].count("credits.add") == 3
     with pytest.raises(AccountError, match="has been used, for 5 of tokens"):

@@ -122,7 +122,16 @@ def test_credits_a_billing_day_and_the_statement(gate, clock, capsys, export, tm
     assert json.loads(run("credits list =sum --json"))[0]["left"] == 30
     clock.advance(20 * 86400)
     gate.spend("=sum", "tokens", 45)
-    assert run("usage =sum").splitlines()[2].split()[:8] == ["tokens", "100/month", "tokens", "unlimited", "45", "165", "0", "15"]
+    assert run("usage =sum").splitlines()[2].split()[:8] == [
+        "tokens",
+        "100/month",
+        "tokens",
+        "unlimited",
+        "45",
+        "165",
+        "0",
+        "15",
+    ]
     assert run("statement =sum --csv").splitlines() == [
         "\ufeffaccount,quota,from,to,used,included,credits,overage",
         '"\'=sum","tokens","2030-01-10","2030-02-09",165,100,50,15',
@@ -130,4 +139,7 @@ def test_credits_a_billing_day_and_the_statement(gate, clock, capsys, export, tm
     previous = json.loads(run("statement acme --previous --json"))
     assert [(each["quota"], each["used"]) for each in previous] == [("tokens", 0), ("bad", 1)]
     assert days(export("=sum")) == {"2030-02-04": 45}
-    assert [(row["quota"], row["used"]) for row in export("--month", "2030-01")] == [("tokens", "120"), ("bad", "1")]
+    assert [(row["quota"], row["used"]) for row in export("--month", "2030-01")] == [
+        ("tokens", "120"),
+        ("bad", "1"),
+    ]

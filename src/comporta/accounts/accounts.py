@@ -143,7 +143,9 @@ class Accounts(Registry):
         return overrides.overridden(structs.replace(account, **settings), own, policy, now)
 
     def _require_own_plan(self, account: Account) -> None:
-        now = self._store.now()
+        now, jwt = self._store.now(), self._policy().jwt
+        if jwt and jwt.plan is None:  # tokens state no plan, so the stored one holds
+            return
         api_keys = read_api_keys(self._store, account.name)
         if account.external and not any(each.state(now) == "active" for each in api_keys):
             raise AccountError(

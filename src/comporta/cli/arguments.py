@@ -98,7 +98,7 @@ def _add_serving_commands(commands: Any) -> None:
     option("--admin-host", default="127.0.0.1")
 
     option = _command(commands, "demo", "demo:demo", "Run a sample API behind the gateway.")
-    option("contract", nargs="?", choices=["signatures", "fiscal"], default="signatures")
+    option("contract", nargs="?", choices=["signatures", "fiscal", "llm"], default="signatures")
     option("--port", type=_between(1, 65535), help="default 8080, or a free one")
     option("--admin-port", type=_between(1, 65535), help="default 8081, or a free one")
     option("--traffic", action="store_true", help="send sample traffic, to see in the console")

@@ -52,7 +52,7 @@ export async function account({ name: asked = "", environment = "live" }) {
   const environments = policy.sandbox
     && tabs(["live", "sandbox"], environment, (each) => address("account", { name, environment: each }));
   const history = h("a", { href: address("audit", { account: name }) }, "Its changes");
-  const whosePlan = external && note("The application names this account, and says which plan it is on.");
+  const whosePlan = external && note("The application names this account. Where it states a plan, that plan holds.");
 
   return {
     title: name,
