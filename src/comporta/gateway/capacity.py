@@ -95,7 +95,7 @@ class Connections:
     def _close_first(self, idle: OrderedDict[CallerConnection, None]) -> bool:
         if connection := next(iter(idle), None):
             self.remove(connection)
-            connection.transport.abort()
+            connection.abort()
         return connection is not None
 
     def _warn(self, reason: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import httptools
 
 from comporta.dialects.writing import Header
+from comporta.gateway.batching import SMALL, Batch
 
 MAX_RESPONSE_HEAD = 256 * 1024
 READ_SIZE = 32 * 1024  # a caller that does not read makes us hold two of these
@@ -22,25 +23,21 @@ def _nobody() -> None:
 
 class UpstreamConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
-    closed = False
-    reused = False
-    blocked = False  # the upstream has yet to take some of what we wrote
-    wake: Callable[[], None] = staticmethod(_nobody)
 
-    # Of the current request.
-    status = 0
-    complete = True
-    sent_whole = False
-    heard = False  # any byte of a response
-    failure: str | None = None  # the cause of a refusal
-    quiet_for = 0.0  # seconds, as the pool's sweep counts them
-
-    _paused = False
-
-    def __init__(self, buffer: memoryview) -> None:
+    def __init__(self, buffer: memoryview, batch: Batch) -> None:
         """Connections share the `buffer`, since each read is parsed at once."""
-        self._buffer = buffer
+        self._buffer, self._batch = buffer, batch
+        self._unwritten = b""
         self._parser: Any = httptools.HttpResponseParser(self)
+        self.closed = self.reused = self._paused = False
+        self.blocked = False  # the upstream has yet to take some of what we wrote
+        self.wake: Callable[[], None] = _nobody
+
+        # Of the current request.
+        self.status, self.complete, self.sent_whole = 0, True, False
+        self.heard = False  # any byte of a response
+        self.failure: str | None = None  # the cause of a refusal
+        self.quiet_for = 0.0  # seconds, as the pool's sweep counts them
 
     def start(self, data: bytes, is_head: bool, whole: bool, may_upgrade: bool) -> None:
         self.status, self.complete, self.heard, self.quiet_for = 0, False, False, 0.0
@@ -50,7 +47,16 @@ class UpstreamConnection(asyncio.BufferedProtocol):
         self._unparsed, self._may_upgrade = 0, may_upgrade
         self._is_head, self.sent_whole, self._keep_alive = is_head, whole, False
         self.sized = self._is_chunked = False
-        self.transport.write(data)
+        if whole and len(data) <= SMALL:
+            self._unwritten = data
+            self._batch.write(self._flush)
+        else:
+            self.write(data)
+
+    def _flush(self) -> None:
+        data, self._unwritten = self._unwritten, b""
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
 
     @property
     def reusable(self) -> bool:
@@ -68,7 +74,7 @@ class UpstreamConnection(asyncio.BufferedProtocol):
 
     def take(self) -> bytes:
         chunks, self._chunks = self._chunks, []
-        if self._paused and not self.closed:
+        if self._paused and not self.transport.is_closing():
             self._paused = False
             self.transport.resume_reading()
         return b"".join(chunks)
@@ -98,14 +104,14 @@ class UpstreamConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self.blocked, self.quiet_for = False, 0
-        asyncio.get_running_loop().call_soon(self.wake)
+        self._batch.work(self._hand_over)
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return self._buffer
 
     def buffer_updated(self, size: int) -> None:
-        if self.complete:  # nobody asked, and it must not pass for the next caller's answer
-            return self.abort()
+        if self.complete or self._unwritten:  # nobody asked, and it must not pass for a caller's answer
+            return self.fail("upstream_unavailable")
         self.heard, self.quiet_for = True, 0
         data = self._buffer[:size]
         if self.status == 101:
@@ -124,11 +130,13 @@ class UpstreamConnection(asyncio.BufferedProtocol):
                 return self.fail("upstream_unavailable")
             if self._is_head and self.status:  # the parser is waiting for a body that will not come
                 self._parser = httptools.HttpResponseParser(self)
+        return self._hand_over() if size > SMALL else self._batch.work(self._hand_over)
+
+    def _hand_over(self) -> None:
         self.wake()
-        if self._chunks and not (self.complete or self.closed or self._paused):
+        if self._chunks and not (self.complete or self._paused or self.transport.is_closing()):
             self._paused = True
             self.transport.pause_reading()
-        return None
 
     def on_message_begin(self) -> None:
         if self.complete:
@@ -137,12 +145,12 @@ class UpstreamConnection(asyncio.BufferedProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.status:  # trailers are dropped
             return
-        name, value = name.lower(), value.rstrip(b" \t")
+        name = name.lower()
         self.headers.append((name, value))
         if name == b"content-length":
             self.sized = True
         elif name == b"transfer-encoding":
-            if self._is_chunked or value.lower() != b"chunked":
+            if self._is_chunked or value.strip().lower() != b"chunked":
                 raise ValueError("a transfer coding that we did not ask for")
             self._is_chunked = True
 
@@ -172,5 +180,5 @@ class UpstreamConnection(asyncio.BufferedProtocol):
 
     def detach(self) -> None:
         self.wake, self._chunks = _nobody, []
-        if self._paused and not self.closed:
+        if self._paused:
             self.take()

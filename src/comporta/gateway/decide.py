@@ -49,6 +49,8 @@ class DecidingGate(Gate):
 
 
 def _unfit_parts(policy: Policy) -> Iterator[str]:
+    if policy.api_key_places is not None:
+        yield "api_keys.also_in: the API key could not be taken out of the request"
     for plan in policy.plans.values():
         if needs := sorted({need for limit in plan.limits[0] for need in _needs_of_limit(limit)}):
             yield f"the plan {plan.name}: {', '.join(needs)}"

@@ -57,50 +57,61 @@ def _nominated(connection: bytes) -> list[bytes]:
 def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes | None) -> list[bytes]:
     """The lines of all but Host and the body's framing."""
     request = admission.request
-    dropped = _nominated(request.headers[b"connection"]) if b"connection" in request.headers else []
+    present, from_proxy = request.headers, request.from_proxy
+    dropped = _nominated(present[b"connection"]) if b"connection" in present else []
     added = [
-        (b"x-forwarded-for", admission.origin.address.encode()),
-        (b"via", incoming.version + b" comporta"),
+        _origin_lines(
+            admission.origin.address, incoming.version, from_proxy and b"x-forwarded-proto" in present
+        ),
+        *map(b": ".join, of_caller(admission)),
     ]
-    if not (request.from_proxy and b"x-forwarded-proto" in request.headers):
-        added.append((b"x-forwarded-proto", b"http"))
-    if not request.from_proxy:
+    if not from_proxy:
         dropped.append(admission.policy.origin.address_header)
-    added += of_caller(admission)
     if accept_encoding is not None:
         dropped.append(b"accept-encoding")
-        added.append((b"accept-encoding", accept_encoding))
-    if b"max-forwards" in request.headers and (left := forwards_left(request)):
+        added.append(b"accept-encoding: " + accept_encoding)
+    if b"max-forwards" in present and (left := forwards_left(request)):
         dropped.append(b"max-forwards")
-        added.append((b"max-forwards", b"%d" % (left - 1)))
+        added.append(b"max-forwards: %d" % (left - 1))
     if incoming.websocket:
         dropped.append(b"sec-websocket-extensions")  # a compressed message's size could not be checked
-        added += UPGRADE
-    kept = []
-    for header in incoming.headers:
-        name = header[0]
+        added += map(b": ".join, UPGRADE)
+    lines = []
+    for name, value in request.removal.applied_to(incoming.headers) if request.removal else incoming.headers:
         if name in _CREDENTIALS:
-            if _is_api_key(admission, *header):
+            if _is_api_key(admission, name, value):
                 continue
-        elif name in _FROM_PROXIES and not request.from_proxy:
+        elif name in _FROM_PROXIES and not from_proxy:
             continue
         if _may_cross(name) and name not in dropped:
-            kept.append(header)
-    return [*map(b": ".join, kept + added)]
+            lines.append(name + b": " + value)
+    return lines + added
 
 
-def of_caller(admission: Admission) -> list[Header]:
-    principal, entitlements = admission.principal, admission.plan and admission.plan.entitlements
-    if not entitlements:
-        return []
-    told = [(b"comporta-plan", _as_header(entitlements.plan.name))]
-    if principal:
-        caller = principal.caller
-        told.append((b"comporta-account", _as_header(caller.account)))
-        told.append((b"comporta-environment", b"sandbox" if caller.sandbox else b"live"))
-        if caller.user is not None:
-            told.append((b"comporta-user", _as_header(str(caller.user))))
-    return told
+@lru_cache(maxsize=4096)
+def _origin_lines(address: str, version: bytes, has_proto: bool) -> bytes:
+    lines = b"x-forwarded-for: %b\r\nvia: %b comporta" % (address.encode(), version)
+    return lines if has_proto else lines + b"\r\nx-forwarded-proto: http"
+
+
+def of_caller(admission: Admission) -> tuple[Header, ...]:
+    principal, plan = admission.principal, admission.plan
+    if plan is None or plan.entitlements is None:
+        return ()
+    if principal is None:
+        return ((b"comporta-plan", _as_header(plan.entitlements.plan.name)),)
+    caller = principal.caller
+    told = _of_account(caller.account, plan.entitlements.plan.name, caller.sandbox)
+    return told if caller.user is None else (*told, (b"comporta-user", _as_header(str(caller.user))))
+
+
+@lru_cache(maxsize=4096)
+def _of_account(account: str, plan: str, sandbox: bool) -> tuple[Header, ...]:
+    return (
+        (b"comporta-account", _as_header(account)),
+        (b"comporta-plan", _as_header(plan)),
+        (b"comporta-environment", b"sandbox" if sandbox else b"live"),
+    )
 
 
 def forwards_left(request: Request) -> int | None:
@@ -120,13 +131,14 @@ def as_last_recipient(admission: Admission, incoming: Incoming) -> Answer:
 
 
 def _is_api_key(admission: Admission, name: bytes, value: bytes) -> bool:
-    """Other credentials are the upstream's own, such as a session on a public route."""
+    """Other credentials are the upstream's own, such as a JWT, or a session on a public route."""
     token = value.strip() if name == b"x-api-key" else bearer_token(value)
     if token is None:
         return False
-    return token.startswith(SECRET_PREFIX) or (
-        admission.principal is not None and token == admission.request.secret
-    )
+    if token.startswith(SECRET_PREFIX):
+        return True
+    by_api_key = admission.principal is not None and admission.principal.caller.api_key_id is not None
+    return by_api_key and token == admission.request.secret
 
 
 def to_caller(given: list[Header], interim: bool = False) -> list[Header]:

@@ -20,15 +20,26 @@ _HOST = re.compile(rb"(\[[\w:.%-]+\]|[\w.~%!$&'()*+,;=-]*)(:\d*)?")
 class Incoming:
     """A request whose head has arrived, and as much of its body as nobody has taken yet."""
 
-    complete = False
-    failure: Refusal | None = None  # why the body will never be complete
-    websocket = False
-    buffered = 0
-    wanted = True  # False once it is answered
+    __slots__ = (
+        "buffered",
+        "chunks",
+        "complete",
+        "failure",
+        "headers",
+        "keep_alive",
+        "request",
+        "version",
+        "wanted",
+        "websocket",
+    )
 
     def __init__(self, request: Request, headers: list[Header], version: bytes, keep_alive: bool) -> None:
         self.request, self.headers, self.version, self.keep_alive = request, headers, version, keep_alive
         self.chunks: list[bytes] = []
+        self.buffered = 0
+        self.complete = self.websocket = False
+        self.wanted = True  # until it is answered
+        self.failure: Refusal | None = None  # why the body will never be complete
 
 
 def read_request(method: str, target: bytes, headers: list[Header], peer: str) -> Request:
@@ -44,17 +55,15 @@ def _is_host(value: bytes) -> bool:
 
 
 class RequestParser:
-    fault: Refusal | None = None  # in a head, to be answered after the requests before it
-    ended = False  # no more HTTP follows
-    in_head = False
-
-    _reading: Incoming | None = None
-    _unparsed = 0  # bytes since the parser last gave us a head or a piece of a body
-
     def __init__(self, peer: str) -> None:
         self.waiting: deque[Incoming] = deque()
+        self.fault: Refusal | None = None  # in a head, to be answered after the requests before it
+        self.ended = False  # no more HTTP follows
+        self.in_head = False
         self._peer = peer
         self._parser: Any = httptools.HttpRequestParser(self)
+        self._reading: Incoming | None = None
+        self._unparsed = 0  # bytes since the parser last gave us a head or a piece of a body
 
     def feed(self, data: bytes | memoryview) -> bytes:
         """Returns what follows a WebSocket's handshake."""

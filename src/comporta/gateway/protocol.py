@@ -12,6 +12,7 @@ from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
 from comporta.engine.admission import Answer
 from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Refusal
+from comporta.gateway.batching import SMALL
 from comporta.gateway.driver import NOT_YET
 from comporta.gateway.parsing import MAX_HEAD, SLICE, Incoming, RequestParser
 from comporta.policy.sections import Timeouts
@@ -38,25 +39,22 @@ class Handler(Protocol):
 class CallerConnection(asyncio.Protocol):
     transport: asyncio.Transport
     incoming: Incoming  # the request being served, or the last one
-    handler: Handler | None = None
-    gone = False
-    may_ask = False  # a trusted proxy or this machine, for `--decide`
-    cut_short = False  # the server can wait no longer for the request
-    blocked = False  # the caller has yet to take some of what we wrote
-    responded = False  # the head of a final response has gone out
-
-    _answered: Incoming | None = None  # before its body had all come
-    _closing = False  # we have written our last
-    _paused = False
-    _awaits_body = False
-    _continued = False
-    _chunked = False
-    _used = False
-    _unread: memoryview | None = None
-    _unsent = 0
 
     def __init__(self, server: Server) -> None:
+        # Defaults are set here and not on the class, where they would slow every access to them.
         self.server = server
+        self.handler: Handler | None = None
+        self.gone = False
+        self.may_ask = False  # a trusted proxy or this machine, for `--decide`
+        self.cut_short = False  # the server can wait no longer for the request
+        self.blocked = False  # the caller has yet to take some of what we wrote
+        self.responded = False  # the head of a final response has gone out
+        self._answered: Incoming | None = None  # before its body had all come
+        self._closing = False  # we have written our last
+        self._paused = self._awaits_body = self._continued = self._chunked = self._used = False
+        self._unread: bytes | memoryview = b""
+        self._unwritten = b""
+        self._unsent = 0
         # In the server's own time, which moves by ticks.
         self._heard_at = self._waiting_since = self._blocked_at = server.now
 
@@ -68,7 +66,7 @@ class CallerConnection(asyncio.Protocol):
         self.server.connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.gone, self.blocked, self._unread = True, False, None
+        self.gone, self.blocked, self._unread = True, False, b""
         self._parser.fail(Refusal("incomplete_body"))
         if self.handler:
             self.handler.wake()
@@ -78,21 +76,15 @@ class CallerConnection(asyncio.Protocol):
     # Reading.
 
     def data_received(self, data: bytes) -> None:
-        self._heard_at, parser = self.server.now, self._parser
-        if parser.ended and not self._may_upgrade():
+        self._heard_at = self.server.now
+        if self._parser.ended and not self._may_upgrade():
             return
-        if self._unread or parser.ended or len(data) > SLICE:
+        if self._unread or len(data) > SLICE:
             self._unread = memoryview(b"".join((self._unread, data)) if self._unread else data)
-            # The loop would read on for megabytes before it gave another connection its turn.
-            self._pause()
-            self.server.loop.call_soon(self._advance)
-            return
-        was_in_head = parser.in_head
-        if rest := parser.feed(data):
-            self._unread = memoryview(rest)
-        if parser.in_head and not was_in_head and self._used and not self.handler:
-            self._waiting_since = self._heard_at
-        self._advance()
+            self._pause()  # or the loop reads on for megabytes before another connection has its turn
+        else:
+            self._unread = data
+        self.server.batch.work(self._advance)
 
     def _may_upgrade(self) -> bool:
         waiting = self._parser.waiting
@@ -103,7 +95,7 @@ class CallerConnection(asyncio.Protocol):
         if self.gone:
             return
         parser = self._parser
-        if self._unread:
+        if self._unread and not (self.handler and self.incoming.buffered > _PAUSE_ABOVE):
             self._parse_unread()
         if self.handler:
             self.handler.wake()
@@ -115,28 +107,26 @@ class CallerConnection(asyncio.Protocol):
             self.refuse(parser.fault)
         elif parser.ended:
             self.close()
-        if self._unread or (parser.waiting and not self._closing) or self._body_is_backed_up():
+        if parser.waiting or (self.handler and self.incoming.buffered > _PAUSE_ABOVE):
             self._pause()
-            if self._unread and not parser.waiting and not parser.ended and not self._body_is_backed_up():
-                self.server.loop.call_soon(self._advance)
+        elif self._unread:
+            self._pause()
+            if not parser.ended:
+                self.server.batch.work(self._advance)
         elif self._paused and not self.transport.is_closing():
             self._paused = False
             self.transport.resume_reading()
 
     def _parse_unread(self) -> None:
         parser, unread = self._parser, self._unread
-        if self._body_is_backed_up():
-            return
         was_in_head = parser.in_head
         while unread and not parser.waiting and not parser.ended:
             rest, unread = parser.feed(unread[:SLICE]), unread[SLICE:]
-            unread = memoryview(rest + unread) if rest else unread
+            if rest:
+                unread = rest + unread
         if parser.in_head and not was_in_head and self._used:
             self._waiting_since = self.server.now
-        self._unread = unread if unread and (not parser.ended or self._may_upgrade()) else None
-
-    def _body_is_backed_up(self) -> bool:
-        return self.handler is not None and self.incoming.buffered > _PAUSE_ABOVE
+        self._unread = unread if unread and (not parser.ended or self._may_upgrade()) else b""
 
     def _pause(self) -> None:
         if not self._paused and not self.transport.is_closing():
@@ -159,7 +149,7 @@ class CallerConnection(asyncio.Protocol):
             chunk, incoming.chunks, incoming.buffered = b"".join(incoming.chunks), [], 0
             self._awaits_body = False
             if self._paused:
-                self.server.loop.call_soon(self._advance)
+                self.server.batch.work(self._advance)
             return chunk, not incoming.complete
         if not self._awaits_body:
             self._awaits_body, self._heard_at = True, self.server.now
@@ -176,16 +166,29 @@ class CallerConnection(asyncio.Protocol):
 
     def take_unread(self) -> bytes:
         """What has come since a WebSocket's handshake."""
-        unread, self._unread = self._unread, None
+        unread, self._unread = self._unread, b""
         if unread:
-            self.server.loop.call_soon(self._advance)
-        return bytes(unread or b"")
+            self.server.batch.work(self._advance)
+        return bytes(unread)
 
     # Writing.
 
     def write(self, data: bytes) -> None:
-        if not self.transport.is_closing():
+        if self._unwritten or len(data) > SMALL:
+            self._unwritten += data
+            self._flush()
+        else:
+            self._unwritten = data
+            self.server.batch.write(self._flush)
+
+    def _flush(self) -> None:
+        data, self._unwritten = self._unwritten, b""
+        if data and not self.transport.is_closing():
             self.transport.write(data)
+
+    def abort(self) -> None:
+        self._flush()
+        self.transport.abort()
 
     def send_interim(self, status: int, headers: list[Header]) -> None:
         if self.incoming.version == b"1.1":
@@ -221,7 +224,7 @@ class CallerConnection(asyncio.Protocol):
             # A plain close would pass for the end of the body.
             reset = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
             self.transport.get_extra_info("socket").setsockopt(*reset)
-            self.transport.abort()
+            self.abort()
         return None
 
     def refuse(self, fault: Refusal) -> None:
@@ -238,12 +241,13 @@ class CallerConnection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.blocked, self._blocked_at = True, self.server.now
+        self.server.connections.note_busy(self)
 
     def resume_writing(self) -> None:
         self.blocked = False
         if not self.handler:
             self._note_idle()
-        self.server.loop.call_soon(self._advance)
+        self.server.batch.work(self._advance)
 
     # Ending.
 
@@ -259,7 +263,7 @@ class CallerConnection(asyncio.Protocol):
         if not (incoming.keep_alive and self.responded) or self.server.stopping:
             self.close()
         if self._paused or self._parser.ended or self._parser.waiting:
-            self.server.loop.call_soon(self._advance)  # on the next turn, so that others have theirs
+            self.server.batch.work(self._advance)  # on the next turn, so that others have theirs
         return None
 
     def _note_idle(self) -> None:
@@ -269,11 +273,13 @@ class CallerConnection(asyncio.Protocol):
     def close(self) -> None:
         """Send what is left, and drop what the caller still sends: a reset could erase our answer."""
         if not self._closing and not self.transport.is_closing():
-            self._closing, self._unread = True, None
+            self._closing, self._unread = True, b""
             self._waiting_since = self._heard_at = self.server.now
             self._parser.fail(Refusal("incomplete_body"))
             self._parser.waiting.clear()
-            self.transport.write_eof()
+            self._flush()
+            if not self.transport.is_closing():
+                self.transport.write_eof()
 
     def cut_request_short(self) -> None:
         if handler := self.handler:
@@ -282,7 +288,7 @@ class CallerConnection(asyncio.Protocol):
             handler.wake()
 
     def close_if_idle(self) -> None:
-        if not (self.handler or self.blocked or self._closing):
+        if not (self.handler or self.blocked or self._closing or self._unwritten or self._unread):
             self.transport.close()
 
     def tick(self, now: float, timeouts: Timeouts) -> None:

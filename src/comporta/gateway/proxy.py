@@ -9,10 +9,10 @@ from comporta.engine.request import CallerGone, OutcomeLost, Refusal
 from comporta.flow import Call
 from comporta.gate import Gate
 from comporta.gateway import headers
-from comporta.gateway.capacity import Connections
 from comporta.gateway.connection import UpstreamConnection
 from comporta.gateway.driver import Driver, Steps
 from comporta.gateway.protocol import CallerConnection, as_chunk
+from comporta.gateway.server import Server
 from comporta.gateway.upstream import Balancer, Upstream
 
 _log = logging.getLogger("comporta")
@@ -29,7 +29,7 @@ class Proxy:
     def handle(self, caller: CallerConnection) -> "Forwarding":
         return Forwarding(self, caller)
 
-    def upstreams_for(self, admission: Admission, connections: Connections) -> Sequence[Upstream]:
+    def upstreams_for(self, admission: Admission, server: Server) -> Sequence[Upstream]:
         policy, principal = admission.policy, admission.principal
         if policy.sandbox and policy.sandbox.upstream and principal and principal.caller.sandbox:
             urls: tuple[str, ...] = (policy.sandbox.upstream,)
@@ -40,7 +40,7 @@ class Proxy:
         balancer = self._balancers.get(urls)
         if balancer is None:
             for url in set(urls) - self._upstreams.keys():
-                self._upstreams[url] = Upstream(url, lambda: self.gate.policy, connections)
+                self._upstreams[url] = Upstream(url, lambda: self.gate.policy, server)
             balancer = self._balancers[urls] = Balancer([self._upstreams[url] for url in urls])
         return balancer.in_order()
 
@@ -48,15 +48,15 @@ class Proxy:
 class Forwarding:
     """One request, from its admission to the end of its answer."""
 
-    _exchange: Exchange | None = None
     _upstream: Upstream
-    _connection: UpstreamConnection | None = None
-    _upload: Driver | None = None  # sends the rest of the body while the answer is awaited
-    _upload_refusal: Refusal | None = None
-    _delivered = False  # the request's last byte has gone to an upstream, so it may have run
 
     def __init__(self, proxy: Proxy, caller: CallerConnection) -> None:
         self._proxy, self._caller = proxy, caller
+        self._exchange: Exchange | None = None
+        self._connection: UpstreamConnection | None = None
+        self._upload: Driver | None = None  # sends the rest of the body while the answer is awaited
+        self._upload_refusal: Refusal | None = None
+        self._delivered = False  # the request's last byte has gone to an upstream, so it may have run
         self._driver = Driver(self._serve(), proxy.gate.store, caller.server.loop)
 
     def wake(self) -> None:
@@ -87,7 +87,8 @@ class Forwarding:
             _log.exception("The gateway failed on a request.")
             caller.refuse(Refusal("application_error"))
         finally:
-            self._release()
+            if self._connection:
+                self._release()
             if exchange:
                 exchange.close()
             caller.finish()
@@ -114,7 +115,7 @@ class Forwarding:
         message = b"\r\n".join(lines)
         target = (request.raw_path or b"") + (b"?" + request.query if request.query else b"")
 
-        upstreams = self._proxy.upstreams_for(admission, self._caller.server.connections)
+        upstreams = self._proxy.upstreams_for(admission, self._caller.server)
         while True:
             connection = yield from self._connect(upstreams)
             upstream = self._upstream
@@ -176,7 +177,7 @@ class Forwarding:
                 connection = connecting.result()
             if connection:
                 self._upstream, self._connection = upstream, connection
-                if not connection.closed:
+                if not connection.transport.is_closing():
                     return connection
                 self._release()
         raise self._refusal("upstream_unavailable")
@@ -244,6 +245,8 @@ class Forwarding:
         if exchange:
             exchange.begin(101, returned)
             yield from exchange.record(b"", True)
+        if removal := admission.request.removal:
+            returned = removal.completing(returned)
         caller.send_interim(101, [*admission.response_headers(returned), *headers.UPGRADE])
         caller.responded = True
         yield from carry(caller, connection)

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from comporta.gate import Gate
 from comporta.gateway.background import url_of
+from comporta.gateway.batching import Batch
 from comporta.gateway.capacity import Connections, raise_file_limit
 from comporta.gateway.protocol import CallerConnection, Handler
 
@@ -32,14 +33,13 @@ class Service(Protocol):
 
 class Server:
     loop: asyncio.AbstractEventLoop
-    now = 0.0  # moves by ticks, so that a loop that was held up times nobody out
-    stopping = False
-
-    _told_to_stop = False
-    _patient = True
+    batch: Batch
 
     def __init__(self, service: Service, files: int | None = None) -> None:
         self.service = service
+        self.now = 0.0  # moves by ticks, so that a loop that was held up times nobody out
+        self.stopping = self._told_to_stop = False
+        self._patient = True
         self.connections = Connections(files or raise_file_limit(), lambda: self.service.gate.policy)
 
     def stop(self, at_once: bool = False) -> None:
@@ -52,6 +52,7 @@ class Server:
 
     async def _serve(self, listener: socket.socket, on_tick: Callable[[], None]) -> None:
         self.loop = asyncio.get_running_loop()
+        self.batch = Batch(self.loop)
         self.service.gate.housekeeper.start()
         self._tick(on_tick)
         if hasattr(
@@ -72,7 +73,7 @@ class Server:
             connection.cut_request_short()
         await self._drain(lambda: _SETTLE_FOR)
         for connection in list(self.connections.open):
-            connection.transport.abort()
+            connection.abort()
 
     async def _drain(self, seconds: Callable[[], float]) -> None:
         began_at = self.loop.time()

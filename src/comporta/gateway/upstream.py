@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from urllib.parse import urlsplit
 
-from comporta.gateway.capacity import Connections
 from comporta.gateway.connection import READ_SIZE, UpstreamConnection
+from comporta.gateway.server import Server
 from comporta.policy import Policy
 
 _log = logging.getLogger("comporta")
@@ -20,18 +20,17 @@ _SWEEP_AFTER = 0.1
 
 
 class Upstream:
-    left_out_until = 0.0  # by the loop's clock; 0 while it is reachable
-    load = 0  # requests that it is running, or that are connecting to it
-
-    def __init__(self, url: str, policy: Callable[[], Policy], connections: Connections) -> None:
+    def __init__(self, url: str, policy: Callable[[], Policy], server: Server) -> None:
         parts = urlsplit(url)
         self.tls = ssl.create_default_context() if parts.scheme == "https" else None
         self.host, self.port = parts.hostname or "", parts.port or (443 if self.tls else 80)
         self.authority = parts.netloc.rpartition("@")[2].encode()
         self.prefix = parts.path.rstrip("/").encode()
-        self._policy, self._connections = policy, connections
-        self._loop = asyncio.get_running_loop()
-        self._new_connection = partial(UpstreamConnection, memoryview(bytearray(READ_SIZE)))
+        self.left_out_until = 0.0  # by the loop's clock; 0 while it is reachable
+        self.load = 0  # requests that it is running, or that are connecting to it
+        self._policy, self._connections = policy, server.connections
+        self._loop = server.loop
+        self._new_connection = partial(UpstreamConnection, memoryview(bytearray(READ_SIZE)), server.batch)
         self._idle: list[UpstreamConnection] = []
         self._busy: set[UpstreamConnection] = set()
         self._sweeping = False
