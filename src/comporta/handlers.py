@@ -1,21 +1,44 @@
 """What a handler can ask of the request that it serves."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 from comporta.engine.admission import ADMISSION, Admission
 from comporta.engine.metering import checked_amount
 from comporta.engine.principals import Caller
 
+GATE = "comporta.gate"  # where the ASGI scope and the WSGI environ carry it
 
-def admission_of(request: Any) -> Admission:
-    """Takes a framework's request, an ASGI scope or a WSGI environ."""
-    carriers = (getattr(request, name, None) for name in ("scope", "environ"))
-    admission: Admission | None = next((each for each in carriers if each is not None), request).get(
-        ADMISSION
-    )
+
+def carrier_of(request: Any) -> Any:
+    """Takes a framework's request, an ASGI scope or a WSGI environ, and gives one of the last two."""
+    for name in ("scope", "environ"):
+        if (carrier := getattr(request, name, None)) is not None:
+            return carrier
+    return request
+
+
+def admission_in(carrier: Mapping[str, Any]) -> Admission:
+    admission: Admission | None = carrier.get(ADMISSION)
     if admission is None:
         raise LookupError("This request did not pass through GateMiddleware.")
     return admission
+
+
+def admission_of(request: Any) -> Admission:
+    return admission_in(carrier_of(request))
+
+
+def qualified_name(view: Any) -> str:
+    named = view if hasattr(view, "__qualname__") else type(view)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def as_form(fields: Iterable[tuple[str, object]]) -> tuple[str, bytes]:
+    """The content type and the body for the text fields of a form that the framework has read already."""
+    texts = [(name, value) for name, value in fields if isinstance(value, str)]
+    return "application/x-www-form-urlencoded", urlencode(texts, errors="replace").encode()
 
 
 def caller_of(request: Any) -> Caller:
@@ -30,6 +53,7 @@ def caller_of(request: Any) -> Caller:
 def charge(request: Any, unit: str, amount: float) -> None:
     """State what a request costs. Calls add up, until its answer ends."""
     admission = admission_of(request)
-    if admission.exchange is None or all(cost.unit != unit for cost in admission.route.costs):
+    exchange = admission.exchange
+    if exchange is None or exchange.metering is None or unit not in exchange.metering.reserved:
         raise ValueError(f"The route {admission.route.name!r} has no cost in {unit!r}. State `costs.{unit}`.")
-    admission.exchange.charge(unit, checked_amount(amount))
+    exchange.charge(unit, checked_amount(amount))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from comporta.introspection.layers import find_framework as find_framework
+from comporta.introspection.layers import find_framework
 
 Locate = Callable[[str, str], tuple[str, str]]
 """From a path and the server's root path, to the path that the application routes and its prefix."""

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from comporta.asgi.late_relay import LateRelay
 from comporta.asgi.layers import locator_for, own_root_path
 from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
 from comporta.asgi.relay import Relay
@@ -12,7 +13,9 @@ from comporta.engine.identifying import Identify
 from comporta.engine.request import Refusal, Request
 from comporta.flow import run_async
 from comporta.gate import Gate
+from comporta.handlers import GATE
 from comporta.introspection.cors import ApplicationCors
+from comporta.introspection.databases import with_connections_managed
 
 
 class GateMiddleware:
@@ -21,7 +24,7 @@ class GateMiddleware:
     ) -> None:
         """`root_path` is a prefix that the application strips by itself. FastAPI's and Django's are found."""
         self.app, self.gate = app, gate
-        self._identify = identify or gate.identify
+        self._identify = with_connections_managed(gate.identifying(identify), app)
         self._root_path = own_root_path(app) if root_path is None else root_path
         self._locate = locator_for(app)
         self._add_cors = ApplicationCors(app).add_to
@@ -53,6 +56,7 @@ class GateMiddleware:
             self._add_cors,
         )
         admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
+        scope[GATE] = gate
 
         if kind == "websocket":
             return await guard_websocket(self.app, admission, gate.store, scope, receive, send)
@@ -61,10 +65,13 @@ class GateMiddleware:
         if admission.exchange:
             return await Relay(admission, admission.exchange, gate.store, receive, send).run(self.app, scope)
 
-        started = False
+        started, late = False, None
 
         def send_with_headers(message: Message) -> Any:
-            nonlocal started
+            nonlocal started, late
+            if admission.exchange and not started:  # from a limit beside the code
+                late = late or LateRelay(admission, admission.exchange, gate.store, receive, send)
+                return late.send(message)
             if message["type"] == "http.response.start":
                 started = True
                 message = {**message, "headers": admission.response_headers(message.get("headers", ()))}
@@ -77,9 +84,12 @@ class GateMiddleware:
             if not started:
                 await send_answer(answer, request, receive, send)
         except Exception:
-            if not started:  # the server's own 500 would lack our headers
+            if not (started or admission.exchange):  # the server's own 500 would lack our headers
                 await send_answer(admission.refuse(Refusal("application_error")), request, None, send)
             raise
+        finally:
+            if admission.exchange:
+                await (late or LateRelay(admission, admission.exchange, gate.store, receive, send)).finish()
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         heard, loop = False, asyncio.get_running_loop()

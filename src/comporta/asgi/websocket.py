@@ -26,6 +26,9 @@ async def guard_websocket(
 
     async def send_with_headers(message: Message) -> None:
         nonlocal answered
+        exchange = admission.exchange  # a limit beside the code may have made one
+        if exchange and exchange.refusal and not answered:
+            return
         if not answered:
             answered, headers = True, list(message.get("headers", ()))
             if exchange:
@@ -44,12 +47,14 @@ async def guard_websocket(
         if answer:
             return await refuse(answer)
         await app(scope, receive, send_with_headers)
-    except Refusal as refusal:  # from the gateway's proxy
+        if (exchange := admission.exchange) and exchange.refusal and not answered:
+            raise exchange.refusal
+    except Refusal as refusal:  # from such a limit, or the gateway's proxy
         await refuse(
             await run_async(exchange.interrupt(refusal), store) if exchange else admission.refuse(refusal)
         )
     finally:
-        if exchange:
+        if exchange := admission.exchange:
             try:
                 await run_async(exchange.break_off() if exchange.status else exchange.not_run(), store)
             finally:

@@ -31,7 +31,7 @@ class _HeaderNames(dict[str, bytes]):
 _header_names = _HeaderNames()
 
 
-def request_of(environ: WSGIEnvironment, add_cors: AddCors | None = None) -> Request:
+def headers_in(environ: WSGIEnvironment) -> dict[bytes, bytes]:
     headers = {}
     for variable in environ:
         if name := _header_names[variable]:
@@ -41,13 +41,17 @@ def request_of(environ: WSGIEnvironment, add_cors: AddCors | None = None) -> Req
             del headers[b"content-length"]
         elif b"transfer-encoding" in headers and "wsgi.input_terminated" not in environ:
             del headers[b"transfer-encoding"]  # nginx has undone the chunks, and passes the header on still
+    return headers
+
+
+def request_of(environ: WSGIEnvironment, add_cors: AddCors | None = None) -> Request:
     path, root = environ.get("PATH_INFO") or "/", environ.get("SCRIPT_NAME", "")
     return Request(
         environ["REQUEST_METHOD"].upper(),
         path if path.isascii() else _as_utf8(path),
         None,
         environ.get("QUERY_STRING", "").encode("latin-1", "replace"),
-        headers,
+        headers_in(environ),
         environ.get("REMOTE_ADDR") or "",
         root and _as_utf8(root).rstrip("/"),
         environ.get("SERVER_PROTOCOL", "") >= "HTTP/2",

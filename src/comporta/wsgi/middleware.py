@@ -7,7 +7,9 @@ from comporta.engine.admission import ADMISSION
 from comporta.engine.identifying import Identify
 from comporta.flow import run
 from comporta.gate import Gate
+from comporta.handlers import GATE
 from comporta.introspection.cors import ApplicationCors
+from comporta.introspection.databases import with_connections_managed
 from comporta.introspection.layers import find_framework
 from comporta.wsgi.chunked import with_content_length
 from comporta.wsgi.environ import CallerInput, answer_body, is_granian, request_of, start_answer
@@ -19,7 +21,7 @@ from comporta.wsgi.start import with_write
 class GateMiddleware:
     def __init__(self, app: WSGIApplication, *, gate: Gate, identify: Identify | None = None) -> None:
         self.app, self.gate = app, gate
-        self._identify = identify or gate.identify
+        self._identify = with_connections_managed(gate.identifying(identify), app)
         self._add_cors = ApplicationCors(app).add_to
         self._app = with_content_length(app, gate.spool) if find_framework(app)[0] == "django" else app
         gate.housekeeper.start()
@@ -30,6 +32,7 @@ class GateMiddleware:
             gate.housekeeper.start()
         request = request_of(environ, self._add_cors)
         admission = environ[ADMISSION] = run(gate.engine.admit(request, self._identify), gate.store)
+        environ[GATE] = gate
         if admission.answer:
             start_answer(admission.answer, start_response, request)
             return answer_body(admission.answer, request, CallerInput(environ))

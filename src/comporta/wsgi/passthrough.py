@@ -6,7 +6,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import Admission
 from comporta.engine.request import Refusal
+from comporta.handlers import GATE
 from comporta.wsgi.environ import answer_body, decoded, encoded, is_granian, start_answer
+from comporta.wsgi.relay import Relay
 from comporta.wsgi.start import HeldStart
 
 _log = logging.getLogger("comporta")
@@ -21,10 +23,14 @@ class PassThrough(HeldStart):
             chunks = app(environ, self._start_for_app)
         except Refusal as refusal:  # of a body that was being measured
             return self._refuse(refusal)
-        except Exception:
-            if self._write:
+        except BaseException as error:
+            if self._admission.exchange and not self._write:
+                return self._hand_over(error, environ)
+            if self._write or not isinstance(error, Exception):
                 raise
             return self._fail()
+        if self._admission.exchange and not self._write:
+            return self._hand_over(chunks, environ)
         for name, _ in self._start[1] if self._start else ():
             if name.lower() == "content-length":  # no stream: the server gets it as it is, for sendfile
                 self._begin()
@@ -33,6 +39,20 @@ class PassThrough(HeldStart):
             self._begin()
         self._chunks = chunks
         return self
+
+    def _hand_over(self, result: Iterable[bytes] | BaseException, environ: WSGIEnvironment) -> Relay:
+        """A limit beside the code has refused, or holds something until the outcome is known."""
+
+        def resume(_: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+            if isinstance(result, BaseException):
+                raise result
+            if self._start:
+                start_response(*self._start)
+            return result
+
+        admission, store = self._admission, environ[GATE].store
+        assert admission.exchange
+        return Relay(resume, admission, admission.exchange, store, {**environ}, self._start_response)
 
     def __iter__(self) -> Iterator[bytes]:
         try:

@@ -1,0 +1,102 @@
+"""The `COMPORTA` setting, and the gate that it describes."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.utils.module_loading import import_string
+
+from comporta.forking import ProcessLock
+from comporta.gate import Gate
+from comporta.policy import Policy
+from comporta.policy.table import Table
+
+
+class Configuration(NamedTuple):
+    gate: Gate
+    identify: Callable[[Any], Any] | None  # is given Django's request
+    owns_gate: bool
+
+
+_current: list[Configuration] = []
+_making = ProcessLock()
+
+
+def get_gate() -> Gate:
+    """The middleware's gate, for `take`, `spend`, `usage` and the like."""
+    return configuration().gate
+
+
+def configuration() -> Configuration:
+    if not _current:
+        with _making:
+            if not _current:
+                table = read_setting()
+                identify, given = identify_in(table), _gate_in(table)
+                gate = given or Gate(_policy_source(table), store=table.values.get("store"), beside=_base())
+                gate.identifying(identify)
+                _current.append(Configuration(gate, identify, given is None))
+    return _current[0]
+
+
+def read_setting() -> Table:
+    table = Table(getattr(settings, "COMPORTA", {}), "COMPORTA", "policy identify store gate")
+    if "gate" in table:
+        table.refuse("policy store", "cannot go with `gate`, which has its own.")
+    return table
+
+
+def identify_in(table: Table) -> Callable[[Any], Any] | None:
+    return table.get("identify", _named(Callable, "a function"), None)
+
+
+def policy_in(table: Table) -> Policy:
+    """Opens no store."""
+    if gate := _gate_in(table):
+        return gate.policy
+    source = _policy_source(table)
+    if isinstance(source, Path):
+        return Policy.from_file(source)
+    return source if isinstance(source, Policy) else Policy(**source)
+
+
+def _gate_in(table: Table) -> Gate | None:
+    return table.get("gate", _named(Gate, "a Gate"), None)
+
+
+def _base() -> Path:
+    return Path(getattr(settings, "BASE_DIR", ""))
+
+
+def _policy_source(table: Table) -> Path | Policy | Mapping[str, Any]:
+    source = table.values.get("policy", os.environ.get("COMPORTA_POLICY") or "comporta.toml")
+    if isinstance(source, str | os.PathLike):
+        return _base() / source
+    if not isinstance(source, Policy | Mapping):
+        table.fail("policy", f"must be the path of a file, or a dictionary, not {source!r}.")
+    return source
+
+
+def _named(kind: Any, what: str) -> Callable[[Any], Any]:
+    def read(value: Any) -> Any:
+        try:
+            found = import_string(value) if isinstance(value, str) else value
+        except ImportError as error:
+            raise ValueError(f"cannot be imported: {error}") from None
+        if not isinstance(found, kind):
+            raise ValueError(f"must be {what} or its dotted path, not {value!r}.")
+        return found
+
+    return read
+
+
+def _start_afresh(setting: str, **_: object) -> None:
+    """For `override_settings`."""
+    if setting == "COMPORTA" and _current and (old := _current.pop()).owns_gate:
+        old.gate.close()
+
+
+setting_changed.connect(_start_afresh)

@@ -1,0 +1,94 @@
+"""A limit beside a view: a function, a method or a class, sync or async."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, TypeVar, Unpack, cast
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.http import HttpRequest, HttpResponse, RawPostDataException
+
+from comporta.engine.code_limits import CodeLimit, Framework, Settings, View
+from comporta.flow import Flow, run, run_async
+from comporta.handlers import GATE, admission_in, as_form, carrier_of, qualified_name
+from comporta.stores import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Settings]) -> Callable[[F], F]:
+    """`@limit("5/minute")`. On a class, all its methods share the count."""
+    code_limit = CodeLimit(_DJANGO, rate, settings)
+
+    def decorate(view: Any) -> Any:
+        if not isinstance(view, type):
+            return _limited(code_limit, view, iscoroutinefunction(view))
+        is_async = cast(Any, view).view_is_async
+        cast(Any, view).dispatch = _limited(code_limit, view.dispatch, is_async, qualified_name(view))  # type: ignore[attr-defined]
+        return view
+
+    return decorate
+
+
+def _limited(code_limit: CodeLimit[Any], function: Any, is_async: bool, name: str = "") -> Any:
+    name = name or qualified_name(function)
+
+    def enforcing(arguments: tuple[Any, ...]) -> tuple[Flow[bool], Store, bool]:
+        request = _request_among(arguments)
+        carrier = carrier_of(request)
+        admission, gate = admission_in(carrier), carrier[GATE]
+        flow = code_limit.enforce(admission, gate, carrier, _view(name, request.resolver_match), request)
+        return flow, gate.store, "type" in carrier
+
+    def limited(*arguments: Any, **keywords: Any) -> Any:
+        flow, store, _ = enforcing(arguments)
+        return function(*arguments, **keywords) if run(flow, store) else _placeholder()
+
+    async def limited_async(*arguments: Any, **keywords: Any) -> Any:
+        flow, store, under_asgi = enforcing(arguments)
+        # The application's functions may use the ORM, and under WSGI an event loop lasts for one request.
+        on_loop = under_asgi and not code_limit.calls_application
+        allowed = await (run_async if on_loop else sync_to_async(run))(flow, store)
+        return await function(*arguments, **keywords) if allowed else _placeholder()
+
+    return wraps(function)(limited_async if is_async else limited)
+
+
+def _request_among(arguments: tuple[Any, ...]) -> Any:
+    """A method has it second. Django REST framework wraps it in one of its own."""
+    for each in arguments[:2]:
+        if isinstance(each, HttpRequest) or isinstance(getattr(each, "_request", None), HttpRequest):
+            return each
+    raise TypeError("comporta.django.limit is for views, which take the request as their first argument.")
+
+
+def _view(name: str, match: Any) -> View:
+    """By its URL too, since views may inherit one method. `/items` and `/items.json` share a URL name."""
+    if match is None:  # a handler of errors
+        return View(name, name.rpartition(".")[2])
+    if match.url_name:
+        return View(f"{name} {match.view_name}", match.url_name)
+    return View(f"{name} {match.route}", getattr(match.func, "view_class", match.func).__name__)
+
+
+def _placeholder() -> HttpResponse:
+    """The middleware puts the refusal in its place."""
+    response = HttpResponse(status=429)
+    response._has_been_logged = True
+    return response
+
+
+def _body(request: Any) -> tuple[str, bytes]:
+    content_type = request.META.get("CONTENT_TYPE", "")
+    if not (request.method == "POST" and content_type.lower().startswith("multipart/")):
+        try:
+            return content_type, request.body
+        except RawPostDataException:
+            pass
+    parsed = getattr(request, "data", request.POST)
+    if not hasattr(parsed, "lists"):
+        return "application/json", json.dumps(parsed, default=str).encode()
+    return as_form((name, value) for name, values in parsed.lists() for value in values)
+
+
+_DJANGO = Framework[Any](lambda request: request.resolver_match.kwargs, _body)

@@ -1,0 +1,133 @@
+"""Puts a gate among Django's middleware, under WSGI or ASGI."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django.core.handlers.base import BaseHandler
+from django.http import HttpRequest, HttpResponseBase
+
+from comporta.django.configuration import configuration
+from comporta.django.requests import Body, being_identified, identify_async, identify_sync, request_of
+from comporta.django.responses import AsyncStream, SyncStream, add_headers, headers_of, response_of
+from comporta.engine.admission import ADMISSION, Admission
+from comporta.engine.exchange import Exchange
+from comporta.engine.request import Refusal
+from comporta.flow import Call, Flow, run, run_async
+from comporta.gate import Gate
+from comporta.handlers import GATE, carrier_of
+from comporta.introspection.cors import ApplicationCors
+from comporta.stores import Store
+from comporta.wsgi.environ import CallerInput
+
+
+class GateMiddleware:
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response, self._is_async = get_response, iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
+        self._add_cors = ApplicationCors(BaseHandler()).add_to
+        configuration()  # a bad setting stops the start, not a request
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if self._is_async:
+            return self._call_async(request)
+        gate = configuration().gate
+        admission = run(self._admit(request), gate.store)
+        return run(self._respond(request, admission, gate), gate.store)
+
+    async def _call_async(self, request: HttpRequest) -> HttpResponseBase:
+        gate = configuration().gate
+        admission = await run_async(self._admit(request), gate.store)
+        responding = run_async(self._respond(request, admission, gate), gate.store)
+        if not (exchange := admission.exchange):
+            return await responding
+        task = asyncio.ensure_future(responding)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:  # how Django passes on a hang-up
+            exchange.note_hang_up()
+            if not exchange.must_finish:
+                task.cancel()
+            with suppress(Exception):
+                await _finish_unheard(await task, exchange)
+            raise
+
+    def _admit(self, request: HttpRequest) -> Flow[Admission]:
+        gate, own_identify, _ = configuration()
+        if not gate.housekeeper.running:  # threads do not survive a fork
+            gate.housekeeper.start()
+        seen_as, carrier = request_of(request, self._add_cors), carrier_of(request)
+        if own_identify:
+            token = being_identified.set((own_identify, request))
+            try:
+                identify = identify_async if self._is_async else identify_sync
+                admission = yield from gate.engine.admit(seen_as, identify)
+            finally:
+                being_identified.reset(token)
+        else:
+            admission = yield from gate.engine.admit(seen_as, gate.identify)
+        carrier[ADMISSION], carrier[GATE] = admission, gate
+        return admission
+
+    def _respond(self, request: HttpRequest, admission: Admission, gate: Gate) -> Flow[HttpResponseBase]:
+        answer, exchange = admission.answer, admission.exchange
+        try:
+            if exchange:
+                body = Body(request, admission.request, self._is_async)
+                try:
+                    if not (answer := (yield from exchange.prepare(body.read))):
+                        yield from body.pass_on(exchange, gate.store)
+                except Refusal as refusal:
+                    answer = yield from exchange.interrupt(refusal)
+                if (encoding := exchange.accept_encoding) is not None:
+                    request.META["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")
+                    vars(request).pop("headers", None)
+            if answer is None:
+                response = yield Call(partial(self.get_response, request))
+                exchange = admission.exchange  # a limit beside the code may have made one
+                if exchange and exchange.refusal:
+                    answer = yield from exchange.interrupt(None)
+                else:
+                    if exchange:
+                        yield from _follow(response, exchange, gate.store, hasattr(request, "scope"))
+                    add_headers(response, admission)
+                    return response
+        except BaseException:
+            if admission.exchange:
+                admission.exchange.close()
+            raise
+        if exchange:
+            exchange.close()
+        response = response_of(answer, admission)
+        if admission.request.has_body and "gunicorn.socket" in request.META:
+            response._resource_closers.append(CallerInput(request.META).linger)
+        return response
+
+
+def _follow(response: Any, exchange: Exchange, store: Store, under_asgi: bool) -> Flow[None]:
+    exchange.begin(response.status_code, headers_of(response))
+    if not response.streaming:
+        yield from exchange.record(response.content, last=True)
+        exchange.close()
+        return
+    yield from exchange.record(b"", last=False)
+    stream = (AsyncStream if response.is_async else SyncStream)(response.streaming_content, exchange, store)
+    if isinstance(stream, AsyncStream):
+        stream.under_asgi = under_asgi
+    response.streaming_content = stream
+    closers = response._resource_closers
+    closers.insert(0, closers.pop())  # ours may have to finish the stream, so it comes before the view's
+
+
+async def _finish_unheard(response: Any, exchange: Exchange) -> None:
+    if response.streaming and response.is_async and exchange.must_finish:
+        async for _ in response:
+            if not exchange.must_finish:
+                break
+    await sync_to_async(response.close)()

@@ -1,0 +1,122 @@
+"""Django's responses, as the engine writes and follows them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from typing import Any
+
+from django.http import HttpResponse, HttpResponseBase
+
+from comporta.dialects.writing import Header
+from comporta.engine.admission import Admission, Answer
+from comporta.engine.exchange import Exchange
+from comporta.flow import Flow, run, run_async
+from comporta.stores import Store
+
+
+def response_of(answer: Answer, admission: Admission) -> HttpResponse:
+    request = admission.request
+    response = HttpResponse(b"" if request.method == "HEAD" else answer.body, status=answer.status)
+    del response["Content-Type"]
+    for name, value in request.readable_by_site(answer.headers):
+        text, known = value.decode("latin-1"), response.get(name.decode())
+        response[name.decode()] = f"{known}, {text}" if known else text
+    response._has_been_logged = True  # Comporta's own log of refusals is bounded
+    return response
+
+
+def headers_of(response: HttpResponseBase) -> list[Header]:
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in response.items()]
+
+
+def add_headers(response: HttpResponseBase, admission: Admission) -> None:
+    given = headers_of(response)
+    final = admission.response_headers(given)
+    for header in given:
+        if header not in final:
+            del response[header[0].decode()]
+    for header in final:
+        if header not in given:
+            name, text = header[0].decode(), header[1].decode("latin-1")
+            known = response.get(name)
+            response[name] = f"{text}, {known}" if known else text
+
+
+class FollowedStream:
+    """Shows each chunk to the exchange before it is sent. Django closes it with the response."""
+
+    def __init__(self, chunks: Any, exchange: Exchange, store: Store) -> None:
+        self._chunks, self._exchange, self._store = chunks, exchange, store
+
+    def close(self) -> None:
+        self._exchange.close()
+
+    def __del__(self) -> None:
+        self._exchange.close()  # under ASGI, Django closes no response whose caller has hung up
+
+
+class SyncStream(FollowedStream):
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        try:
+            chunk: bytes | None = next(self._chunks, None)
+        except BaseException:
+            run(self._exchange.break_off(), self._store)
+            self._exchange.close()
+            raise
+        run(self._exchange.record(chunk or b"", last=chunk is None), self._store)
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    def close(self) -> None:
+        exchange = self._exchange
+        exchange.note_hang_up()  # if there is anything left to do
+        try:
+            while exchange.must_finish and not exchange.ended:
+                next(self, None)
+            if not exchange.ended:
+                run(exchange.break_off(), self._store)
+        finally:
+            exchange.close()
+
+
+class AsyncStream(FollowedStream):
+    under_asgi = True  # otherwise its event loop lasts for one request, and gets no connection to the store
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        exchange, pending = self._exchange, None
+        try:
+            while True:
+                # Django cancels the stream of a caller that hangs up.
+                pending = asyncio.ensure_future(self._next()) if exchange.must_finish else None
+                if (chunk := await (asyncio.shield(pending) if pending else self._next())) is None:
+                    return
+                yield chunk
+        except (asyncio.CancelledError, GeneratorExit):
+            exchange.note_hang_up()
+            with suppress(Exception):
+                if pending:
+                    await pending
+                while exchange.must_finish and not exchange.ended:
+                    await self._next()
+            raise
+        finally:
+            try:
+                if not exchange.ended:
+                    await self._run(exchange.break_off())
+            finally:
+                exchange.close()
+
+    async def _next(self) -> bytes | None:
+        chunk: bytes | None = await anext(self._chunks, None)
+        await self._run(self._exchange.record(chunk or b"", last=chunk is None))
+        return chunk
+
+    async def _run(self, flow: Flow[None]) -> None:
+        if self.under_asgi:
+            await run_async(flow, self._store)
+        else:
+            run(flow, self._store)

@@ -1,0 +1,210 @@
+"""Limits that are written beside a view. They join the decision that admitted its request."""
+
+import re
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from io import BytesIO
+from typing import Any, Generic, NamedTuple, Protocol, TypedDict, TypeVar
+
+from msgspec import structs
+
+from comporta import bodies
+from comporta.bodies import BodyRefused, Spool
+from comporta.engine.admission import Admission, Answer
+from comporta.engine.decisions import Background
+from comporta.engine.exchange import Exchange
+from comporta.engine.hooks import Hooks
+from comporta.engine.metering import Metering, checked_amount
+from comporta.engine.plans import never_fitting
+from comporta.engine.request import Refusal
+from comporta.engine.request_body import Read
+from comporta.engine.reservations import Reservation
+from comporta.engine.subjects import as_read, digest_of, own_subject, subject_with, value_of
+from comporta.errors import StoreUnavailable
+from comporta.flow import Call, Flow
+from comporta.policy import values
+from comporta.policy.limits import NAMED_LIMIT_SETTINGS, RESERVED_NAMES, Limit, Per, read_limit
+from comporta.policy.table import Table
+
+R = TypeVar("R")
+
+_LIMITS_MET = "comporta.limits_met"  # where the ASGI scope and the WSGI environ count them
+
+
+class Settings(TypedDict, total=False):
+    """Those of a limit in the policy, and three of its own."""
+
+    algorithm: str
+    burst: int | Mapping[str, int]
+    shadow: bool
+    concurrency: int | Mapping[str, int]
+    per: Per | Sequence[Per]
+    counts: int | Sequence[int]
+    lock_for: str
+    unit: str
+    cost: int | Callable[[Any], object]
+    name: str  # in headers and metrics
+    shared: str  # the name of a count that several views spend
+
+
+class Services(Protocol):
+    """What a gate lends."""
+
+    @property
+    def housekeeper(self) -> Background: ...
+
+    @property
+    def spool(self) -> Spool: ...
+
+    @property
+    def hooks(self) -> Hooks: ...
+
+
+class Framework(NamedTuple, Generic[R]):
+    """How to read one framework's request."""
+
+    path_parameters: Callable[[R], Mapping[str, object]]
+    body: Callable[[R], Any]  # gives, or awaits, the content type and the bytes
+
+
+class View(NamedTuple):
+    identity: str  # the same in every worker, and no other view's
+    label: str
+
+
+class LateExchange(Exchange):
+    """Begins when the application is already running, and so leaves the body to it."""
+
+    _called = True
+
+    def prepare(self, read: Read) -> Flow[Answer | None]:
+        yield from ()
+        return None
+
+
+class CodeLimit(Generic[R]):
+    def __init__(
+        self, framework: Framework[R], rate: str | Mapping[str, str] | None, settings: Settings
+    ) -> None:
+        given = {**settings} if rate is None else {"limit": rate, **settings}
+        self._table = table = Table(given, "limit()", f"{NAMED_LIMIT_SETTINGS} cost name shared")
+        self._framework = framework
+        self._shared = table.get("shared", _own_name, None)
+        self._name = table.get("name", _own_name, self._shared)
+        self._cost = table.get("cost", lambda cost: cost if callable(cost) else values.whole()(cost), None)
+        limit, _ = read_limit(table, "", "route_limit")
+        if limit.algorithm == "concurrency" or limit.statuses:
+            table.refuse(
+                "cost", "cannot go with `concurrency`, `counts` or `lock_for`, which count requests."
+            )
+        if isinstance(self._cost, int) and self._cost > limit.capacity:
+            table.fail("cost", f"can never fit in {limit}.")
+        self._per = limit.per or ()
+        self._fields = tuple(per[5:] for per in self._per if isinstance(per, str) and per.startswith("body."))
+        self.calls_application = any(map(callable, (*self._per, self._cost))) or bool(self._fields)
+        self._limits_for = lru_cache(4096)(self._read_for)
+
+    def _read_for(self, view: View, ordinal: int, divide_by: int) -> tuple[Limit, ...]:
+        """The live one and the sandbox's. As in the policy, a change of the count starts no new counter."""
+        place = f"shared {self._shared}" if self._shared else f"{view.identity} {ordinal}"
+        label = "view." + re.sub(r"[^A-Za-z0-9_.-]", "_", view.label)[:50] + f".{ordinal}" * (ordinal > 1)
+        both = read_limit(
+            self._table, self._shared or "", "route_limit", divide_by, f"code.{digest_of(place)}."
+        )
+        named = tuple(replace(each, name=self._name or label) for each in both)
+        for each, unnamed in zip(named, both, strict=True):
+            each.counter = unnamed.counter
+        return named
+
+    def enforce(
+        self, admission: Admission, gate: Services, carrier: MutableMapping[str, Any], view: View, request: R
+    ) -> Flow[bool]:
+        """False if the view must not run. The edge then sends our refusal, whatever the answer."""
+        if admission.plan is None or admission.decision is None:  # an exempt route, or a preflight
+            return True
+        ordinal = carrier[_LIMITS_MET] = carrier.get(_LIMITS_MET, 0) + 1
+        sandbox = admission.principal is not None and admission.principal.caller.sandbox
+        limit = self._limits_for(view, ordinal, admission.policy.divide_by)[sandbox]
+        if admission.reservation is None:
+            reservation = Reservation(admission.decision, gate.housekeeper, admission.now)
+            structs.force_setattr(admission, "reservation", reservation)
+        try:
+            yield from self._take(limit, admission, gate, request)
+            return True
+        except Refusal as error:
+            refusal = error.with_traceback(None)
+        except BodyRefused as error:
+            refusal = Refusal(error.cause, None, **error.figures)
+        except StoreUnavailable:
+            assert admission.reservation
+            admission.reservation.leave_to_background()  # or the 503 would wait for it a second time
+            refusal = Refusal("store_unavailable")
+        _exchange_of(admission, gate).refusal = refusal
+        return False
+
+    def _take(self, limit: Limit, admission: Admission, gate: Services, request: R) -> Flow[None]:
+        plan, reservation = admission.plan, admission.reservation
+        assert plan and reservation
+        subject: str | None = own_subject(plan, admission.principal, admission.origin)
+        if self._per:
+            found = yield from self._values(admission, request)
+            subject = subject_with(limit, found, admission, subject or "")
+        if subject is None:
+            if limit.unit:  # the view may still charge for it
+                _metering_of(_exchange_of(admission, gate), admission).reserved.setdefault(limit.unit, 0)
+            return
+        cost = self._cost or 1
+        if callable(cost):
+            cost = max(checked_amount((yield Call(partial(cost, request)))), 1)
+        if limit.unit:
+            reserved = _metering_of(_exchange_of(admission, gate), admission).reserved
+            cost = reserved[limit.unit] = reserved.get(limit.unit) or cost
+        if refusal := never_fitting(limit, cost):
+            raise refusal
+        decision = yield from reservation.resize({}, [(plan.meter(limit, cost, admission.now()), subject)])
+        if not decision.allowed:
+            raise decision.refusal()
+        if reservation.holds or reservation.slots:
+            _exchange_of(admission, gate)
+        if limit.shadow:
+            gate.hooks.report_shadows(admission, decision)
+
+    def _values(self, admission: Admission, request: R) -> Flow[list[str | None]]:
+        fields: Mapping[str, object] = {}
+        if self._fields:
+            content_type, body = yield Call(partial(self._framework.body, request))
+            fields = bodies.field_values(BytesIO(body), content_type, self._fields, admission.request.query)
+        found: list[str | None] = []
+        for per in self._per:
+            if callable(per):
+                value = yield Call(partial(per, request))
+                found.append(None if value is None else str(value))
+            elif per.startswith("path."):
+                if per[5:] not in (parameters := self._framework.path_parameters(request)):
+                    self._table.fail("per", f"the view's path has no parameter {per[5:]!r}.")
+                found.append(as_read(str(parameters[per[5:]])))
+            else:
+                found.append(value_of(per, admission, fields))
+        return found
+
+
+def _own_name(value: object) -> str:
+    if (name := values.name(value)) in RESERVED_NAMES:
+        raise ValueError("this name is reserved. Choose another.")
+    return name
+
+
+def _exchange_of(admission: Admission, gate: Services) -> Exchange:
+    """Edges look for one again when the application answers."""
+    if admission.exchange is None:
+        context = structs.replace(admission)  # a copy, so that the two make no cycle
+        exchange = LateExchange(context, None, gate.housekeeper, gate.spool, gate.hooks)
+        structs.force_setattr(admission, "exchange", exchange)
+    assert admission.exchange
+    return admission.exchange
+
+
+def _metering_of(exchange: Exchange, admission: Admission) -> Metering:
+    exchange.metering = exchange.metering or Metering(admission.route)
+    return exchange.metering

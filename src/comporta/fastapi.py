@@ -1,0 +1,55 @@
+"""Dependencies for a FastAPI application that is under `comporta.asgi.GateMiddleware`."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
+from typing import Any, Unpack
+
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection, Request
+
+from comporta.engine.code_limits import CodeLimit, Framework, Settings, View
+from comporta.engine.principals import Caller
+from comporta.flow import run_async
+from comporta.handlers import GATE, admission_in, as_form, caller_of, qualified_name
+
+__all__ = ["caller", "limit"]
+
+
+async def caller(request: HTTPConnection) -> Caller:
+    """`Depends(caller)` gives who is calling."""
+    return caller_of(request.scope)
+
+
+def limit(
+    rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Settings]
+) -> Callable[[HTTPConnection], Awaitable[None]]:
+    """`Depends(limit("5/minute"))` limits each route that depends on it."""
+    code_limit = CodeLimit(_FASTAPI, rate, settings)
+
+    async def enforce(request: HTTPConnection) -> None:
+        scope = request.scope
+        admission, gate, route = admission_in(scope), scope[GATE], scope["route"]
+        # Newer versions keep the prefixes of an included router apart from its routes.
+        path = (scope.get("fastapi", {}).get("effective_route_context") or route).path
+        view = _view(route.endpoint, path, frozenset(getattr(route, "methods", ())), route.name)
+        if not await run_async(code_limit.enforce(admission, gate, scope, view, request), gate.store):
+            raise HTTPException(429)
+
+    return enforce
+
+
+@lru_cache(4096)
+def _view(endpoint: Any, path: str, methods: frozenset[str], name: str) -> View:
+    return View(f"{qualified_name(endpoint)} {sorted(methods)} {path}", name)
+
+
+async def _body(request: HTTPConnection) -> tuple[str, bytes]:
+    if not isinstance(request, Request):  # a WebSocket
+        return "", b""
+    try:
+        return request.headers.get("content-type", ""), await request.body()
+    except RuntimeError:  # FastAPI has read it, as a form
+        return as_form((await request.form()).multi_items())
+
+
+_FASTAPI = Framework[HTTPConnection](lambda request: request.path_params, _body)
