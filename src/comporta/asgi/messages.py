@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from comporta.engine.admission import Answer
-from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Request
+from comporta.engine.request import LINGER_FOR, LINGER_IDLE, SUBPROTOCOLS, Removal, Request
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -33,3 +33,11 @@ async def send_answer(answer: Answer, request: Request, receive: Receive | None,
                         more = (await receive()).get("more_body", False)
         with suppress(OSError):
             await send({"type": "http.response.body"})
+
+
+def remove_secret(scope: Scope, removal: Removal, query: bytes) -> None:
+    """In the server's own scope, which its access log reads."""
+    scope["query_string"], scope["headers"] = query, removal.applied_to(scope["headers"])
+    if removal.subprotocol:
+        offered = (removal.headers[SUBPROTOCOLS] or b"").decode("latin-1")
+        scope["subprotocols"] = offered.split(", ") if offered else []

@@ -5,7 +5,7 @@ from typing import Any
 
 from comporta.asgi.late_relay import LateRelay
 from comporta.asgi.layers import locator_for, own_root_path
-from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
+from comporta.asgi.messages import App, Message, Receive, Scope, Send, remove_secret, send_answer
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
 from comporta.engine.admission import ADMISSION
@@ -57,6 +57,8 @@ class GateMiddleware:
         )
         admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
         scope[GATE] = gate
+        if request.removal:
+            remove_secret(scope, request.removal, request.query)
 
         if kind == "websocket":
             return await guard_websocket(self.app, admission, gate.store, scope, receive, send)

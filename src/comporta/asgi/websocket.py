@@ -34,6 +34,9 @@ async def guard_websocket(
             if exchange:
                 exchange.begin(_STATUS_OF.get(message["type"]) or message["status"], headers)
                 await run_async(exchange.record(b"", last=message["type"] in _STATUS_OF), store)
+            removal = admission.request.removal
+            if removal and message["type"] == "websocket.accept" and not message.get("subprotocol"):
+                message = {**message, "subprotocol": (removal.subprotocol or b"").decode("latin-1") or None}
             if message["type"] != "websocket.close":
                 message = {**message, "headers": admission.response_headers(headers)}
         elif exchange and message["type"] == "websocket.http.response.body":

@@ -11,9 +11,17 @@ from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
 from comporta.django.configuration import configuration
-from comporta.django.requests import Body, being_identified, identify_async, identify_sync, request_of
+from comporta.django.requests import (
+    Body,
+    being_identified,
+    hide_secret,
+    identify_async,
+    identify_sync,
+    lacks_length,
+    request_of,
+)
 from comporta.django.responses import AsyncStream, SyncStream, add_headers, headers_of, response_of
-from comporta.engine.admission import ADMISSION, Admission
+from comporta.engine.admission import ADMISSION, Admission, Answer
 from comporta.engine.exchange import Exchange
 from comporta.engine.request import Refusal
 from comporta.flow import Call, Flow, run, run_async
@@ -21,6 +29,7 @@ from comporta.gate import Gate
 from comporta.handlers import GATE, carrier_of
 from comporta.introspection.cors import ApplicationCors
 from comporta.stores import Store
+from comporta.wsgi.chunked import spool_input
 from comporta.wsgi.environ import CallerInput
 
 
@@ -73,41 +82,54 @@ class GateMiddleware:
         else:
             admission = yield from gate.engine.admit(seen_as, gate.identify)
         carrier[ADMISSION], carrier[GATE] = admission, gate
+        if seen_as.removal:
+            hide_secret(request, seen_as)
         return admission
 
     def _respond(self, request: HttpRequest, admission: Admission, gate: Gate) -> Flow[HttpResponseBase]:
-        answer, exchange = admission.answer, admission.exchange
+        answer, spooled = admission.answer, None
         try:
-            if exchange:
-                body = Body(request, admission.request, self._is_async)
-                try:
-                    if not (answer := (yield from exchange.prepare(body.read))):
-                        yield from body.pass_on(exchange, gate.store)
-                except Refusal as refusal:
-                    answer = yield from exchange.interrupt(refusal)
-                if (encoding := exchange.accept_encoding) is not None:
-                    request.META["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")
-                    vars(request).pop("headers", None)
-            if answer is None:
-                response = yield Call(partial(self.get_response, request))
-                exchange = admission.exchange  # a limit beside the code may have made one
-                if exchange and exchange.refusal:
-                    answer = yield from exchange.interrupt(None)
-                else:
-                    if exchange:
-                        yield from _follow(response, exchange, gate.store, hasattr(request, "scope"))
-                    add_headers(response, admission)
-                    return response
-        except BaseException:
             if admission.exchange:
-                admission.exchange.close()
-            raise
-        if exchange:
-            exchange.close()
+                answer = yield from self._prepare(request, admission, admission.exchange, gate.store)
+            if answer is None:
+                if lacks_length(request, admission.request):
+                    spooled = spool_input(request.META, gate.spool)
+                    request._stream = spooled.file
+                response: HttpResponseBase = yield Call(partial(self.get_response, request))
+                if exchange := admission.exchange:  # a limit beside the code may have made one
+                    if exchange.refusal:
+                        raise exchange.refusal
+                    yield from _follow(response, exchange, gate.store, hasattr(request, "scope"))
+                add_headers(response, admission)
+                if spooled:
+                    response._resource_closers.append(spooled.close)
+                return response
+        except BaseException as error:
+            try:
+                if not isinstance(error, Refusal):
+                    raise
+                exchange = admission.exchange
+                answer = (yield from exchange.interrupt(error)) if exchange else admission.refuse(error)
+            finally:
+                for each in filter(None, (admission.exchange, spooled)):
+                    each.close()
         response = response_of(answer, admission)
-        if admission.request.has_body and "gunicorn.socket" in request.META:
+        if admission.request.has_body and "gunicorn.socket" in request.META and not spooled:
             response._resource_closers.append(CallerInput(request.META).linger)
         return response
+
+    def _prepare(
+        self, request: HttpRequest, admission: Admission, exchange: Exchange, store: Store
+    ) -> Flow[Answer | None]:
+        body = Body(request, admission.request, self._is_async)
+        if answer := (yield from exchange.prepare(body.read)):
+            exchange.close()
+            return answer
+        yield from body.pass_on(exchange, store)
+        if (encoding := exchange.accept_encoding) is not None:
+            request.META["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")
+            vars(request).pop("headers", None)
+        return None
 
 
 def _follow(response: Any, exchange: Exchange, store: Store, under_asgi: bool) -> Flow[None]:

@@ -11,12 +11,13 @@ from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.http import HttpRequest
 from django.http.request import parse_header_parameters
 
+from comporta.asgi import messages
 from comporta.engine.exchange import Exchange
 from comporta.engine.request import AddCors, Refusal, Request
 from comporta.engine.request_body import READ_AHEAD
 from comporta.flow import Flow
 from comporta.stores import Store
-from comporta.wsgi.environ import headers_in
+from comporta.wsgi.environ import CallerInput, headers_in, remove_secret
 from comporta.wsgi.relay import CheckedInput
 
 _CHUNK = 256 * 1024
@@ -30,8 +31,6 @@ def request_of(request: HttpRequest, add_cors: AddCors) -> Request:
         headers = headers_in(meta)
     except AttributeError:  # the test client passes on values of any type
         headers = headers_in({name: str(value) for name, value in meta.items()})
-    if not under_asgi:  # Django goes by the length alone
-        headers.pop(b"transfer-encoding", None)
     return Request(
         request.method,
         request.path_info,
@@ -43,6 +42,21 @@ def request_of(request: HttpRequest, add_cors: AddCors) -> Request:
         under_asgi and request.scope.get("http_version", "1.1") >= "2",
         add_cors,
     )
+
+
+def lacks_length(request: HttpRequest, seen_as: Request) -> bool:
+    """Under WSGI, Django would read such a body as empty."""
+    unread = not (request.META.get("CONTENT_LENGTH") or request._read_started or hasattr(request, "scope"))
+    return unread and seen_as.has_body
+
+
+def hide_secret(request: HttpRequest, seen_as: Request) -> None:
+    assert seen_as.removal
+    remove_secret(request.META, seen_as.removal, seen_as.query)
+    if hasattr(request, "scope"):
+        messages.remove_secret(request.scope, seen_as.removal, seen_as.query)
+    for cached in ("GET", "headers"):
+        vars(request).pop(cached, None)
 
 
 def identify_sync(headers: Mapping[str, str]) -> Any:
@@ -75,6 +89,7 @@ class Body:
         self._streams = not (request._read_started or hasattr(request, "scope"))
         self._file: Any = request._stream
         self._position = None
+        self._caller_input = CallerInput(request.META) if lacks_length(request, seen_as) else None
         if hasattr(request, "_body"):
             self._file = io.BytesIO(request._body)
         elif hasattr(request, "scope") and not self._file.closed and self._file.seekable():
@@ -94,8 +109,10 @@ class Body:
         return asyncio.to_thread(self._read) if on_disk else self._read()
 
     def _read(self) -> tuple[bytes, bool]:
+        if self._caller_input:
+            return self._caller_input.read()
         try:
-            chunk = next(self._pieces, b"") if self._file is None else self._file.read(_CHUNK)
+            chunk: bytes = next(self._pieces, b"") if self._file is None else self._file.read(_CHUNK)
         except OSError as error:
             slow = isinstance(error, TimeoutError)
             raise Refusal("caller_too_slow" if slow else "incomplete_body") from error
@@ -105,7 +122,9 @@ class Body:
     def pass_on(self, exchange: Exchange, store: Store) -> Flow[None]:
         """What the caller is still sending is checked as the view reads it. What Django holds, at once."""
         if self._streams:
-            self._request._stream = io.BufferedReader(CheckedInput(exchange, store))
+            self._request._stream = checked = io.BufferedReader(CheckedInput(exchange, store))
+            if self._caller_input:
+                self._request.META.update({"wsgi.input": checked, "wsgi.input_terminated": True})
             return
         while (yield from exchange.next_chunk())[1]:
             pass

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from comporta.bodies import BodyRefused, Spool
+from comporta.bodies import BodyRefused, Spool, SpooledBody
 from comporta.engine.admission import ADMISSION
 from comporta.engine.request import Refusal
 from comporta.wsgi.environ import CallerInput
@@ -14,24 +14,33 @@ def with_content_length(app: WSGIApplication, spool: Spool) -> WSGIApplication:
         admission = environ[ADMISSION]
         if environ.get("CONTENT_LENGTH") or not admission.request.may_have_body:
             return app(environ, start_response)
-        holder = admission.principal or admission.origin
-        body, caller_input, more = spool.open(holder.subject, None), CallerInput(environ), True
+        body = spool_input(environ, spool)
         try:
-            try:
-                while more:
-                    chunk, more = caller_input.read()
-                    body.write(chunk)
-            except BodyRefused as refused:
-                raise Refusal(refused.cause, None, **refused.figures) from None
-            body.file.seek(0)
-            environ.pop("HTTP_TRANSFER_ENCODING", None)
-            environ["wsgi.input"], environ["CONTENT_LENGTH"] = body.file, str(body.size)
             return _ClosingBoth(app(environ, start_response), body.close)
         except BaseException:
             body.close()
             raise
 
     return measure
+
+
+def spool_input(environ: WSGIEnvironment, spool: Spool) -> SpooledBody:
+    """Puts the whole body, and its length, in the environ."""
+    holder = environ[ADMISSION].principal or environ[ADMISSION].origin
+    body, caller_input, more = spool.open(holder.subject, None), CallerInput(environ), True
+    try:
+        while more:
+            chunk, more = caller_input.read()
+            body.write(chunk)
+    except BaseException as error:
+        body.close()
+        if isinstance(error, BodyRefused):
+            raise Refusal(error.cause, None, **error.figures) from None
+        raise
+    body.file.seek(0)
+    environ.pop("HTTP_TRANSFER_ENCODING", None)
+    environ["wsgi.input"], environ["CONTENT_LENGTH"] = body.file, str(body.size)
+    return body
 
 
 class _ClosingBoth:

@@ -9,7 +9,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from comporta.dialects.writing import Header
 from comporta.engine.admission import Answer
-from comporta.engine.request import LINGER_FOR, LINGER_IDLE, AddCors, Refusal, Request
+from comporta.engine.request import LINGER_FOR, LINGER_IDLE, AddCors, Refusal, Removal, Request
 
 _CHUNK = 256 * 1024
 _MOST_NAMES = 512
@@ -57,6 +57,19 @@ def request_of(environ: WSGIEnvironment, add_cors: AddCors | None = None) -> Req
         environ.get("SERVER_PROTOCOL", "") >= "HTTP/2",
         add_cors,
     )
+
+
+def remove_secret(environ: WSGIEnvironment, removal: Removal, query: bytes) -> None:
+    """In the server's own environ, which gunicorn's access log reads."""
+    environ["QUERY_STRING"] = rest = query.decode("latin-1")
+    for variable in environ.keys() & {"RAW_URI", "REQUEST_URI"}:
+        environ[variable] = environ[variable].partition("?")[0] + (rest and "?" + rest)
+    for name, value in removal.headers.items():
+        variable = "HTTP_" + name.decode().upper().replace("-", "_")
+        if value is None:
+            del environ[variable]
+        else:
+            environ[variable] = value.decode("latin-1")
 
 
 def is_granian(environ: WSGIEnvironment) -> bool:
@@ -124,6 +137,6 @@ def answer_body(answer: Answer, request: Request, caller_input: CallerInput | No
         caller_input.linger()
 
 
-def start_answer(answer: Answer, start_response: StartResponse, request: Request | None = None) -> None:
-    headers = request.readable_by_site(answer.headers) if request else answer.headers
+def start_answer(answer: Answer, start_response: StartResponse, request: Request) -> None:
+    headers = request.readable_by_site(answer.headers)
     start_response(f"{answer.status} {_PHRASES.get(answer.status, 'Unknown')}", decoded(headers))

@@ -12,7 +12,14 @@ from comporta.introspection.cors import ApplicationCors
 from comporta.introspection.databases import with_connections_managed
 from comporta.introspection.layers import find_framework
 from comporta.wsgi.chunked import with_content_length
-from comporta.wsgi.environ import CallerInput, answer_body, is_granian, request_of, start_answer
+from comporta.wsgi.environ import (
+    CallerInput,
+    answer_body,
+    is_granian,
+    remove_secret,
+    request_of,
+    start_answer,
+)
 from comporta.wsgi.passthrough import PassThrough
 from comporta.wsgi.relay import Relay
 from comporta.wsgi.start import with_write
@@ -33,6 +40,8 @@ class GateMiddleware:
         request = request_of(environ, self._add_cors)
         admission = environ[ADMISSION] = run(gate.engine.admit(request, self._identify), gate.store)
         environ[GATE] = gate
+        if request.removal:
+            remove_secret(environ, request.removal, request.query)
         if admission.answer:
             start_answer(admission.answer, start_response, request)
             return answer_body(admission.answer, request, CallerInput(environ))
