@@ -142,7 +142,9 @@ def django_site(gate, work):
 
 def configure_django():
     if not settings.configured:
-        settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], LOGGING_CONFIG=None)
+        settings.configure(
+            ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], LOGGING_CONFIG=None, SECRET_KEY="for tests"
+        )
 
 
 SITES = [starlette, fastapi_wrapped, fastapi_added, litestar_site, django_site]

@@ -1,20 +1,16 @@
 """The examples, on real workers. Only their windows are longer, so that no test straddles one."""
 
 import http.client
-import os
 import shutil
-import subprocess
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
 import pytest
-from django.core.signing import Signer
 
 from comporta import Gate
-from tests.frameworks.workers import SECRET_KEY, serving
+from tests.frameworks.workers import serving
 from tests.support.edges import code
 from tests.support.processes import ROOT
 
@@ -23,13 +19,13 @@ RUNS = [
     ("flask", "app:app", "forked"),
     ("flask", "app:app", "preloaded"),
     ("flask", "app:app", "threaded"),
-    ("django", "app:application", "threaded"),
-    ("django", "app:asgi_application", "uvicorn"),
 ]
 
 
 def copy_of(example, directory):
-    shutil.copy(ROOT / "examples" / example / "app.py", directory)
+    shutil.copytree(
+        ROOT / "examples" / example, directory, ignore=shutil.ignore_patterns("*.db*"), dirs_exist_ok=True
+    )
     policy = (ROOT / "examples" / example / "comporta.toml").read_text()
     (directory / "comporta.toml").write_text(policy.replace("/minute", "/8000h").replace("/day", "/month"))
     return directory
@@ -47,11 +43,8 @@ def example(request, tmp_path_factory):
 def client(example):
     """Calls as a new account, on a new connection each time, so that every worker gets a share."""
     account = uuid.uuid4().hex
-    if example.name == "django":
-        secret = Signer(key=SECRET_KEY, salt="api", fallback_keys=[]).sign(account)
-    else:
-        example.gate.accounts.create(account)
-        secret = example.gate.keys.create(account, ["reports:write"]).secret
+    example.gate.accounts.create(account)
+    secret = example.gate.keys.create(account, ["reports:write"]).secret
     options = {"timeout": 60, "verify": False, "trust_env": False}
     options["limits"] = httpx.Limits(max_keepalive_connections=0)
     with httpx.Client(
@@ -119,9 +112,3 @@ def test_a_client_that_sends_all_before_it_reads_still_gets_the_early_413(client
     with connection.getresponse() as response:
         assert response.status == 413 and b"file_too_large" in response.read()
     connection.close()
-
-
-def test_the_django_example_prints_a_token(tmp_path):
-    options = {"cwd": copy_of("django", tmp_path), "env": {**os.environ, "SECRET_KEY": SECRET_KEY}}
-    token = subprocess.check_output([sys.executable, "app.py", "acme"], text=True, **options).strip()
-    assert Signer(key=SECRET_KEY, salt="api", fallback_keys=[]).unsign(token) == "acme"

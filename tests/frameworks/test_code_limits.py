@@ -1,0 +1,209 @@
+"""Limits beside the code, in each framework."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+import pytest
+from fastapi import APIRouter, Depends, FastAPI, Form, WebSocket
+from starlette.testclient import TestClient, WebSocketDenialResponse
+
+import comporta
+from comporta.testing import MemoryGate
+from tests.frameworks.limited_sites import SITES
+from tests.support.edges import code
+
+PUBLIC = {"public": True}
+ACCOUNTS = {
+    "plans": {"default": "10/minute"},
+    "quotas": {"jobs": "5/day"},
+    "routes": {"POST /b/{id}": {"quotas": ["jobs"]}},
+    "sandbox": {"divide_by": 2},
+}
+
+
+def limit(rate=None, **settings):
+    return rate, settings
+
+
+@pytest.fixture(params=SITES)
+def site(request, cleanup):
+    def start(*limits, policy=PUBLIC, during=lambda: None, gate=None):
+        gate = gate or cleanup.enter_context(MemoryGate(policy))
+        client = SITES[request.param](cleanup, gate, limits, during)
+        client.gate = gate
+        if policy is ACCOUNTS:
+            client.headers["x-api-key"] = gate.api_key("acme")
+        return client
+
+    return start
+
+
+def statuses(client, *paths, **options):
+    return [client.post(path, **options).status_code for path in paths]
+
+
+def test_it_answers_as_a_limit_in_the_policy_does(site):
+    ruled = site(policy=PUBLIC | {"routes": {"POST /a/{id}": {"limits": {"few": "2/minute"}}}})
+    expected = [ruled.post("/a/1") for _ in range(3)]
+    client, refused = site(limit("2/minute", name="few")), []
+    client.gate.hooks.refused.append(lambda _, refusal: refused.append(refusal.figures["name"]))
+    for theirs in expected:
+        ours = client.post("/a/1")
+        assert (ours.status_code, ours.content) == (theirs.status_code, theirs.content)
+        assert dict(ours.headers) == dict(theirs.headers)
+    assert (ours.status_code, ours.headers["retry-after"], refused) == (429, "60", ["few"])
+
+
+def test_views_count_apart_and_a_restart_keeps_their_counts(site):
+    client = site(limit("1/minute"))
+    assert statuses(client, "/a/1", "/a/2", "/b/1") == [200, 429, 200]
+    raised = site(limit("2/minute"), gate=client.gate)
+    assert raised.post("/a/1").headers["ratelimit"] == '"view.a";r=0;t=60'
+
+
+def test_views_share_a_count_when_told_to(site):
+    assert statuses(site(limit("1/minute", shared="both")), "/a/1", "/b/1") == [200, 429]
+
+
+def test_a_refusal_gives_back_the_earlier_limit_of_the_view(site):
+    client = site(limit("5/minute"), limit("1/minute"))
+    assert statuses(client, "/a/1", "/a/1") == [200, 429]
+    assert client.post("/a/1").headers["ratelimit"] == '"view.a";r=4;t=60, "view.a.2";r=0;t=60'
+
+
+def test_a_refusal_spends_nothing_and_is_not_stored(site):
+    client, keyed = site(limit("1/10s"), policy=ACCOUNTS), {"headers": {"idempotency-key": "one"}}
+    assert statuses(client, "/a/1", "/a/1", "/b/1") + statuses(client, "/b/1", **keyed) == [200, 429] * 2
+    client.gate.clock.advance(10)
+    again = client.post("/b/1", **keyed)
+    assert again.status_code == 200 and "idempotent-replayed" not in again.headers
+    assert again.headers["ratelimit"] == '"default";r=7;t=50, "jobs";r=3;t=43190, "view.b";r=0;t=10'
+    assert client.post("/b/1", **keyed).headers["idempotent-replayed"] == "true"
+
+
+def test_the_sandbox_has_its_share(site):
+    client = site(limit("2/minute"), policy=ACCOUNTS)
+    sandbox = {"x-api-key": client.gate.api_key("acme", sandbox=True)}
+    assert statuses(client, "/a/1", "/a/1", headers=sandbox) + statuses(client, "/a/1") == [200, 429, 200]
+
+
+def test_per_takes_a_path_parameter_and_a_function_of_the_request(site):
+    client = site(limit("1/minute", per=["path.id", lambda request: request.headers.get("x-team")]))
+    assert statuses(client, "/a/1", "/a/01", "/a/2", headers={"x-team": "red"}) == [200, 429, 200]
+    assert statuses(client, "/a/1", headers={"x-team": "Red"}) + statuses(client, "/a/1", "/a/1") == [200] * 3
+
+
+def test_a_guard_counts_failures_for_a_field_however_it_is_sent(site):
+    client = site(limit("3/minute", per="body.email", counts=[401], lock_for="1h"))
+    assert statuses(client, *["/a/1"] * 4, json={"email": "ana"}) == [200] * 4
+    for body in (
+        {"json": {"email": "Ana"}},
+        {"data": {"email": "ana "}},
+        {"files": {"email": (None, "ana")}},
+    ):
+        assert statuses(client, "/a/1?status=401", **body) == [401]
+    assert client.post("/a/1", json={"email": "ana"}).headers["retry-after"] == "3600"
+    assert statuses(client, "/a/1", json={"email": "bia"}) == [200]
+    assert statuses(client, "/a/1", data={"email": ["bia", "ana"]}) == [400]
+
+
+def test_a_slot_is_held_while_the_view_runs_and_freed_if_it_fails(site):
+    entered, leave = threading.Event(), threading.Event()
+    client = site(limit(concurrency=1), during=lambda: entered.set() or leave.wait(30))
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(client.post, "/a/1?fail=1")
+        assert entered.wait(30)
+        second = client.post("/a/1")
+        leave.set()
+    assert (first.result().status_code, second.status_code) == (500, 429)
+    assert statuses(client, "/a/1", "/a/1") == [200, 200]
+
+
+def test_a_cost_in_a_unit_is_reserved_and_then_settled(site):
+    client = site(limit("100/minute", unit="tokens", cost=lambda request: int(request.headers["x-most"])))
+
+    def left(path, most=40):
+        response = client.post(path, headers={"x-most": str(most)})
+        return response.status_code, response.headers["ratelimit"].split(";")[1]
+
+    assert [left("/a/1"), left("/a/1?status=400"), left("/a/1?charge=30"), left("/a/1")] == [
+        (200, "r=60"),
+        (400, "r=60"),
+        (200, "r=30"),
+        (429, "r=30"),
+    ]
+    assert left("/a/1", 101)[0] == 422
+
+
+def test_a_shadow_limit_reports_and_gcra_bursts(site):
+    client, seen = site(limit("1/minute", shadow=True), limit("1/minute", algorithm="gcra", burst=2)), []
+    client.gate.hooks.shadowed.append(lambda _, reading: seen.append(reading.limit.name))
+    assert statuses(client, "/a/1", "/a/1") == [200, 200] and seen == ["view.a"]
+    assert statuses(client, "/a/1") == [429]
+
+
+def test_a_store_that_fails_after_admission_gives_503(site, cleanup):
+    client = site(limit("5/minute", per=lambda _: cleanup.enter_context(client.gate.outage()) or "all"))
+    assert code(client.post("/a/1")) == "rate_limit_unavailable"
+
+
+def test_it_is_exact_on_every_store(store_url, clock, cleanup):
+    gate = cleanup.enter_context(comporta.Gate(PUBLIC, store=store_url, clock=clock))
+    client = SITES["flask"](cleanup, gate, [limit("7/minute")], lambda: None)
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(lambda _: client.post("/a/1").status_code, range(20)))
+    assert sorted(found) == [200] * 7 + [429] * 13
+
+
+@pytest.mark.parametrize(
+    ("rate", "settings", "problem"),
+    [
+        ("5/minuet", {}, "is not a limit"),
+        (None, {}, "this setting is missing"),
+        ("5/minute", {"brust": 2}, "Did you mean 'burst'"),
+        ("5/minute", {"burst": 2}, 'needs algorithm = "gcra"'),
+        ("5/minute", {"cost": 6}, "can never fit"),
+        ("5/minute", {"name": "default"}, "reserved"),
+        (None, {"concurrency": 2, "cost": 2}, "cannot go with"),
+    ],
+)
+def test_a_mistake_is_reported_where_it_is_written(rate, settings, problem):
+    with pytest.raises(comporta.PolicyError, match=problem):
+        comporta.flask.limit(rate, **settings)
+
+
+def test_fastapi_routers_forms_callers_and_websockets():
+    api, router, once = FastAPI(), APIRouter(), Depends(comporta.fastapi.limit("1/minute", per="body.email"))
+
+    @router.post("/login", dependencies=[once])
+    async def login(email: Annotated[str, Form()], who: Annotated[object, Depends(comporta.fastapi.caller)]):
+        return [email, who.account]
+
+    @api.websocket("/socket", dependencies=[Depends(comporta.fastapi.limit(concurrency=1))])
+    async def socket(connection: WebSocket):
+        await connection.accept()
+        await connection.receive()
+
+    for prefix in ("/v1", "/v2"):
+        api.include_router(router, prefix=prefix)
+    with MemoryGate() as gate:
+        client = TestClient(comporta.asgi.GateMiddleware(api, gate=gate))
+        client.headers["x-api-key"] = gate.api_key("acme")
+        assert client.post("/v1/login", data={"email": "ana"}).json() == ["ana", "acme"]
+        assert statuses(client, "/v1/login", "/v2/login", data={"email": "ana"}) == [429, 200]
+        with client.websocket_connect("/socket"):
+            with pytest.raises(WebSocketDenialResponse) as denied, client.websocket_connect("/socket"):
+                pass
+            assert (denied.value.status_code, denied.value.headers["retry-after"]) == (429, "1")
+
+
+def test_no_framework_is_imported_until_its_module_is():
+    script = (
+        "import sys; from comporta import *; import comporta.handlers\n"
+        "assert not {'django', 'flask', 'fastapi', 'starlette'} & sys.modules.keys()\n"
+        "comporta.flask.limit; assert not {'django', 'fastapi'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

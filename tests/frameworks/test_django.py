@@ -1,0 +1,346 @@
+"""The Django middleware, on real servers and in Django's own test clients."""
+
+import asyncio
+import socket
+import threading
+from itertools import count
+from uuid import uuid4
+
+import httpx
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.asgi import get_asgi_application
+from django.core.exceptions import PermissionDenied
+from django.core.wsgi import get_wsgi_application
+from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
+from django.test import AsyncClient, Client, override_settings
+from django.urls import path
+from django.utils.asyncio import async_unsafe
+from django.utils.decorators import method_decorator
+from django.views import View
+
+import comporta
+from comporta.django import limit
+from comporta.testing import MemoryGate
+from tests.frameworks.asgi_sites import configure_django
+from tests.frameworks.limited_sites import django_project, wsgi_client
+from tests.support.edges import asgi_serving, code, read_until
+from tests.support.processes import eventually
+
+POLICY = {
+    "plans": {"default": "100/minute", "visitor": "2/minute"},
+    "quotas": {"jobs": "3/day", "tokens": {"limit": "100/day", "unit": "tokens"}},
+    "api_keys": {"also_in": ["query.api_key"]},
+    "routes": {
+        "POST /jobs": {"quotas": ["jobs"], "max_body": 1_000_000},
+        "POST /batch": {"batch": {"field": "", "max_items": 2}},
+        "POST /stream": {"costs": {"tokens": {"reserve": 10}}, "limits": {"slots": {"concurrency": 1}}},
+        "GET /me": {"anonymous": "visitor"},
+    },
+}
+KEYED = {"idempotency-key": "one"}
+
+
+@async_unsafe  # as the ORM is
+def identify(request):
+    if (team := getattr(request, "team", None)) == "banned":
+        raise PermissionDenied
+    return team
+
+
+def authentication(get_response):
+    def middleware(request):
+        request.team = request.COOKIES.get("session", "").partition(".")[0]
+        if "read-first" in request.headers:
+            request.POST.get("anything")
+        return get_response(request)
+
+    return middleware
+
+
+class EitherAuthentication:
+    """Unlike the one above, it leaves the middleware below it async."""
+
+    sync_capable = async_capable = True
+
+    def __new__(cls, get_response):
+        from django.utils.deprecation import MiddlewareMixin
+
+        class Middleware(MiddlewareMixin):
+            process_request = staticmethod(authentication(lambda _: None))
+
+        return Middleware(get_response)
+
+
+def job(request):
+    files = {name: len(file.read()) for name, file in request.FILES.items()}
+    size = None if request.content_type.startswith("multipart") else len(request.body)
+    response = JsonResponse({"id": uuid4().hex, "files": files, "size": size})
+    response.set_cookie("private", "1")
+    return HttpResponse(status=400) if "fail" in request.GET else response
+
+
+def me(request):
+    return JsonResponse({"query": request.GET.dict(), "account": comporta.caller_of(request).account})
+
+
+def stream(request):
+    def chunks():
+        yield b"one"
+        comporta.charge(request, "tokens", 25)
+        yield uuid4().hex.encode()
+
+    async def async_chunks():
+        for chunk in chunks():
+            yield chunk
+
+    return StreamingHttpResponse(async_chunks() if hasattr(request, "scope") else chunks())
+
+
+URLS = [path("jobs", job), path("batch", job), path("me", me), path("stream", stream)]
+
+
+@pytest.fixture
+def project(cleanup):
+    def start(urls=URLS, policy=POLICY, middleware=("EitherAuthentication",), identify=identify):
+        gate = cleanup.enter_context(MemoryGate(policy))
+        names = [name if "." in name else f"{__name__}.{name}" for name in middleware]
+        cleanup.enter_context(django_project(gate, urls, names, **{"identify": identify} if identify else {}))
+        return gate
+
+    return start
+
+
+@pytest.fixture(params=["wsgi", "asgi"])
+def connect(request, cleanup):
+    def start():
+        if request.param == "wsgi":
+            client = wsgi_client(get_wsgi_application())
+        else:
+            url = cleanup.enter_context(asgi_serving(get_asgi_application()))
+            client = cleanup.enter_context(httpx.Client(base_url=url, verify=False, trust_env=False))
+        client.headers["cookie"] = "session=acme.ana"
+        return client
+
+    return start
+
+
+def remaining(gate, name):
+    return next(each.remaining for each in gate.usage("acme").quotas if each.name == name)
+
+
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+def test_djangos_own_clients_pass_through_it(project, kind):
+    gate, client = project(), kind()
+
+    async def post_async(*given, **options):
+        return await client.post(*given, **options)
+
+    post = client.post if kind is Client else async_to_sync(post_async)
+    assert post("/jobs").status_code == 401
+    client.cookies["session"] = "acme"
+    first, again = (post("/jobs", {"name": "x"}, headers=KEYED) for _ in range(2))
+    assert first.json() == again.json() and again["Idempotent-Replayed"] == "true"
+    assert again["RateLimit"] == '"default";r=98;t=60, "jobs";r=2;t=43200'
+    assert post("/jobs?fail").status_code == 400 and remaining(gate, "jobs") == 2
+    client.cookies["session"] = "banned"
+    assert post("/jobs").status_code == 403
+
+
+def test_a_stored_answer_goes_only_to_its_caller_and_holds_no_cookie(project, connect):
+    project()
+    client = connect()
+    first, again = (client.post("/jobs", headers=KEYED, json={}) for _ in range(2))
+    assert first.json() == again.json()
+    assert "set-cookie" in first.headers and "set-cookie" not in again.headers
+    other = client.post("/jobs", headers=KEYED | {"cookie": "session=acme.bia"}, json={})
+    assert code(other) == "idempotency_key_reused"
+
+
+@pytest.mark.parametrize("size", [10, 900_000])
+@pytest.mark.parametrize("reader", ["the view", "csrf", "earlier middleware"])
+def test_a_multipart_body_is_fingerprinted_whoever_reads_it_first(project, connect, reader, size):
+    csrf = ["django.middleware.csrf.CsrfViewMiddleware"] * (reader == "csrf")
+    project(middleware=[*csrf, "EitherAuthentication"])
+    client, token = connect(), "a" * 32
+    client.headers["cookie"] += f"; csrftoken={token}"
+    headers = KEYED | ({"read-first": "1"} if reader == "earlier middleware" else {})
+
+    def upload(content, **headers):
+        return client.post(
+            "/jobs", data={"csrfmiddlewaretoken": token}, files={"f": content}, headers=headers
+        )
+
+    first = upload(bytes(size), **headers)
+    assert first.json()["files"] == {"f": size}
+    assert upload(bytes(size), **headers).json() == first.json()
+    assert code(upload(bytes(size - 1) + b"!", **headers)) == "idempotency_key_reused"
+    assert code(upload(bytes(1_000_001), **headers | {"idempotency-key": "two"})) == "file_too_large"
+
+
+def test_bodies_are_checked_before_the_view(project, connect):
+    project()
+    client = connect()
+    assert client.post("/batch", json=[1, 2]).json()["size"] in (5, 6)
+    assert code(client.post("/batch", json=[1, 2, 3])) == "batch_too_large"
+    assert client.post("/jobs", content=bytes(1_000_000)).json()["size"] == 1_000_000
+    assert code(client.post("/jobs", content=bytes(1_000_001))) == "file_too_large"
+
+
+def test_a_stream_is_metered_stored_and_frees_its_slot(project, connect):
+    gate, client = project(), connect()
+    first, again = (client.post("/stream", headers=KEYED) for _ in range(2))
+    assert first.content == again.content and len(first.content) == 35
+    assert client.post("/stream").status_code == 200
+    assert remaining(gate, "tokens") == 50
+
+
+def test_a_visitor_is_anonymous_unless_it_sends_credentials(project):
+    project([path("me", lambda _: HttpResponse())], middleware=["authentication"])
+    assert Client().get("/me", HTTP_X_NUMBER=1)["RateLimit"].startswith('"default";r=1;')
+    assert Client().get("/me", headers={"authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_an_api_key_in_the_query_is_hidden_from_the_view(project, connect):
+    secret = project(identify=None).api_key("acme")
+    assert connect().get(f"/me?api_key={secret}&page=2").json() == {"query": {"page": "2"}, "account": "acme"}
+
+
+@pytest.mark.parametrize("phase", ["view", "stream"])
+def test_work_with_an_idempotency_key_is_finished_after_a_hang_up(project, cleanup, phase):
+    waiting, go_on, runs = threading.Event(), threading.Event(), count(1)
+
+    async def pause(here):
+        if here == phase:
+            waiting.set()
+            await asyncio.to_thread(go_on.wait, 30)
+
+    async def chunks():
+        yield b"run "
+        await pause("stream")
+        yield b"%d" % next(runs)
+
+    async def view(request):
+        requests.append(request)
+        await pause("view")
+        return StreamingHttpResponse(chunks())
+
+    requests = []
+    project([path("slow", view)])
+    url = cleanup.enter_context(asgi_serving(get_asgi_application()))
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
+        connection.sendall(
+            b"POST /slow HTTP/1.1\r\nhost: x\r\ncookie: session=acme\r\nidempotency-key: k\r\n\r\n"
+        )
+        assert waiting.wait(30)
+    eventually(lambda: comporta.handlers.admission_of(requests[0]).exchange._hung_up_at)
+    go_on.set()
+
+    def replay():
+        with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
+            head = "host: x\r\ncookie: session=acme\r\nidempotency-key: k\r\nconnection: close"
+            connection.sendall(f"POST /slow HTTP/1.1\r\n{head}\r\n\r\n".encode())
+            answer = read_until(connection)
+        return None if b" 409 " in answer[:20] else answer
+
+    answer = eventually(replay)
+    assert answer.endswith(b"run 1") and b"idempotent-replayed" in answer.lower()
+
+
+def test_a_hang_up_on_an_event_stream_stops_it_and_frees_its_slot(project, cleanup):
+    stopped = threading.Event()
+
+    async def events():
+        try:
+            yield b"data: 1\n\n"
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    @limit(concurrency=1)
+    async def view(request):
+        return StreamingHttpResponse(events(), content_type="text/event-stream")
+
+    project([path("events", view)], {"public": True})
+    url = cleanup.enter_context(asgi_serving(get_asgi_application()))
+    client = cleanup.enter_context(httpx.Client(base_url=url, verify=False, trust_env=False))
+
+    def status():
+        with client.stream("GET", "/events") as response:
+            return response.status_code
+
+    with client.stream("GET", "/events"):
+        assert status() == 429
+    assert stopped.wait(30) and eventually(lambda: status() == 200)
+
+
+def views_of_every_kind():
+    from ninja import NinjaAPI
+    from rest_framework.response import Response
+    from rest_framework.routers import DefaultRouter
+    from rest_framework.viewsets import ViewSet
+
+    @limit("1/minute")
+    class Whole(View):
+        def get(self, request):
+            return HttpResponse()
+
+    class Inheriting(Whole): ...
+
+    @limit("1/minute")
+    class WholeAsync(View):
+        async def get(self, request):
+            return HttpResponse()
+
+    @method_decorator(limit("1/minute"), name="get")
+    class Decorated(View):
+        def get(self, request):
+            return HttpResponse()
+
+    class Things(ViewSet):
+        authentication_classes = permission_classes = ()
+
+        @limit("1/minute", per=lambda request: request.query_params.get("team", ""))
+        def list(self, request, format=None):
+            return Response([])
+
+    ninja, router = NinjaAPI(urls_namespace=uuid4().hex), DefaultRouter()
+    router.register("things", Things, "things")
+
+    @ninja.get("/sync")
+    @limit("1/minute")
+    def typed(request, page: int = 1):
+        return page
+
+    @ninja.get("/async")
+    @limit("1/minute", per=async_unsafe(lambda request: "all"))
+    async def typed_async(request, page: int = 1):
+        return page
+
+    classes = [path(each.__name__, each.as_view()) for each in (Whole, Inheriting, WholeAsync, Decorated)]
+    return [*classes, *router.urls, path("ninja/", ninja.urls)]
+
+
+def test_the_decorator_fits_classes_rest_framework_and_ninja(project, connect):
+    configure_django()
+    with override_settings(REST_FRAMEWORK={"UNAUTHENTICATED_USER": None}):
+        get_wsgi_application()
+        project(views_of_every_kind(), {"public": True})
+        client = connect()
+        for url in ("Whole", "Inheriting", "WholeAsync", "Decorated", "things/", "ninja/sync", "ninja/async"):
+            assert [client.get(f"/{url}").status_code for _ in range(2)] == [200, 429], url
+        assert code(client.get("/things.json")) == "rate_limit_exceeded"
+        assert client.get("/things/?team=red").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("setting", "problem"),
+    [
+        ({"polcy": {}}, "Did you mean 'policy'"),
+        ({"policy": {}, "identify": "no.such.function"}, "COMPORTA.identify: cannot be imported"),
+        ({"policy": 3}, "COMPORTA.policy: must be"),
+    ],
+)
+def test_a_bad_setting_stops_the_start(setting, problem):
+    with django_project(None, []), override_settings(COMPORTA=setting):
+        pytest.raises(comporta.PolicyError, get_wsgi_application).match(problem)
