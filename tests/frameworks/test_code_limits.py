@@ -150,6 +150,12 @@ def test_a_store_that_fails_after_admission_gives_503(site, cleanup):
     assert code(client.post("/a/1")) == "rate_limit_unavailable"
 
 
+def test_it_is_counted_in_memory_during_an_outage_that_is_ridden_out(site):
+    client = site(limit("2/minute"), policy=PUBLIC | {"on_store_down": "local"})
+    with client.gate.outage():
+        assert statuses(client, "/a/1", "/a/1", "/a/1") == [200, 200, 429]
+
+
 def test_it_is_exact_on_every_store(store_url, clock, cleanup):
     gate = cleanup.enter_context(comporta.Gate(PUBLIC, store=store_url, clock=clock))
     client = SITES["flask"](cleanup, gate, [limit("7/minute")], lambda: None)

@@ -17,6 +17,7 @@ from django.test import AsyncClient, Client, override_settings
 from django.urls import path
 from django.utils.asyncio import async_unsafe
 from django.utils.decorators import method_decorator
+from django.utils.deprecation import MiddlewareMixin
 from django.views import View
 
 import comporta
@@ -58,25 +59,18 @@ def authentication(get_response):
     return middleware
 
 
-class EitherAuthentication:
+class EitherAuthentication(MiddlewareMixin):
     """Unlike the one above, it leaves the middleware below it async."""
 
-    sync_capable = async_capable = True
-
-    def __new__(cls, get_response):
-        from django.utils.deprecation import MiddlewareMixin
-
-        class Middleware(MiddlewareMixin):
-            process_request = staticmethod(authentication(lambda _: None))
-
-        return Middleware(get_response)
+    process_request = staticmethod(authentication(lambda _: None))
 
 
 def job(request):
     files = {name: len(file.read()) for name, file in request.FILES.items()}
     size = None if request.content_type.startswith("multipart") else len(request.body)
     response = JsonResponse({"id": uuid4().hex, "files": files, "size": size})
-    response.set_cookie("private", "1")
+    if "cookie" in request.GET:
+        response.set_cookie("private", "1")
     return HttpResponse(status=400) if "fail" in request.GET else response
 
 
@@ -150,10 +144,10 @@ def test_djangos_own_clients_pass_through_it(project, kind):
 def test_a_stored_answer_goes_only_to_its_caller_and_holds_no_cookie(project, connect):
     project()
     client = connect()
-    first, again = (client.post("/jobs", headers=KEYED, json={}) for _ in range(2))
+    first, again = (client.post("/jobs?cookie", headers=KEYED, json={}) for _ in range(2))
     assert first.json() == again.json()
     assert "set-cookie" in first.headers and "set-cookie" not in again.headers
-    other = client.post("/jobs", headers=KEYED | {"cookie": "session=acme.bia"}, json={})
+    other = client.post("/jobs?cookie", headers=KEYED | {"cookie": "session=acme.bia"}, json={})
     assert code(other) == "idempotency_key_reused"
 
 
@@ -342,5 +336,9 @@ def test_the_decorator_fits_classes_rest_framework_and_ninja(project, connect):
     ],
 )
 def test_a_bad_setting_stops_the_start(setting, problem):
-    with django_project(None, []), override_settings(COMPORTA=setting):
-        pytest.raises(comporta.PolicyError, get_wsgi_application).match(problem)
+    with (
+        django_project(None, []),
+        override_settings(COMPORTA=setting),
+        pytest.raises(comporta.PolicyError, match=problem),
+    ):
+        get_wsgi_application()

@@ -118,12 +118,10 @@ def test_its_organisations_are_served_listed_and_billed(project, cleanup, worker
 @pytest.mark.parametrize(("workers", "target"), [("single", "for_wsgi"), ("single-uvicorn", "for_asgi")])
 def test_an_identify_outside_django_outlives_a_dropped_connection(project, cleanup, workers, target):
     user = f"INSERT INTO saas_organisation (slug, plan) VALUES ('{target}', 'default') RETURNING id"
-    columns = (
-        "password, is_superuser, username, first_name, last_name, email, is_staff, is_active, date_joined"
-    )
+    columns = "password, is_superuser, username, first_name, last_name, email, is_staff, is_active"
     values = f"'', false, '{target}', '', '', '', false, true, now(), {project.sql(user)[0][0]}"
     ((user,),) = project.sql(
-        f"INSERT INTO saas_user ({columns}, organisation_id) VALUES ({values}) RETURNING id"
+        f"INSERT INTO saas_user ({columns}, date_joined, organisation_id) VALUES ({values}) RETURNING id"
     )
     project.sql(f"INSERT INTO authtoken_token (key, created, user_id) VALUES ('{target}', now(), {user})")
     client = client_of(cleanup, project, workers, f"wrapped:{target}")

@@ -55,6 +55,9 @@ class Services(Protocol):
     def housekeeper(self) -> Background: ...
 
     @property
+    def fallback(self) -> Any: ...
+
+    @property
     def spool(self) -> Spool: ...
 
     @property
@@ -127,7 +130,7 @@ class CodeLimit(Generic[R]):
         sandbox = admission.principal is not None and admission.principal.caller.sandbox
         limit = self._limits_for(view, ordinal, admission.policy.divide_by)[sandbox]
         if admission.reservation is None:
-            reservation = Reservation(admission.decision, gate.housekeeper, admission.now)
+            reservation = Reservation(admission.decision, _background_of(gate), admission.now)
             structs.force_setattr(admission, "reservation", reservation)
         try:
             yield from self._take(limit, admission, gate, request)
@@ -195,11 +198,16 @@ def _own_name(value: object) -> str:
     return name
 
 
+def _background_of(gate: Services) -> Background:
+    """During an outage that the policy rides out, limits are counted in memory."""
+    return gate.fallback if gate.fallback and gate.fallback.since is not None else gate.housekeeper
+
+
 def _exchange_of(admission: Admission, gate: Services) -> Exchange:
     """Edges look for one again when the application answers."""
     if admission.exchange is None:
         context = structs.replace(admission)  # a copy, so that the two make no cycle
-        exchange = LateExchange(context, None, gate.housekeeper, gate.spool, gate.hooks)
+        exchange = LateExchange(context, None, _background_of(gate), gate.spool, gate.hooks)
         structs.force_setattr(admission, "exchange", exchange)
     assert admission.exchange
     return admission.exchange

@@ -1,0 +1,28 @@
+"""One limit on one view, by the caller's address, beside each framework's usual limiter. All are on Redis."""
+
+from bench.harness import PEERS, Bench, Contender, ratio
+
+_APPS = "bench.framework_apps"
+_UNUSED = ["no API key is needed"]
+
+
+def decorator(bench: Bench) -> None:
+    bare = Contender("the bare app", bench.uvicorn("bench.apps:bare_asgi"), _UNUSED)
+    server = bench.uvicorn(f"{_APPS}:comporta_fastapi", COMPORTA_STORE=bench.redis())
+    ours = Contender("Comporta's dependency", server, _UNUSED)
+    server = bench.uvicorn(f"{_APPS}:slowapi_fastapi", PEERS, PEER_STORE=bench.redis())
+    peer = Contender("slowapi's decorator", server, _UNUSED)
+    bench.race("A limit beside the code, on FastAPI and Redis", [bare, ours, peer])
+    ratio("against slowapi", ours.rates, peer.rates)
+    ratio("the bare app, against slowapi", bare.rates, peer.rates)
+
+
+def django(bench: Bench) -> None:
+    for kind, peer_name in (("django", "django-ratelimit"), ("drf", "DRF's throttle")):
+        bare = Contender("the bare app", bench.gunicorn(f"{_APPS}:bare_{kind}"), _UNUSED)
+        server = bench.gunicorn(f"{_APPS}:comporta_{kind}", COMPORTA_STORE=bench.redis())
+        ours = Contender("Comporta", server, _UNUSED)
+        server = bench.gunicorn(f"{_APPS}:peer_{kind}", PEERS, PEER_STORE=bench.redis())
+        peer = Contender(peer_name, server, _UNUSED)
+        bench.race(f"Beside {peer_name} on Redis, one gunicorn worker of 4 threads", [bare, ours, peer], 16)
+        ratio(f"against {peer_name}", ours.rates, peer.rates)
