@@ -108,7 +108,7 @@ class Grouper:
             self._send_at = 1 if len(self._free) == len(self._lanes) else _WORTH_A_LANE
 
     async def _gather(self, lane: _Lane) -> None:
-        """Let the loop run out of work first, for a store that holds locks while it decides. Needs one lane."""
+        """Let the loop run out of work first, for a store with one lane that locks while it decides."""
         lane.patience = _PATIENCE
         for turn in range(_MOST_TURNS):
             waiting = len(self._changes)
