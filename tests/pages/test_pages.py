@@ -11,7 +11,7 @@ from comporta.cli import main
 from comporta.dialects.causes import CAUSES
 from comporta.errors import PolicyError
 from comporta.pages import as_html, as_markdown
-from comporta.pages.voice import phrases_in
+from comporta.pages.phrases import phrases_in
 from tests.support.edges import as_policy
 from tests.support.processes import FISCAL, HARDENED, SIGNATURES
 

@@ -6,18 +6,21 @@ from collections.abc import Iterator
 from comporta.cli.app_routes import AppRoute, load_routes
 from comporta.cli.common import print_json, print_table
 from comporta.cli.coverage import refused_as_spelt, unmatched
-from comporta.cli.rules import body_caps, counted_per
+from comporta.cli.rules import body_caps, cost_terms, credentials, limit_terms
+from comporta.cli.warnings import warnings_of
+from comporta.engine.causes import charges_of, plans_of
+from comporta.engine.plans import RoutePlan
 from comporta.policy import Policy
-from comporta.policy.limits import Limit
+from comporta.policy.plans import Plan
 from comporta.policy.routes import Route
 
 
 def check(arguments: Namespace) -> None:
     policy = Policy.from_file(arguments.policy)
-    plans = {name: [str(limit) for limit in plan.limits[0]] for name, plan in policy.plans.items()}
-    quotas = {name: str(quota[0]) for name, quota in policy.quotas.items()}
-    routes = {route.name: list(_rules(route)) for route in policy.routes.routes}
-    warnings = list(_warnings(policy))
+    plans = {name: list(_plan_rules(plan)) for name, plan in policy.plans.items()}
+    quotas = {name: limit_terms(quota[0]) for name, quota in policy.quotas.items()}
+    routes = {route.name: _route_rules(policy, route) for route in policy.routes.routes}
+    warnings = list(warnings_of(policy))
     against_app = {}
     if arguments.app:
         app_routes = load_routes(arguments.app)
@@ -28,14 +31,19 @@ def check(arguments: Namespace) -> None:
             "dialect": policy.dialect.name,
             "timezone": str(policy.timezone),
             "origin": str(policy.origin.limit),
+            "credentials": credentials(policy),
+            "on_store_down": policy.on_store_down,
         }
-        rules = {"plans": plans, "quotas": quotas, "routes": routes}
+        rules = {"plans": plans, "quotas": quotas, "routes": routes, "upstreams": policy.upstreams}
         return print_json({**about, **rules, **against_app, "warnings": warnings})
     print(f"{arguments.policy} is valid: dialect {policy.dialect.name}, time zone {policy.timezone}.\n")
     rows = [("origin", "", str(policy.origin.limit))]
-    rows += [("plan", name, ", ".join(limits)) for name, limits in plans.items()]
+    rows += [("access", "", credentials(policy))] * bool(policy.jwt or policy.api_key_places)
+    rows += [("outage", "", "on_store_down local")] * (policy.on_store_down == "local")
+    rows += [("plan", name, "; ".join(limits)) for name, limits in plans.items()]
     rows += [("quota", name, limit) for name, limit in quotas.items()]
     rows += [("route", name, "; ".join(rules)) for name, rules in routes.items()]
+    rows += [("upstream", name, ", ".join(urls)) for name, urls in policy.upstreams.items()]
     print_table(["kind", "name", "rule"], rows)
     if arguments.app and not against_app["unmatched"]:
         print(f"\nEvery rule matches a route of {arguments.app}.")
@@ -44,52 +52,48 @@ def check(arguments: Namespace) -> None:
     return None
 
 
-def _rules(route: Route) -> Iterator[str]:
+def _plan_rules(plan: Plan) -> Iterator[str]:
+    own, *named = plan.limits[0]
+    yield str(own)
+    yield from (f"{limit.name} {limit_terms(limit)}" for limit in named)
+    yield from (f"quota {name} {limit_terms(both[0])}" for name, both in plan.quotas.items())
+
+
+def _route_rules(policy: Policy, route: Route) -> list[str]:
+    """Those of the default plan, and then what each other plan has in their place."""
+    default, *others = plans_of(policy, route)
+    rules = list(_rules(default))
+    return rules + [
+        f"plan {plan.entitlements.plan.name}: {rule}"
+        for plan in others
+        if plan.entitlements and not (plan.entitlements.sandbox or plan.entitlements.anonymous)
+        for rule in _rules(plan)
+        if rule not in rules
+    ]
+
+
+def _rules(plan: RoutePlan) -> Iterator[str]:
+    route = plan.route
     if route.public:
         yield "exempt" if route.exempt else "public"
-    if route.serves:
-        yield f"serves {route.serves}"
-    if route.scope:
-        yield f"scope {route.scope}"
-    yield from (f"{limit.name} {limit} {counted_per(limit)}" for limit in route.limits[0])
-    yield from (f"quota {name}" for name in route.quotas)
+    for setting in ("serves", "scope", "anonymous", "upstream"):
+        if value := getattr(route, setting):
+            yield f"{setting} {value}"
+    for limit, _, _ in charges_of(plan):
+        if limit.algorithm == "quota":
+            yield f"quota {limit.name}"
+        elif not plan.entitlements or limit not in plan.entitlements.limits:
+            yield f"{limit.name} {limit_terms(limit)}"
     if route.cost > 1 or route.costs_batch:
         yield f"cost {'batch' if route.costs_batch else route.cost}"
     if route.account_cost > 1:
         yield f"account cost {route.account_cost}"
+    yield from (f"cost in {cost.unit}: {cost_terms(cost)}" for cost in route.costs)
     if route.idempotency != "optional":
         yield f"idempotency {route.idempotency}"
-    if route.body:
-        yield from body_caps(route.body[0]).values()
-
-
-def _warnings(policy: Policy) -> Iterator[str]:
-    origin = policy.origin.limit
-    for name, plan in policy.plans.items():
-        if not origin.shadow and plan.limits[0][0].count > _most_within(origin, plan.limits[0][0].seconds):
-            yield (
-                f"one IP address cannot use up the plan {name} ({plan.limits[0][0]}), because the origin"
-                f" limit is {origin}. Raise `limit` under [origin], or list that caller in `unlimited`."
-            )
-    used = {quota for route in policy.routes.routes for quota in route.quotas}
-    for name, (quota, _) in policy.quotas.items():
-        if name not in used:
-            yield f'no route spends the quota {name} ({quota}). Add quotas = ["{name}"] to one.'
-    for route in policy.routes.routes:
-        if route.body and (route.body[0].max_body or 0) > policy.spool.per_account:
-            yield f"{route.name} allows a body larger than `per_account` under [spool]. Raise that."
-        yield from _costs_that_never_fit(policy, route)
-    if any(network.prefixlen == 0 for network in policy.origin.trusted_proxies):
-        yield "trusted_proxies holds every address, so any caller can choose its own origin."
-
-
-def _costs_that_never_fit(policy: Policy, route: Route) -> Iterator[str]:
-    costed = [*route.limits[0], *(policy.quotas[name][0] for name in route.quotas)]
-    charges = [(limit, route.cost) for limit in costed if not limit.counts]
-    charges += ((limit, route.account_cost) for limit in policy.plans["default"].limits[0])
-    for limit, cost in charges:
-        if cost > limit.capacity and not limit.shadow and limit.algorithm != "concurrency":
-            yield f"{route.name} costs {cost}, which {limit.name} ({limit}) never allows. Lower the cost."
+    if route.on_unknown == "rerun":
+        yield "on_unknown rerun"
+    yield from body_caps(plan.body).values()
 
 
 def _app_warnings(policy: Policy, app_routes: list[AppRoute]) -> Iterator[str]:
@@ -98,7 +102,3 @@ def _app_warnings(policy: Policy, app_routes: list[AppRoute]) -> Iterator[str]:
         yield f"{route.name} matches no route of the application. {hint}"
     for path in refused_as_spelt(policy, app_routes):
         yield f"the application's {path} gets 400, because the policy spells it another way. Make them agree."
-
-
-def _most_within(limit: Limit, seconds: int) -> float:
-    return limit.count * seconds / limit.seconds

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from comporta.cli.common import iso, open_gate, print_json, print_table
-from comporta.cli.rules import body_caps, counted_per
-from comporta.engine.principals import Principal, principal_of
+from comporta.cli.rules import body_caps, cost_terms, credentials, limit_terms
+from comporta.dialects.causes import CAUSES
+from comporta.engine.causes import charges_of, holds_body, honours_idempotency_keys
+from comporta.engine.plans import Charge, RoutePlan, plan_for
+from comporta.engine.principals import anonymous_entitlements
 from comporta.engine.records import Account, Override
 from comporta.errors import ComportaError
-from comporta.openapi.refusals import honours_idempotency_keys
-from comporta.policy import read_policy_file
+from comporta.flow import run
+from comporta.gate import Gate
+from comporta.policy import Policy, read_policy_file
 from comporta.policy.limits import Limit, divided
 from comporta.policy.routes import Route
 
@@ -21,7 +25,7 @@ class Rule(NamedTuple):
     kind: str
     name: str
     rule: str
-    source: str  # "default" where the policy is silent; else "policy", "plan" or "override"
+    source: str  # "default" where the policy is silent; else "policy", "plan", "override" or "account"
     detail: str = ""  # which plan, or until when
     sandbox: str = ""  # how the sandbox's number follows from the live one
 
@@ -33,29 +37,47 @@ class Rule(NamedTuple):
 
 def explain(arguments: Namespace) -> None:
     method, path = _read_request(arguments.request)
-    with open_gate(arguments) as gate:
-        policy, account, now = gate.policy, gate.accounts.get(arguments.account), gate.store.now()
-    if arguments.sandbox and policy.sandbox is None:
-        raise ComportaError("The policy has no [sandbox] table, so sandbox API keys get 401.")
-    match = policy.routes.match(method, unquote(path), path.encode())
-    if match is None:
-        raise ComportaError(f"{method} {path} gets 400: this path can be read in more than one way.")
-    route, stated = match[0], tomllib.loads(read_policy_file(arguments.policy))
-    live, principal = (principal_of(policy, account, now, each) for each in (False, arguments.sandbox))
-    rules = list(_Explainer(stated, account.overrides_in_force(now), live, principal, route).rules(method))
-    notes = list(_notes(account, principal, route))
+    account, overrides, credits = None, [], []
+    if arguments.account is None:
+        policy = Policy.from_file(arguments.policy)
+        route = _route_of(policy, method, path)
+        if not (route.public or route.anonymous):
+            raise ComportaError(f"{method} {path} gets 401 with no credentials. Name an account before it.")
+        live = entitlements = anonymous_entitlements(policy, route.anonymous) if route.anonymous else None
+    else:
+        with open_gate(arguments) as gate:
+            policy, account = gate.policy, gate.accounts.get(arguments.account)
+            if arguments.sandbox and policy.sandbox is None:
+                raise ComportaError("The policy has no [sandbox] table, so sandbox API keys get 401.")
+            live, entitlements = (
+                run(gate.principal(account.name, each), gate.store).entitlements
+                for each in (False, arguments.sandbox)
+            )
+            overrides = account.overrides_in_force(gate.store.now())
+            credits = [] if arguments.sandbox else list(_credits(gate, account))
+        route = _route_of(policy, method, path)
+    live_plan, plan = (
+        plan_for(policy, route, None if route.public else each) for each in (live, entitlements)
+    )
+    stated = tomllib.loads(read_policy_file(arguments.policy))
+    rules = list(_Explainer(stated, overrides, credits, live_plan, plan).rules(method))
+    notes = list(_notes(account, plan))
     about = {
-        "account": account.name,
-        "plan": principal.plan.name,
-        "environment": principal.caller.environment,
-        "timezone": str(principal.zone),
+        "account": account.name if account else None,
+        "plan": entitlements.plan.name if entitlements else None,
+        "environment": "sandbox" if entitlements and entitlements.sandbox else "live",
+        "timezone": str(entitlements.calendar.zone if entitlements else policy.timezone),
+        "billing_day": account.billing_day if account else 1,
     }
     name = None if route is policy.routes.fallback else route.name
     if arguments.json:
         return print_json(
             {**about, "route": name, "rules": [rule._asdict() for rule in rules], "notes": notes}
         )
-    print("{account}: plan {plan}, {environment}, {timezone}".format(**about))
+    caller = account.name if account else "A caller with no credentials"
+    on_plan = f"plan {about['plan']}" if entitlements else "no plan"
+    months = f", billing day {about['billing_day']}" * (about["billing_day"] != 1)
+    print(f"{caller}: {on_plan}, {about['environment']}, {about['timezone']}{months}")
     print(f"{method} {path} matches {f'the route {name}' if name else 'no route of the policy'}.\n")
     print_table(["kind", "name", "rule", "from"], ([*rule[:3], rule.origin_of_number] for rule in rules))
     for note in notes:
@@ -72,100 +94,132 @@ def _read_request(text: str) -> tuple[str, str]:
     return words[0].upper(), words[1].strip().partition("?")[0]
 
 
-def _notes(account: Account, principal: Principal, route: Route) -> Iterator[str]:
-    if route.public:
-        return
-    if account.suspended:
-        yield "The account is suspended, so this request gets 403."
-    if account.plan != principal.plan.name:
-        yield f"The account's plan {account.plan} is gone from the policy, so it has the default plan."
+def _route_of(policy: Policy, method: str, path: str) -> Route:
+    match = policy.routes.match(method, unquote(path), path.encode())
+    if match is None:
+        raise ComportaError(f"{method} {path} gets 400: this path can be read in more than one way.")
+    return match[0]
+
+
+def _credits(gate: Gate, account: Account) -> Iterator[Rule]:
+    for credit in gate.credits.list(account.name):
+        ends = f"until {iso(credit.expires_at)}" if credit.expires_at else ""
+        yield Rule("credits", credit.quota, f"{credit.left} left of {credit.amount}", "account", ends)
+
+
+def _notes(account: Account | None, plan: RoutePlan) -> Iterator[str]:
+    if account and plan.entitlements:
+        if account.suspended:
+            yield "The account is suspended, so this request gets 403."
+        if account.plan != plan.entitlements.plan.name:
+            yield f"The account's plan {account.plan} is gone from the policy, so it has the default plan."
+    if refusal := plan.refusal:
+        message = plan.policy.dialect.message(refusal.cause, refusal.figures)
+        yield f"This request gets {CAUSES[refusal.cause].status}: {message}"
 
 
 class _Explainer:
-    """Lists the rules in the order of checks. `stated` is the policy as its file has it."""
+    """Lists a plan's rules in the order of checks. `stated` is the policy as its file has it."""
 
     def __init__(
         self,
         stated: Mapping[str, Any],
         overrides: list[Override],
-        live: Principal,
-        principal: Principal,
-        route: Route,
+        credits: list[Rule],
+        live: RoutePlan,
+        plan: RoutePlan,
     ) -> None:
-        self._stated, self._overrides, self._route = stated, overrides, route
-        self._live, self._principal, self._policy = live, principal, principal.policy
-        self._sandbox = principal.caller.sandbox and not route.public  # a public route reads no API key
+        self._stated, self._credits, self._live, self._plan = stated, credits, live, plan
+        self._overrides = {(each.kind, each.name): each for each in overrides}
+        self._policy, self._route, self._entitlements = plan.policy, plan.route, plan.entitlements
+        self._sandbox = bool(plan.entitlements and plan.entitlements.sandbox)
+        self._anonymous = bool(plan.entitlements and plan.entitlements.anonymous)
 
     def rules(self, method: str) -> Iterator[Rule]:
-        route = self._route
-        if route.exempt:
+        if self._route.exempt:
             yield Rule("access", "", "exempt from every check", "policy")
-            return
-        yield Rule(
-            "origin", "origin", f"{self._policy.origin.limit} per address", self._source("origin", "limit")
-        )
-        is_stated = "policy" in (self._source("public"), self._of_route("public"))
-        access = "public" if route.public else "needs an API key"
+        else:
+            yield from self._access()
+            yield from self._allowances(method)
+            yield from self._sizes()
+            if self._policy.on_store_down == "local":
+                yield Rule("outage", "", "counted in each worker while the store is down", "policy")
+        yield from self._upstream()
+
+    def _access(self) -> Iterator[Rule]:
+        policy, route = self._policy, self._route
+        yield Rule("origin", "origin", f"{policy.origin.limit} per address", self._source("origin", "limit"))
+        access = "public" if route.public else f"needs {credentials(policy)}"
+        if route.anonymous:
+            access = f"takes {credentials(policy)}, or no credentials on the plan {route.anonymous}"
+        is_stated = route.anonymous or "policy" in (self._source("public"), self._of_route("public"))
         yield Rule("access", "", access, "policy" if is_stated else "default")
         if route.scope:
-            yield Rule("scope", route.scope, "must be on the API key", "policy")
-        if not route.public:
-            yield from self._account_limits()
-        for live, limit in zip(route.limits[0], route.limits[self._sandbox], strict=True):
-            rule = f"{limit} {counted_per(limit)}{self._cost(limit)}"
-            yield Rule("limit", limit.name, rule, "policy", "", self._division(live, limit))
-        if honours_idempotency_keys(route, method):
             yield Rule(
-                "idempotency", "", f"idempotency key {route.idempotency}", self._of_route("idempotency")
+                "scope", route.scope, "must be on the API key" + " or JWT" * bool(policy.jwt), "policy"
             )
-        yield from map(self._quota, route.quotas)
-        if route.body:
-            live_caps = body_caps(route.body[0])
-            for name, cap in body_caps(route.body[self._sandbox]).items():
-                sandbox = "" if cap == live_caps.get(name) else "stated for the sandbox"
-                yield Rule("size", name, cap, self._of_route(*name.split(".")), "", sandbox)
 
-    def _account_limits(self) -> Iterator[Rule]:
-        principal, cost = self._principal, self._route.account_cost
-        for live, limit in zip(self._live.limits, principal.limits, strict=True):
-            source = "plan", principal.plan.name
-            if limit.name in principal.entitlements.own_limits:
-                source = self._override("limit", limit.name)
-            elif self._source("plans", principal.plan.name) == "default":
-                source = "default", ""
-            rule = f"{limit} per account" + f", cost {cost}" * (cost > 1 and limit.algorithm != "concurrency")
-            yield Rule("limit", limit.name, rule, *source, self._division(live, limit))
+    def _allowances(self, method: str) -> Iterator[Rule]:
+        charged = list(map(self._charge, charges_of(self._live), charges_of(self._plan)))
+        yield from (rule for rule in charged if rule.kind == "limit")
+        if honours_idempotency_keys(self._plan, method):
+            rule = f"idempotency key {self._route.idempotency}"
+            rule += ", run again if its answer is lost" * (self._route.on_unknown == "rerun")
+            yield Rule("idempotency", "", rule, self._of_route("idempotency"))
+        for quota in (rule for rule in charged if rule.kind == "quota"):
+            yield quota
+            yield from (credit for credit in self._credits if credit.name == quota.name)
+        yield from (Rule("cost", cost.unit, cost_terms(cost), "policy") for cost in self._route.costs)
 
-    def _quota(self, name: str) -> Rule:
-        principal, quota = self._principal, self._principal.quota(name)
-        source = ("plan", principal.plan.name) if name in principal.plan.quotas else ("policy", "")
-        source = self._override("quota", name) if name in principal.entitlements.own_quotas else source
-        rule = (
-            f"{quota}, counting {', '.join(sorted(quota.counts))}"
-            if quota.counts
-            else f"{quota}{self._cost(quota)}"
-        )
-        return Rule("quota", name, rule, *source, self._division(self._live.quota(name), quota))
+    def _charge(self, live: Charge, charge: Charge) -> Rule:
+        limit, cost, sized_by = charge
+        kind, rule = "quota" if limit.algorithm == "quota" else "limit", limit_terms(limit, self._anonymous)
+        if "user" in (limit.per or ()):
+            rule += ", if the caller names one"
+        if not limit.unit:
+            rule += ", cost 1 for each item" if sized_by else f", cost {cost}" * (cost > 1)
+        return Rule(kind, limit.name, rule, *self._origin_of(kind, limit), self._division(live.limit, limit))
 
-    def _cost(self, limit: Limit) -> str:
-        route = self._route
-        if limit.algorithm == "concurrency":
-            return ""
-        return ", cost 1 for each item" if route.costs_batch else f", cost {route.cost}" * (route.cost > 1)
-
-    def _override(self, kind: str, name: str) -> tuple[str, str]:
-        ends_at = iso(
-            next(each.ends_at for each in self._overrides if (each.kind, each.name) == (kind, name))
-        )
-        return "override", f"until {ends_at}" if ends_at else ""
+    def _origin_of(self, kind: str, limit: Limit) -> tuple[str, str]:
+        entitlements = self._entitlements
+        if entitlements is None or limit in self._route.limits[self._sandbox]:
+            return "policy", ""
+        if limit.name in (entitlements.own_quotas if kind == "quota" else entitlements.own_limits):
+            override = self._overrides.get((kind, limit.name))  # else the application stated it
+            return "override", f"until {iso(override.ends_at)}" if override and override.ends_at else ""
+        if kind == "quota" and limit.name not in entitlements.plan.quotas:
+            return "policy", ""
+        name = entitlements.plan.name
+        return ("default", "") if self._source("plans", name) == "default" else ("plan", name)
 
     def _division(self, live: Limit, limit: Limit) -> str:
         divide_by = self._policy.divide_by
-        if not self._sandbox:
-            return ""
-        if limit.rate != divided(live.rate, divide_by):
+        if self._sandbox and limit.rate != divided(live.rate, divide_by):
             return "stated for the sandbox"
-        return f"{live.count} divided by {divide_by} for the sandbox" if divide_by > 1 else ""
+        return f"{live.count} divided by {divide_by} for the sandbox" if limit.rate != live.rate else ""
+
+    def _sizes(self) -> Iterator[Rule]:
+        caps, live_caps = body_caps(self._plan.body), body_caps(self._live.body)
+        own_caps = body_caps(self._route.body[self._sandbox] if self._route.body else None)
+        plan = self._entitlements.plan if self._entitlements else None
+        for name, cap in caps.items():
+            source = self._of_route(*name.split(".")), ""
+            if plan and self._route.name in plan.routes and cap != own_caps.get(name):
+                source = "plan", plan.name
+            yield Rule("size", name, cap, *source, "stated for the sandbox" * (cap != live_caps.get(name)))
+        if not caps and holds_body(self._plan) and not self._route.serves:
+            cap = f"body {self._policy.spool.per_account:,} bytes"
+            yield Rule("size", "spool.per_account", cap, self._source("spool", "per_account"))
+
+    def _upstream(self) -> Iterator[Rule]:
+        policy, name = self._policy, self._route.upstream or "default"
+        if self._route.serves:
+            return
+        if self._sandbox and policy.sandbox and policy.sandbox.upstream:
+            yield Rule("upstream", "sandbox", policy.sandbox.upstream, "policy")
+        elif name in policy.upstreams:
+            unless = "" if self._route.upstream else ", unless --upstream is given"
+            yield Rule("upstream", name, ", ".join(policy.upstreams[name]) + unless, "policy")
 
     def _of_route(self, *setting: str) -> str:
         return self._source("routes", self._route.name, *setting)

@@ -6,10 +6,10 @@ from typing import Any
 
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Dialect
+from comporta.engine.causes import causes_of, honours_idempotency_keys, plans_of
 from comporta.gate import Gate
 from comporta.openapi import parts
 from comporta.openapi.parts import Json
-from comporta.openapi.refusals import causes_of, honours_idempotency_keys
 from comporta.policy import Policy
 from comporta.policy.routes import Route
 from comporta.policy.templates import METHODS
@@ -39,12 +39,13 @@ def describe(document: Mapping[str, Any], policy: Policy, *, api_keys: bool = Tr
     """
     described = deepcopy(dict(document))
     components, paths = described.setdefault("components", {}), described.setdefault("paths", {})
-    for section, ours in parts.components(policy.dialect, api_keys).items():
+    schemes = parts.security_schemes(policy) if api_keys else {}
+    for section, ours in parts.components(policy.dialect, schemes).items():
         components[section] = ours | components.get(section, {})
     for route in policy.routes.routes:
         if route.serves == "usage" and route.template.path.startswith(prefix + "/"):
             item = paths.setdefault(route.template.path.removeprefix(prefix), {})
-            item.setdefault("get", parts.usage_operation(policy.dialect))
+            item.setdefault("get", parts.usage_operation(policy.dialect, described["openapi"]))
 
     for path, item in paths.items():
         for method in METHODS:
@@ -54,11 +55,14 @@ def describe(document: Mapping[str, Any], policy: Policy, *, api_keys: bool = Tr
             route, _ = policy.routes.match(method, prefix + path) or (policy.routes.fallback, [])
             if route.exempt:
                 continue
-            if api_keys and not route.public:
-                _add_security(described, operation, route)
-            if idempotent := honours_idempotency_keys(route, method):
+            plans = plans_of(policy, route)
+            if schemes and not route.public:
+                _add_security(described, operation, route, list(schemes))
+            if idempotent := honours_idempotency_keys(plans[0], method):
                 _add_idempotency_key(described, item, operation, route)
-            _add_responses(described, operation, policy.dialect, causes_of(policy, route, method), idempotent)
+            if route.costs:
+                operation.setdefault("x-comporta-costs", parts.costs(route))
+            _add_responses(described, operation, policy.dialect, causes_of(plans, method), idempotent)
     return described
 
 
@@ -68,19 +72,19 @@ def _resolved(document: Json, section: str, part: Json) -> Json:
     return found
 
 
-def _add_security(document: Json, operation: Json, route: Route) -> None:
+def _add_security(document: Json, operation: Json, route: Route, ours: list[str]) -> None:
     # Before 3.1, only OAuth schemes may list scopes.
     scopes = [route.scope] if route.scope and not document["openapi"].startswith("3.0") else []
     schemes = document["components"]["securitySchemes"]
     alternatives: list[Json] = []
     for declared in operation.get("security", document.get("security")) or [{}]:
         if not declared:
-            alternatives += ({name: list(scopes)} for name in parts.SECURITY_SCHEMES)
+            alternatives += ({name: list(scopes)} for name in ours)
         elif any(parts.carries_api_key(schemes.get(name, {})) for name in declared):
             alternatives.append(declared)
         else:  # the application's own credentials may occupy Authorization
             alternatives.append({**declared, parts.API_KEY_HEADER: list(scopes)})
-    operation["security"] = alternatives
+    operation["security"] = alternatives + [{}] * bool(route.anonymous)
 
 
 def _add_idempotency_key(document: Json, item: Json, operation: Json, route: Route) -> None:

@@ -1,80 +1,120 @@
-"""The sections that state the policy's figures: limits, quotas and sizes."""
+"""The sections that state the policy's figures: limits, routes, costs, quotas and sizes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from comporta.bodies import BodyRules
+from comporta.engine.causes import charges_of, holds_body, plain_entitlements
+from comporta.engine.plans import RoutePlan
 from comporta.engine.usage import QuotaUsage, Usage
 from comporta.pages.document import Block, Code, Example, Text
-from comporta.pages.voice import Figure, Voice
+from comporta.pages.phrases import Figure, Translator
+from comporta.pages.rules import Rules
 from comporta.policy import Policy
+from comporta.policy.costs import Cost
 from comporta.policy.limits import Limit, Per
-from comporta.policy.routes import Route
+
+Row = list[Figure]
 
 
-def limits(policy: Policy, say: Voice) -> Iterator[Block]:
+def limits(rules: Rules, say: Translator) -> Iterator[Block]:
+    policy = rules.policy
     yield say.heading("limits")
-    if has_accounts(policy):
+    if rules.has_accounts:
         yield say.paragraph("limits.account", "limits.window")
-        rows: list[list[Figure]] = []
+        rows: list[Row] = []
         for name in policy.docs.plans:
             own, *others = zip(*policy.plans[name].limits, strict=True)
             rows.append([name, *map(say.limit, own)])
-            for both in others:
-                if not both[0].shadow:
-                    rows.append(
-                        [say("limits.named", plan=name, name=Code(both[0].name)), *map(say.limit, both)]
-                    )
+            for live, sandbox in others:
+                phrase = "limits.named" if live.per in (None, ("account",)) else "limits.named_per"
+                title = say(phrase, plan=name, name=Code(live.name), counted=_counted(live, policy, say))
+                rows += [[title, say.limit(live), say.limit(sandbox)]] * (not live.shadow)
         yield say.by_environment("plan", rows)
+        if any("user" in (limit.per or ()) for limit in rules.limits):
+            yield say.paragraph("limits.users")
         if policy.sandbox:
             divided = ["limits.divided"] * (policy.divide_by > 1)
             yield say.paragraph("limits.sandbox", *divided, divide_by=policy.divide_by)
     origin = policy.origin
-    if not origin.limit.shadow:
+    if not (origin.limit.shadow or origin.limit.unlimited):
         yield say.paragraph(
             "limits.origin", rate=say.limit(origin.limit), prefix=Code(f"/{origin.ipv6_prefix}")
         )
+    if policy.on_store_down == "local":
+        yield say.paragraph("limits.outage")
 
 
-def has_accounts(policy: Policy) -> bool:
-    return any(not route.public for route in (*policy.routes.routes, policy.routes.fallback))
-
-
-def routes(policy: Policy, say: Voice) -> Iterator[Block]:
-    listed = [route for route in policy.routes.routes if route.serves in (None, "usage")]
+def routes(rules: Rules, say: Translator) -> Iterator[Block]:
+    policy = rules.policy
     yield say.heading("routes")
-    if has_accounts(policy):
+    if rules.has_accounts:
         yield say.paragraph(
             "routes.open" if policy.routes.fallback.public else "routes.closed", "routes.send"
         )
+        yield from _other_credentials(policy, say)
     else:
         yield say.paragraph("routes.all_open")
-    if rows := [
-        [Code(each.name), say.joined(rules, "; ")]
-        for each in listed
-        if (rules := [*_rules(each, policy, say)])
-    ]:
+    stated = ((route, [*_route_rules(plans[0], say)]) for route, plans in rules.listed.items())
+    if rows := [[Code(route.name), say.joined(texts, "; ")] for route, texts in stated if texts]:
         yield say.table("route rules", rows)
-    limited = [
-        [Code(route.name), Code(live.name), _counted(live, policy, say), say.limit(live), say.limit(sandbox)]
-        for route in listed
-        for live, sandbox in zip(*route.limits, strict=True)
-        if not live.shadow
-    ]
-    if limited:
+
+    def own_limits(plan: RoutePlan) -> Iterator[Row]:
+        of_account = plan.entitlements.limits if plan.entitlements else ()
+        for limit, _, _ in charges_of(plan):
+            if not (limit in of_account or limit.algorithm == "quota" or limit.shadow):
+                yield [Code(limit.name), _counted(limit, policy, say), say.limit(limit)]
+
+    if limited := list(_by_route(rules, own_limits, say)):
         yield say.paragraph("routes.limited")
         yield say.by_environment("route name counted", limited)
 
 
-def _rules(route: Route, policy: Policy, say: Voice) -> Iterator[Text]:
+def _by_route(rules: Rules, rows_of: Callable[[RoutePlan], Iterable[Row]], say: Translator) -> Iterator[Row]:
+    """Each row ends in a live figure and a sandbox one, and names its plan unless every plan has it."""
+    for route, plans in rules.listed.items():
+        by_plan: dict[str, list[Row]] = {}
+        for plan in plans:
+            entitlements, rows = plan.entitlements, list(rows_of(plan))
+            name = entitlements.plan.name if entitlements else ""
+            if entitlements and entitlements.sandbox:
+                by_plan[name] = [[*both[:-1], row[-1]] for both, row in zip(by_plan[name], rows, strict=True)]
+            else:
+                by_plan.setdefault(name, [[*row, row[-1]] for row in rows])
+        for place, (name, rows) in enumerate(by_plan.items()):
+            for row in rows:
+                if any(row not in others for others in by_plan.values()):
+                    yield [say("routes.on_plan", route=Code(route.name), plan=name), *row]
+                elif not place:
+                    yield [Code(route.name), *row]
+
+
+def _other_credentials(policy: Policy, say: Translator) -> Iterator[Block]:
+    if jwt := policy.jwt:
+        issuers, audiences = (say.joined(map(Code, each)) for each in (jwt.issuers, jwt.audiences))
+        yield say.paragraph("routes.jwt", issuers=issuers, audiences=audiences)
+    if places := policy.api_key_places:
+        named = [say("routes.basic")] * places.basic
+        named += (say("routes.query", name=Code(name)) for name in places.parameters)
+        named += [say("routes.subprotocol")] * places.subprotocol
+        yield say.paragraph("routes.also_in", places=say.joined(named, "; "))
+
+
+def _route_rules(plan: RoutePlan, say: Translator) -> Iterator[Text]:
+    policy, route = plan.policy, plan.route
     if route.public:
         yield say("routes.exempt" if route.exempt else "routes.public")
+    elif route.anonymous:
+        rate = say.limit(policy.plans[route.anonymous].limits[0][0])
+        yield say("routes.anonymous", plan=route.anonymous, rate=rate)
     elif policy.routes.fallback.public:
         yield say("routes.guarded")
     if route.scope:
         yield say("routes.scope", scope=Code(route.scope))
-    yield from (say("routes.quota", name=Code(name)) for name in route.quotas)
+    for limit, _, _ in plan.charges:
+        if limit.algorithm == "quota" and not limit.all_routes:
+            yield say("routes.quota", name=Code(limit.name))
     if route.costs_batch or route.cost > 1:
         yield say("routes.costs_batch" if route.costs_batch else "routes.cost", cost=route.cost)
     if route.account_cost > 1:
@@ -85,7 +125,7 @@ def _rules(route: Route, policy: Policy, say: Voice) -> Iterator[Text]:
         yield say("routes.rerun")
 
 
-def _counted(limit: Limit, policy: Policy, say: Voice) -> Text:
+def _counted(limit: Limit, policy: Policy, say: Translator) -> Text:
     def each(per: Per) -> Text:
         kind, _, name = per.partition(".") if isinstance(per, str) else ("function", "", "")
         return say(f"per.{kind}", name=Code(name))
@@ -95,62 +135,96 @@ def _counted(limit: Limit, policy: Policy, say: Voice) -> Text:
     return say("per.shared", counted=counted) if shared else counted
 
 
-def quotas(policy: Policy, say: Voice) -> Iterator[Block]:
-    spent = [name for name in policy.quotas if any(name in route.quotas for route in policy.routes.routes)]
-    usage = next((route for route in policy.routes.routes if route.serves == "usage"), None)
+def costs(rules: Rules, say: Translator) -> Iterator[Block]:
+    if rows := [[Code(route.name), *_cost(cost, say)] for route in rules.listed for cost in route.costs]:
+        yield say.heading("costs")
+        yield say.paragraph("costs.about")
+        yield say.table("route unit reserved settled", rows)
+        yield say.bullets("costs", ["fits", "whole", "no_figure", "replay"])
+
+
+def _cost(cost: Cost, say: Translator) -> Row:
+    reserved: Figure = say("costs.batch") if cost.batch else cost.amount
+    if cost.fields:
+        fields = say.joined(map(Code, cost.fields), say.phrases["costs"]["otherwise"])
+        reserved = say("costs.fields", fields=fields, default=reserved)
+    if cost.per_byte:
+        reserved = say("costs.per_byte", amount=reserved, per_byte=float(cost.per_byte))
+    kind, _, name = (cost.settle or "reserved").partition(".")
+    return [
+        cost.unit,
+        reserved,
+        say(f"costs.{kind if name or kind == 'reserved' else 'tokens'}", name=Code(name)),
+    ]
+
+
+def quotas(rules: Rules, say: Translator) -> Iterator[Block]:
+    policy = rules.policy
     if not policy.quotas:
         return
     yield say.heading("quotas")
-    yield say.paragraph("quotas.about", zone=Code(str(policy.timezone)))
-    rows: list[list[Figure]] = []
-    for name, both in policy.quotas.items():
-        plans = [policy.plans[plan] for plan in policy.docs.plans]
-        changed = any(name in plan.quotas for plan in plans)
-        for plan in plans if changed else plans[:1]:
-            figures = map(say.limit, plan.quotas.get(name, both))
-            rows.append([Code(name), plan.name if changed else say("quotas.any_plan"), *figures])
+    yield say.paragraph("quotas.about", "quotas.billing_day", zone=Code(str(policy.timezone)))
+    rows: list[Row] = []
+    for name in policy.quotas:
+        figures = {
+            plan: [say.limit(plain_entitlements(policy, plan, each).quotas[name]) for each in (False, True)]
+            for plan in policy.docs.plans
+        }
+        first, *others = figures.values()
+        if all(each == first for each in others):
+            rows.append([Code(name), say("quotas.any_plan"), *first])
+        else:
+            rows += ([Code(name), plan, *both] for plan, both in figures.items())
     yield say.by_environment("quota plan", rows)
+    if any(not quota.counts for quota, _ in policy.quotas.values()):
+        yield say.paragraph(
+            "quotas.credits", *["quotas.overage"] * any(each.overage for each in rules.limits)
+        )
     for name, (quota, _) in policy.quotas.items():
+        if quota.all_routes:
+            yield say.paragraph("quotas.all_routes", name=Code(name))
         if quota.counts:
             codes = say.joined(map(Code, sorted(quota.counts)))
-            closes = ["quotas.closes"] * (name in spent)
+            closes = ["quotas.closes"] * any(limit.name == name for limit in rules.limits)
             yield say.paragraph("quotas.counts", *closes, name=Code(name), codes=codes)
-    if usage:
+    if usage := next((route for route in rules.listed if route.serves == "usage"), None):
         scoped = ["quotas.usage_scope"] * bool(usage.scope)
         yield say.paragraph("quotas.usage", *scoped, route=Code(usage.name), scope=Code(usage.scope or ""))
         yield _usage_example(policy)
+        yield say.paragraph("quotas.members")
 
 
 def _usage_example(policy: Policy) -> Example:
-    plan, name = policy.plans[policy.docs.plans[0]], next(iter(policy.quotas))
-    quota = plan.quotas.get(name, policy.quotas[name])[0]
-    resets_at = datetime(2030, 2, 1, tzinfo=policy.timezone)
-    used = QuotaUsage(name, quota.count, quota.rate.span.unit, quota.count - 1, resets_at, 1, 1)
-    document = Usage("acme", plan.name, "live", str(policy.timezone), (used,)).document(
-        policy.dialect.language
-    )
-    return Example("json", json.dumps(document, indent=2, ensure_ascii=False))
+    """Of the plan with the most to show, as it stands when a period begins."""
+    shown = (plain_entitlements(policy, name) for name in policy.docs.plans)
+    entitlements = max(shown, key=lambda each: any(quota.overage for quota in each.quotas.values()))
+    resets_at, used = datetime(2030, 2, 1, tzinfo=policy.timezone), []
+    for name, quota in entitlements.quotas.items():
+        credits = 100 if quota.unit and not quota.unlimited else None
+        limit = None if quota.unlimited and not quota.overage else quota.count
+        left = None if quota.unlimited else quota.capacity + (credits or 0)
+        extras = credits, 0 if quota.overage else None, quota.unit
+        used.append(QuotaUsage(name, limit, quota.rate.span.unit, left, resets_at, 0, 0, *extras))
+    usage = Usage("acme", entitlements.plan.name, "live", str(policy.timezone), tuple(used[:3]))
+    return Example("json", json.dumps(usage.document(policy.dialect.language), indent=2, ensure_ascii=False))
 
 
-def sizes(policy: Policy, say: Voice) -> Iterator[Block]:
-    bodies = {route.name: route.body for route in policy.routes.routes if route.body}
-    rows: list[list[Figure]] = [
-        [Code(name), what, live, sandbox]
-        for name, both in bodies.items()
-        for (what, live), (_, sandbox) in zip(_caps(both[0], say), _caps(both[1], say), strict=True)
-    ]
-    if rows:
+def sizes(rules: Rules, say: Translator) -> Iterator[Block]:
+    rows = list(_by_route(rules, lambda plan: map(list, _caps(plan.body or BodyRules(), say)), say))
+    uncapped = any(holds_body(plan) and not plan.body for plan in rules.plans)
+    if rows or uncapped:
         yield say.heading("sizes")
         yield say.paragraph("sizes.about")
-        yield say.by_environment("route what", rows)
-        live_rules = [both[0] for both in bodies.values()]
-        notes = ["multipart"] + ["plain"] * any(rules.inspects for rules in live_rules)
-        notes += ["zip"] * any(rules.zip for rules in live_rules)
-        notes += ["months"] * any(rules.period for rules in live_rules)
-        yield say.bullets("sizes", notes)
+        yield from [say.by_environment("route what", rows)] * bool(rows)
+        bodies = [plan.body for plan in rules.plans if plan.body]
+        notes = ["uncapped"] * uncapped + ["multipart"] * bool(rows)
+        notes += ["plain"] * ("unsupported_encoding" in rules.causes)
+        notes += ["zip"] * any(body.zip for body in bodies)
+        notes += ["months"] * any(body.period for body in bodies)
+        yield say.bullets("sizes", notes, size=say.size(rules.policy.spool.per_account))
 
 
-def _caps(rules: BodyRules, say: Voice) -> Iterator[tuple[Text, Figure]]:
+def _caps(rules: BodyRules, say: Translator) -> Iterator[tuple[Text, Figure]]:
     """What is capped, and at how much."""
     plain, multipart = rules.content_cap(""), rules.content_cap("multipart/form-data")
     if multipart is not None:

@@ -1,25 +1,22 @@
 """The page's sections in order, and those that tell a caller how to behave."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from comporta.dialects.causes import CAUSES
-from comporta.dialects.writing import PLACEHOLDER, allowance
+from comporta.dialects.writing import allowance
 from comporta.pages import allowances
-from comporta.pages.document import Block, Bullets, Code, ErrorEntry, ErrorLink, Example, Page, Text
-from comporta.pages.reach import possible_causes
-from comporta.pages.voice import Voice
-from comporta.policy import Policy, values
-from comporta.policy.limits import Limit
+from comporta.pages.document import Block, Code, Example, Page
+from comporta.pages.errors import errors, sample_limit
+from comporta.pages.phrases import Translator
+from comporta.pages.rules import Rules
+from comporta.policy import Policy
 
 
 def page_of(policy: Policy) -> Page:
-    say = Voice(policy)
-    sections = allowances.limits, allowances.routes, _headers, allowances.quotas, allowances.sizes
-    blocks = [
-        block for section in (*sections, _idempotency, _conduct, _errors) for block in section(policy, say)
-    ]
+    rules, say = Rules(policy), Translator(policy)
+    figures = allowances.limits, allowances.routes, _headers, allowances.costs, allowances.quotas
+    sections = *figures, allowances.sizes, _idempotency, _conduct, errors
+    blocks = [block for section in sections for block in section(rules, say)]
     return Page(say.phrases["language"], policy.docs.title or say.phrases["title"], blocks)
 
 
@@ -29,22 +26,13 @@ class _Figures:
     resets_at: int
 
 
-def _sample_limit(policy: Policy) -> Limit:
-    return (
-        policy.plans[policy.docs.plans[0]].limits[0][0]
-        if allowances.has_accounts(policy)
-        else policy.origin.limit
-    )
-
-
-def _headers(policy: Policy, say: Voice) -> Iterator[Block]:
-    dialect, limit = policy.dialect, _sample_limit(policy)
-    count = 1000 if limit.unlimited else limit.count
-    write = dialect.limit_headers((allowance(limit.name, count, limit.seconds, None),))
+def _headers(rules: Rules, say: Translator) -> Iterator[Block]:
+    dialect, limit = rules.policy.dialect, sample_limit(rules)
+    write = dialect.limit_headers((allowance(limit.name, limit.count, limit.seconds, None),))
     assert write
     sent = {
         name.decode().title().replace("Ratelimit", "RateLimit"): value.decode()
-        for name, value in write([_Figures(min(limit.capacity, count) - 1, limit.seconds // 3 + 1)], 0)
+        for name, value in write([_Figures(min(limit.capacity, limit.count) - 1, limit.seconds // 3 + 1)], 0)
     }
     yield say.heading("headers")
     yield say.paragraph("headers.about")
@@ -52,25 +40,28 @@ def _headers(policy: Policy, say: Voice) -> Iterator[Block]:
     yield say.table(
         "header meaning", [[Code(name), say(f"headers.{name}")] for name in (*sent, "Retry-After")]
     )
-    yield say.paragraph("headers.ietf" if dialect.problems else "headers.x", "headers.seconds")
+    form = "headers.ietf" if dialect.problems else "headers.x"
+    units = [f"{form}_units"] * any(each.unit for each in rules.limits)
+    unlimited = ["headers.unlimited"] * any(each.unlimited for each in rules.limits)
+    yield say.paragraph(form, *units, *unlimited, "headers.seconds")
 
 
-def _idempotency(policy: Policy, say: Voice) -> Iterator[Block]:
-    if "request_in_progress" in possible_causes(policy):
-        rules = policy.idempotency
+def _idempotency(rules: Rules, say: Translator) -> Iterator[Block]:
+    if "request_in_progress" in rules.causes:
+        bounds = rules.policy.idempotency
         yield say.heading("idempotency")
-        yield say.paragraph("idempotency.about", kept=say.duration(values.span_of(rules.keep_for)))
-        cases = ("running", "finished", "refused", "lost", "different")
+        yield say.paragraph("idempotency.about", "idempotency.whose", kept=say.duration(bounds.keep_for))
+        cases = ("running", "finished", "failed", "refused", "declined", "stream", "lost", "different")
         rows = [[say(f"idempotency.{case}"), say(f"idempotency.if_{case}")] for case in cases]
         yield say.table("first_attempt same_key", rows)
         yield say.paragraph(
-            "idempotency.bounds", size=say.size(rules.max_response), rate=say.limit(rules.new_keys)
+            "idempotency.bounds", size=say.size(bounds.max_response), rate=say.limit(bounds.new_keys)
         )
 
 
-def _conduct(policy: Policy, say: Voice) -> Iterator[Block]:
-    causes = possible_causes(policy)
-    idempotent, accounts = "request_in_progress" in causes, allowances.has_accounts(policy)
+def _conduct(rules: Rules, say: Translator) -> Iterator[Block]:
+    causes = rules.causes
+    idempotent, accounts = "request_in_progress" in causes, rules.has_accounts
     yield say.heading("retry")
     steps = [
         "wait",
@@ -83,37 +74,3 @@ def _conduct(policy: Policy, say: Voice) -> Iterator[Block]:
     yield say.bullets("retry", steps)
     yield say.heading("avoid")
     yield say.bullets("avoid", ["loops", "polling", "bursts", *["more_keys"] * accounts, "constants"])
-
-
-def _errors(policy: Policy, say: Voice) -> Iterator[Block]:
-    dialect, limit = policy.dialect, _sample_limit(policy)
-    by_code: dict[str, list[str]] = {}
-    for cause in sorted(possible_causes(policy), key=lambda cause: CAUSES[cause].status):
-        by_code.setdefault(dialect.wordings[cause].code, []).append(cause)
-
-    def statuses(causes: list[str]) -> str:
-        return ", ".join(dict.fromkeys(str(CAUSES[cause].status) for cause in causes))
-
-    def titles(causes: list[str]) -> str:
-        return "; ".join(dict.fromkeys(dialect.wordings[cause].title for cause in causes))
-
-    yield say.heading("errors")
-    yield say.paragraph("errors.about", content_type=Code(dialect.content_type.decode()))
-    figures = ("name", limit.name), ("limit", limit.count), ("period", limit.rate.span)
-    sample = json.loads(dialect.error_body(limit.cause, figures))
-    yield Example("json", json.dumps(sample, indent=2, ensure_ascii=False))
-    rows = [[ErrorLink(code), statuses(causes), titles(causes)] for code, causes in by_code.items()]
-    yield say.table("code status meaning", rows)
-    for code, causes in by_code.items():
-        # Advice goes by the built-in code, whatever the policy calls it.
-        kinds = dict.fromkeys(CAUSES[cause].en.code for cause in causes)
-        advice = [f"advice.{kind}" for kind in kinds if kind in say.phrases["advice"]]
-        messages = dict.fromkeys(dialect.wordings[cause].message for cause in causes)
-        summary = say.paragraph("errors.summary", *advice, status=statuses(causes), title=titles(causes))
-        quoted = Bullets([say("errors.message", message=_with_blanks(each)) for each in messages])
-        yield ErrorEntry(code, [summary, quoted])
-
-
-def _with_blanks(message: str) -> Text:
-    parts = PLACEHOLDER.split(message)
-    return [Code(f"{{{part}}}") if place % 2 else part for place, part in enumerate(parts)]

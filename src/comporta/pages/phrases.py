@@ -7,10 +7,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from comporta.dialects.writing import Span
 from comporta.pages.document import Bullets, Code, ErrorLink, Heading, Paragraph, Table, Text
-from comporta.policy import Policy
-from comporta.policy.limits import Limit
+from comporta.policy import Policy, values
+from comporta.policy.limits import EVERY_STATUS, Limit
 
 Figure = str | float | Code | ErrorLink | Text
 
@@ -25,10 +24,11 @@ def phrases_in(language: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(f"{language}.toml").read_text("utf-8"))
 
 
-class Voice:
+class Translator:
     def __init__(self, policy: Policy) -> None:
         self._dialect, self._has_sandbox = policy.dialect, policy.sandbox is not None
         self.phrases = phrases_in(policy.dialect.language)
+        self._credentials = self.phrases["units"]["api_key_or_token" if policy.jwt else "api_key"]
 
     def __call__(self, phrase: str, /, **figures: Figure) -> Text:
         """`phrase` is `section.name`. Only the phrase is read for markup, never a figure."""
@@ -36,7 +36,7 @@ class Voice:
         text: list[str | Code | ErrorLink] = []
         for code, figure, cause, words in _PIECES.findall(self.phrases[section][name]):
             if figure:
-                text += self._pieces(figures[figure])
+                text += self._pieces(self._credentials if figure == "credentials" else figures[figure])
             elif cause:
                 text.append(ErrorLink(self._dialect.wordings[cause].code))
             else:
@@ -77,21 +77,27 @@ class Voice:
                 return self("units.size", amount=amount, unit=unit, bytes=size)
         return self("units.bytes", bytes=size)
 
-    def span(self, span: Span) -> str:
-        return span.spoken(self._dialect.language)
-
-    def duration(self, span: Span) -> str:
-        return f"1 {self.span(span)}" if span.amount == 1 else self.span(span)
+    def duration(self, seconds: int) -> str:
+        span = values.span_of(seconds)
+        return "1 " * (span.amount == 1) + span.spoken(self._dialect.language)
 
     def limit(self, limit: Limit) -> Text:
         if limit.algorithm == "concurrency":
             return self("units.at_a_time", count=limit.count)
-        span = limit.rate.span
-        rate = self(
-            "units.per" if span.amount == 1 else "units.every", count=limit.count, span=self.span(span)
-        )
+        if limit.count == values.UNLIMITED:
+            return self("units.unlimited")
+        if not limit.capacity:
+            return self("units.none")
+        span, count = limit.rate.span, self.joined([limit.count, *filter(None, [limit.unit])], " ")
+        spoken = span.spoken(self._dialect.language)
+        rate = self("units.per" if span.amount == 1 else "units.every", count=count, span=spoken)
         if limit.shadow:
             return self("units.shadow", rate=rate)
         if limit.algorithm in ("sliding", "gcra"):
             return self(f"units.{limit.algorithm}", rate=rate, burst=limit.capacity)
-        return rate
+        if limit.overage:
+            phrase = "units.any_overage" if limit.overage == values.UNLIMITED else "units.overage"
+            return self(phrase, rate=rate, overage=limit.overage)
+        if limit.statuses and limit.statuses != EVERY_STATUS:
+            rate = self("units.guard", rate=rate, statuses=self.joined(sorted(limit.statuses)))
+        return self("units.locks", rate=rate, time=self.duration(limit.lock_for)) if limit.lock_for else rate

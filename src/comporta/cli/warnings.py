@@ -1,0 +1,65 @@
+"""What `check` finds in a valid policy that cannot work as it is written."""
+
+from collections.abc import Iterator
+
+from comporta.engine.causes import charges_of, plans_of
+from comporta.engine.plans import RoutePlan, never_fitting
+from comporta.policy import Policy
+
+
+def warnings_of(policy: Policy) -> Iterator[str]:
+    routes = [*policy.routes.routes, policy.routes.fallback]
+    plans = {route: plans_of(policy, route) for route in routes}
+    origin = policy.origin.limit
+    for name, plan in policy.plans.items():
+        limit = plan.limits[0][0]
+        enforced = not (origin.shadow or origin.unlimited or limit.unlimited)
+        if enforced and limit.count * origin.seconds > origin.count * limit.seconds:
+            yield (
+                f"one IP address cannot use up the plan {name} ({limit}), because the origin"
+                f" limit is {origin}. Raise `limit` under [origin], or list that caller in `unlimited`."
+            )
+    spent = {each.limit.name for found in plans.values() for plan in found for each in charges_of(plan)}
+    for name, (quota, _) in policy.quotas.items():
+        if name not in spent and not quota.unit:
+            yield f'no route spends the quota {name} ({quota}). Add quotas = ["{name}"] to one.'
+    for unit in sorted(policy.units - {cost.unit for route in routes for cost in route.costs}):
+        yield f"no route spends the unit {unit}, so its allowances refuse nothing. Add `costs.{unit}` to one."
+    for name in sorted(policy.upstreams.keys() - {"default", *(route.upstream for route in routes)}):
+        yield f'no route goes to the upstream {name}. Add upstream = "{name}" to one.'
+    for found in plans.values():
+        yield from _of_route(found)
+    if any(network.prefixlen == 0 for network in policy.origin.trusted_proxies):
+        yield "trusted_proxies holds every address, so any caller can choose its own origin."
+
+
+def _of_route(plans: list[RoutePlan]) -> Iterator[str]:
+    """Each fault once, with the callers that meet it unless all do."""
+    callers: dict[tuple[str, str], list[str]] = {}
+    for plan in plans:
+        for fault in dict.fromkeys(_faults(plan)):
+            callers.setdefault(fault, []).append(_callers(plan))
+    for (fault, remedy), names in callers.items():
+        whom = f" for {', '.join(names)}" * (len(names) < len(plans))
+        yield f"{plans[0].route.name} {fault}{whom}. {remedy}"
+
+
+def _callers(plan: RoutePlan) -> str:
+    entitlements = plan.entitlements
+    if entitlements is None or entitlements.anonymous:
+        return "anonymous callers"
+    return f"the plan {entitlements.plan.name}" + " in the sandbox" * entitlements.sandbox
+
+
+def _faults(plan: RoutePlan) -> Iterator[tuple[str, str]]:
+    if plan.body and (plan.body.max_body or 0) > plan.policy.spool.per_account:
+        yield "allows a body larger than `per_account` under [spool]", "Raise that."
+    defaults = {cost.unit: cost.amount for cost in plan.route.costs}
+    for limit, least, sized_by in charges_of(plan):
+        cost = max(least, defaults.get(sized_by or "", 0))
+        refusal = never_fitting(limit, cost)
+        if refusal and refusal.cause == "cost_never_fits":
+            verb = f"costs {cost}" if cost == least else f"reserves {cost} by default"
+            yield f"{verb}, which {limit.name} ({limit}) never allows", "Lower the cost."
+        elif refusal and plan.entitlements and plan.entitlements.anonymous:  # an account may have credits
+            yield f"always answers 403, as the quota {limit.name} is 0", "Raise it, or remove `anonymous`."
