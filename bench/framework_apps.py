@@ -53,7 +53,7 @@ def _with_comporta(make_view):
     from comporta.django import limit
 
     middleware = ["comporta.django.GateMiddleware"]
-    return _project(lambda: make_view(limit(PLENTY)), MIDDLEWARE=middleware, COMPORTA={"policy": POLICY})
+    return _project(lambda: make_view(limit(PLENTY, per="path.id")), MIDDLEWARE=middleware, COMPORTA={"policy": POLICY})
 
 
 def _with_cache(make_view):
@@ -85,7 +85,10 @@ def comporta_django():
 def peer_django():
     from django_ratelimit.decorators import ratelimit
 
-    return _with_cache(lambda: _plain_view(ratelimit(key="ip", rate="100000000/m")))
+    def item(group, request):
+        return request.resolver_match.kwargs["id"]
+
+    return _with_cache(lambda: _plain_view(ratelimit(key=item, rate="100000000/m")))
 
 
 def bare_drf():
@@ -102,9 +105,10 @@ def peer_drf():
         from rest_framework.throttling import AnonRateThrottle
 
         class Throttle(AnonRateThrottle):
-            rate = (
-                "100000000/second"  # it rewrites a list of the period's requests, so a short one is its best
-            )
+            rate = PLENTY
+
+            def get_ident(self, request):
+                return request.resolver_match.kwargs["id"]
 
         return _drf_view(throttle_classes([Throttle]))
 

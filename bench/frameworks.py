@@ -1,4 +1,4 @@
-"""One limit on one view, by the caller's address, beside each framework's usual limiter. All are on Redis."""
+"""One limit on one view, beside each framework's usual limiter. All are on Redis."""
 
 from bench.harness import PEERS, Bench, Contender, ratio
 
@@ -18,11 +18,13 @@ def decorator(bench: Bench) -> None:
 
 
 def django(bench: Bench) -> None:
+    """Over 1,000 subjects, since DRF rewrites a list of each subject's requests and one would slow it."""
+    load = _UNUSED, "/v1/items/<1000>"
     for kind, peer_name in (("django", "django-ratelimit"), ("drf", "DRF's throttle")):
-        bare = Contender("the bare app", bench.gunicorn(f"{_APPS}:bare_{kind}"), _UNUSED)
+        bare = Contender("the bare app", bench.gunicorn(f"{_APPS}:bare_{kind}"), *load)
         server = bench.gunicorn(f"{_APPS}:comporta_{kind}", COMPORTA_STORE=bench.redis())
-        ours = Contender("Comporta", server, _UNUSED)
+        ours = Contender("Comporta", server, *load)
         server = bench.gunicorn(f"{_APPS}:peer_{kind}", PEERS, PEER_STORE=bench.redis())
-        peer = Contender(peer_name, server, _UNUSED)
+        peer = Contender(peer_name, server, *load)
         bench.race(f"Beside {peer_name} on Redis, one gunicorn worker of 4 threads", [bare, ours, peer], 16)
         ratio(f"against {peer_name}", ours.rates, peer.rates)

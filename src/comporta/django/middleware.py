@@ -111,8 +111,10 @@ class GateMiddleware:
                 exchange = admission.exchange
                 answer = (yield from exchange.interrupt(error)) if exchange else admission.refuse(error)
             finally:
-                for each in filter(None, (admission.exchange, spooled)):
-                    each.close()
+                if admission.exchange:
+                    admission.exchange.close()
+                if spooled:
+                    spooled.close()
         response = response_of(answer, admission)
         if admission.request.has_body and "gunicorn.socket" in request.META and not spooled:
             response._resource_closers.append(CallerInput(request.META).linger)

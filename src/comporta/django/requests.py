@@ -134,7 +134,7 @@ class Body:
 
 def _multipart_again(request: HttpRequest) -> Iterator[bytes]:
     """Of a multipart body that it has parsed, Django keeps the parts only."""
-    boundary = b"--" + parse_header_parameters(request.META["CONTENT_TYPE"])[1]["boundary"].encode()
+    boundary: bytes = b"--" + parse_header_parameters(request.META["CONTENT_TYPE"])[1]["boundary"].encode()
 
     def head(name: str, more: str = "") -> bytes:
         return boundary + f'\r\nContent-Disposition: form-data; name="{_quoted(name)}"{more}\r\n\r\n'.encode()
