@@ -139,7 +139,8 @@ def test_no_unit_is_lost_or_billed_twice_and_closed_months_stand(open_shop, cloc
                 gate.accounts.set("acme", billing_day=chance.randint(1, 31))
             case 7:
                 gate.accounts.reset("acme", quotas=True)
-            case 8:  # requests that run across the end of a day or a month
+            case 8 if today(clock) < date(2030, 12, 1):  # or the first months would no longer be kept
+                # Requests run across the end of a day or a month.
                 finish_all()
                 (row,) = gate.statement("acme")
                 last = row.last_day if chance.random() < 0.3 else today(clock)
