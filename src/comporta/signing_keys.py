@@ -24,6 +24,7 @@ except ImportError:
 from comporta.engine.request import Refusal
 from comporta.engine.tokens import SigningKey, TokenVerifier
 from comporta.flow import Flow, Sleep
+from comporta.forking import ProcessLock
 from comporta.policy.credentials import JwtRules
 
 REFRESH_AFTER = 240  # in the background
@@ -85,7 +86,7 @@ class PublishedKeys:
         self._fetched_at = self._refresh_at = self._unknown_allowed_at = -inf
         self._failing = False
         self._fetcher: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def matching(self, key_id: object, now: float) -> Flow[tuple[Sequence[SigningKey], float]]:
         known = self._known(key_id, now)
