@@ -124,3 +124,8 @@ def test_a_challenge_says_what_was_wrong_with_the_token(make_api):
         'Bearer error="invalid_token"',
         'Bearer error="insufficient_scope", scope="write"',
     ]
+
+
+def test_draft_12s_parameters_may_be_written_too(make_api):
+    answer = make_api("draft_12_fields = true").call("GET /a")
+    assert answer.headers["ratelimit"] == '"default";r=59;t=60;a=59;w=60'

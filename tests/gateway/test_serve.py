@@ -126,3 +126,10 @@ def test_a_bad_start_says_why(tmp_path, options, message):
     assert message in done.stderr
     assert "Traceback" not in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_workers_stop_when_their_supervisor_is_killed(serve):
+    _, server = serve("public = true", 2)
+    assert httpx.get(server.url, timeout=60).is_success
+    server.process.kill()
+    assert eventually(lambda: not is_listening(server.port))

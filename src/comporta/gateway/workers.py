@@ -7,9 +7,9 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from comporta.errors import ComportaError, PolicyError
@@ -17,11 +17,12 @@ from comporta.gate import Gate
 from comporta.gateway.background import listen, url_of
 from comporta.gateway.decide import Decider, DecidingGate
 from comporta.gateway.proxy import Proxy
-from comporta.gateway.server import TICK, Server, Service
+from comporta.gateway.server import Server, Service
 from comporta.policy import Policy, read_policy_file
 
 _log = logging.getLogger("comporta")
 
+_WATCH_AFTER = 0.1
 _HUNG_AFTER = 30  # seconds with no tick
 _RESTART_AFTER = 0.5  # since a worker's start, so that one that cannot start does not spin
 _LOGGING = {
@@ -124,14 +125,12 @@ class _Worker:
         self.started_at, self.silent_for = time.monotonic(), 0.0
 
     def is_gone(self) -> bool:
-        """Kills it if it hangs."""
-        self.silent_for += TICK
-        try:
+        """Called after each wait of `_WATCH_AFTER`. Kills it if it hangs."""
+        self.silent_for += _WATCH_AFTER  # not the clock, which runs on while the machine sleeps
+        with suppress(EOFError, OSError):
             while self.ticks.poll():
                 self.ticks.recv_bytes()
                 self.silent_for = 0
-        except (EOFError, OSError):
-            pass
         if self.silent_for > _HUNG_AFTER:
             self.process.kill()
         return not self.process.is_alive()
@@ -158,13 +157,13 @@ class _Supervisor:
                         )
                         worker.ticks.close()
                         workers[place] = _Worker(self._settings, self._text, listener)
-                time.sleep(TICK)
+                time.sleep(_WATCH_AFTER)
         finally:
             listener.close()
             for worker in workers:
                 worker.process.terminate()
             while workers := [worker for worker in workers if not worker.is_gone()]:
-                wait([worker.process.sentinel for worker in workers], TICK)
+                time.sleep(_WATCH_AFTER)
 
 
 def _work(settings: Settings, text: str, listener: socket.socket, ticks: Connection) -> None:
