@@ -29,6 +29,7 @@ SECTIONS = {
     "workers": middleware.workers,
     "postgres": postgres.postgres,
     "uploads": uploads.uploads,
+    "statement": _script("bench.statement"),
     "commands": calls.commands,
     "client": _script("bench.client"),
     "console": _script("bench.console"),

@@ -3,6 +3,7 @@
 import asyncio
 
 from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
+from comporta.asgi.receiving import within
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.exchange import Exchange
 from comporta.engine.request import Refusal
@@ -18,6 +19,7 @@ class Relay:
     _started = False  # towards the caller
     _read_all = False  # from the caller
     _gave_all = False  # to the application
+    _reading: asyncio.Lock | None = None  # once the application and the exchange may both read
     _released: asyncio.Event | None = None  # set once the work may stop
     _fetching: "asyncio.Task[tuple[bytes, bool]] | None" = None
 
@@ -26,13 +28,14 @@ class Relay:
     ) -> None:
         self._admission, self._exchange, self._store = admission, exchange, store
         self._receive, self._send = receive, send
-        self._reading = asyncio.Lock()
 
     async def run(self, app: App, scope: Scope) -> None:
         exchange = self._exchange
         try:
             if answer := await run_async(exchange.prepare(self._read), self._store):
                 return await self._answer(answer)
+            if not self._read_all:
+                self._reading = asyncio.Lock()
             if (encoding := exchange.accept_encoding) is not None:
                 scope["headers"] = [
                     (name, encoding if name == b"accept-encoding" else value)
@@ -50,7 +53,8 @@ class Relay:
                 if refusal is None:
                     raise
             else:
-                await self._interrupt(None)
+                if not exchange.ended:
+                    await self._interrupt(None)
         finally:
             if self._fetching:
                 self._fetching.cancel()
@@ -68,24 +72,27 @@ class Relay:
             )
 
     async def _read(self) -> tuple[bytes, bool]:
-        async with self._reading:
+        if self._reading:
+            await self._reading.acquire()
+        try:
             if self._read_all:
                 return b"", False
-            try:
-                async with asyncio.timeout(self._admission.policy.timeouts.body):
-                    message = await self._receive()
-            except TimeoutError:
-                raise Refusal("caller_too_slow") from None
-            self._read_all = not message.get("more_body", False)
-            if message["type"] != "http.request":
-                raise Refusal("incomplete_body")
-            return message.get("body", b""), not self._read_all
+            message = await within(self._admission.policy.timeouts.body, self._receive())
+        except TimeoutError:
+            raise Refusal("caller_too_slow") from None
+        finally:
+            if self._reading:
+                self._reading.release()
+        self._read_all = not message.get("more_body", False)
+        if message["type"] != "http.request":
+            raise Refusal("incomplete_body")
+        return message.get("body", b""), not self._read_all
 
     async def _receive_for_app(self) -> Message:
         exchange = self._exchange
         if not self._gave_all:
             try:
-                chunk, more = await self._next_chunk()
+                chunk, more = (not self._fetching and exchange.chunk_at_hand()) or await self._next_chunk()
             except Refusal:
                 return _DISCONNECT
             self._gave_all = not more

@@ -46,7 +46,7 @@ class Context(Struct, frozen=True):
 
     @property
     def path_parameters(self) -> dict[str, str]:
-        return dict(zip(self.route.template.parameters, self.arguments, strict=False))
+        return dict(zip(self.route.template.parameters, self.arguments))  # noqa: B905
 
     def response_headers(self, given: Iterable[Header], as_of: float | None = None) -> list[Header]:
         """The application's headers with ours, which replace any of the same name."""

@@ -104,7 +104,7 @@ class Exchange:
                     yield from self._resize(
                         body.received, items or 0, (yield from body.fields()) if plan.fields else {}
                     )
-            elif any(not hold.meter.counts_later for hold in self._reservation.holds):
+            elif self._reservation.holds and plan.bills_work:
                 # A handler may ignore its body. A caller that broke off after the work would get it free.
                 yield from body.read_ahead(all_of_it=True)
             elif claim or b"transfer-encoding" not in context.request.headers:
@@ -143,6 +143,10 @@ class Exchange:
     def has_chunk_at_hand(self) -> bool:
         """Whether `next_chunk` will wait for nothing."""
         return self._body is not None and self._body.in_memory
+
+    def chunk_at_hand(self) -> tuple[bytes, bool] | None:
+        """What `next_chunk` would give, if the body was read ahead."""
+        return None if self.refusal or self._draining or not self._body else self._body.chunk_at_hand()
 
     def next_chunk(self) -> Flow[tuple[bytes, bool]]:
         """Raises a Refusal in place of a chunk, so that a refused body never looks complete."""

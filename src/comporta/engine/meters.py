@@ -38,7 +38,7 @@ class Reading(Struct, frozen=True, gc=False):
 
     @property
     def settled(self) -> int:
-        return self.used if self.meter.counts_later else self.used - self.held
+        return self.used if self.meter.limit.counts_later else self.used - self.held
 
 
 class Meter(Struct, frozen=True, eq=False, gc=False):
@@ -59,11 +59,6 @@ class Meter(Struct, frozen=True, eq=False, gc=False):
     def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
         return cls(limit, cost, cost, calendar, lease_for, -inf, inf, limit.seconds, limit.counter)
 
-    @property
-    def counts_later(self) -> bool:
-        """Whether it counts only certain answers, and so only once they are known."""
-        return bool(self.limit.counts or self.limit.statuses)
-
     def operations(self, subject: str, now: float) -> Sequence[Operation]:
         raise NotImplementedError
 
@@ -83,7 +78,7 @@ class Meter(Struct, frozen=True, eq=False, gc=False):
 
     def settle(self, subject: str, lease: Lease | None, cost: int, now: float) -> list[Operation]:
         """Make `cost` what the request has spent. With a lease, the operations are safe to apply twice."""
-        step = cost if self.counts_later else cost - self.cost
+        step = cost if self.limit.counts_later else cost - self.cost
         operations: list[Operation] = [Extend(lease.name, lease.owner, 0, True)] if lease else []
         if step:  # what is given back goes where it was taken, and more is owed where it still matters
             operations += (self.current(now) if step > 0 else self).move(subject, step, now)
@@ -105,6 +100,9 @@ class Meter(Struct, frozen=True, eq=False, gc=False):
 class FixedWindow(Meter, frozen=True):
     """A counter for each window, with windows aligned to the clock or the calendar."""
 
+    ceiling: int = 0
+    resets_at: int = 0
+
     @classmethod
     def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
         if limit.calendar:
@@ -113,21 +111,19 @@ class FixedWindow(Meter, frozen=True):
             starts_at = int(now) - int(now) % limit.seconds
             label, ends_at = str(starts_at), starts_at + limit.seconds
         times = starts_at, ends_at, ends_at - starts_at
-        return cls(limit, cost, cost, calendar, lease_for, *times, limit.counter + label, ends_at + GRACE)
+        counter = limit.counter + label, ends_at + GRACE, limit.capacity if cost else UNBOUNDED
+        return cls(limit, cost, cost, calendar, lease_for, *times, *counter, ends_at)
 
     def operations(self, subject: str, now: float) -> Sequence[Operation]:
-        ceiling = self.limit.capacity if self.cost else UNBOUNDED
-        return (Advance(subject + self.counter, 0, self.step, ceiling, self.expires_at),)
+        return (Advance(subject + self.counter, 0, self.step, self.ceiling, self.expires_at),)
 
     def read(
         self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
     ) -> Reading | None:
-        left, ends_at = self.limit.capacity - seen[place], self.expires_at - GRACE
-        if taken and left >= self.step:
-            return Reading(self, subject, left - self.step, ends_at)
-        return Reading(
-            self, subject, max(left, 0), ends_at, ends_at - now if self.cost and left < self.step else 0
-        )
+        if taken and self.cost:
+            return Reading(self, subject, self.ceiling - seen[place] - self.step, self.resets_at)
+        wait = self.resets_at - now if seen[place] + self.step > self.ceiling else 0
+        return Reading(self, subject, max(self.limit.capacity - seen[place], 0), self.resets_at, wait)
 
 
 class SlidingWindow(Meter, frozen=True):
@@ -270,7 +266,7 @@ class FailureGuard(FixedWindow, frozen=True):
         self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
     ) -> Reading | None:
         (used, opens_at, held), count = seen[place : place + 3], self.limit.count
-        ends_at = self.expires_at - GRACE
+        ends_at = self.resets_at
         opens_at = max(opens_at, ends_at if used >= count else 0)
         if opens_at > now:
             return Reading(self, subject, 0, opens_at, opens_at - now if self.cost else 0, None, used, held)

@@ -41,6 +41,7 @@ class RoutePlan:
     refusal: Refusal | None  # of every request, whatever it holds
     checks_headers: bool  # whether one with no idempotency key can be refused by its headers
     resizes: bool  # whether there is more to decide once the body has been read
+    bills_work: bool  # whether a unit is kept only if the work is done
     _meters: dict[str, Meters] = field(default_factory=dict)
 
     def meters_at(self, now: float, purpose: str = ORDINARY) -> Meters:
@@ -107,13 +108,16 @@ def plan_for(policy: Policy, route: Route, entitlements: Entitlements | None) ->
         refusal,
         checks,
         bool(by_body) or any(sized),
+        any(each.limit.unit or (each.limit.algorithm == "quota" and not each.limit.counts) for each in every),
     )
 
 
 def plan_of_limits(policy: Policy, limits: Iterable[Limit], cost: int) -> RoutePlan:
     """For a plain call."""
     charges = tuple(Charge(limit, cost) for limit in limits)
-    return RoutePlan(policy, policy.routes.fallback, None, charges, (), (), None, (), None, False, False)
+    return RoutePlan(
+        policy, policy.routes.fallback, None, charges, (), (), None, (), None, False, False, False
+    )
 
 
 def never_fitting(limit: Limit, cost: int) -> Refusal | None:

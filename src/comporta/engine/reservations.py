@@ -1,13 +1,12 @@
 """What an admitted request holds, until its outcome says what it cost."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from math import inf
 
 from msgspec import Struct, structs
 
 from comporta.clock import Clock
 from comporta.engine.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
-from comporta.engine.meters import FailureGuard, Meter, Reading
+from comporta.engine.meters import FailureGuard, Meter, Quota, Reading
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.operations import Change, Extend, Lease, Operation, Reply
@@ -103,42 +102,35 @@ class Reservation:
             yield from self.apply([Change(operations)])
 
     def settle(self, outcome: Outcome) -> Flow[None]:
-        holds, self.holds, now = self.holds, [], self._now()
-        by_subject: dict[
-            str, list[Operation]
-        ] = {}  # one change for each, since they may be on different shards
-        costs, leases, room = [], [], inf
-        for hold in holds:
-            meter = hold.meter
-            costs.append(cost := outcome.cost_of(meter))
-            if operations := meter.settle(hold.subject, hold.lease, cost, now):
-                by_subject.setdefault(hold.subject, []).extend(operations)
-            if hold.lease:
-                leases.append(hold.lease)
-            if cost == meter.cost and not meter.counts_later:
-                room = min(room, hold.remaining // cost)
-            else:
-                room = 0
-                self._show_settled(hold, cost)
-        changes = [Change(operations) for operations in by_subject.values()]
-        if room >= _ROOM_TO_DEFER:  # no count moves, so the answer need not wait
-            for change in changes:
-                self._background.defer(change)
-            for lease in leases:
-                self._background.forget(lease)
+        holds, self.holds = self.holds, []
+        costs = [outcome.cost_of(hold.meter) for hold in holds]
+        if all(map(_can_wait, holds, costs)):
+            for hold in holds:
+                if lease := hold.lease:
+                    self._background.defer(Change([Extend(lease.name, lease.owner, 0)]))
+                    self._background.forget(lease)
         else:
-            replies = yield from self.apply(changes, leases)
-            if locks := _locks(holds, costs, changes, replies, now):
-                yield from self.apply(locks, repeatable=True)
-        for hold, cost in zip(holds, costs, strict=True):
-            if cost and self.on_used and hold.limit.algorithm == "quota":
+            yield from self._settle_now(holds, costs)
+        for hold, cost in zip(holds, costs):  # noqa: B905
+            if cost and self.on_used and type(hold.meter) is Quota:
                 self.on_used(hold, hold.settled + hold.held + cost)
 
-    def _show_settled(self, hold: Reading, cost: int) -> None:
-        remaining = max(hold.remaining - cost + (0 if hold.meter.counts_later else hold.meter.cost), 0)
-        shown = structs.replace(hold, remaining=remaining)
-        readings = [shown if each is hold else each for each in self.decision.readings]
+    def _settle_now(self, holds: list[Reading], costs: list[int]) -> Flow[None]:
+        by_subject: dict[str, list[Operation]] = {}  # a change for each, as they may be on different shards
+        now, readings = self._now(), self.decision.readings[:]
+        for hold, cost in zip(holds, costs):  # noqa: B905
+            meter = hold.meter
+            if operations := meter.settle(hold.subject, hold.lease, cost, now):
+                by_subject.setdefault(hold.subject, []).extend(operations)
+            if step := cost if meter.limit.counts_later else cost - meter.cost:
+                readings[readings.index(hold)] = structs.replace(
+                    hold, remaining=max(hold.remaining - step, 0)
+                )
         self.decision = structs.replace(self.decision, readings=readings)
+        changes = [Change(operations) for operations in by_subject.values()]
+        replies = yield from self.apply(changes, [hold.lease for hold in holds if hold.lease])
+        if locks := _locks(holds, costs, changes, replies, now):
+            yield from self.apply(locks, repeatable=True)
 
     def free_slots(self) -> Flow[None]:
         leases, self.slots = [each.lease for each in self.slots if each.lease], []
@@ -167,6 +159,12 @@ class Reservation:
             for lease in leases:
                 self._background.forget(lease)
         return replies
+
+
+def _can_wait(hold: Reading, cost: int) -> bool:
+    """Whether settling moves no count and can mislead nobody, so that the answer need not wait for it."""
+    meter = hold.meter
+    return cost == meter.cost and not meter.limit.counts_later and hold.remaining >= cost * _ROOM_TO_DEFER
 
 
 def _locks(

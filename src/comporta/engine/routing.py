@@ -42,9 +42,9 @@ def find_route(routes: RouteTable, request: Request) -> Match | None:
         or (_may_name_method(content_type) if content_type else request.has_body)
     ):
         return match
-    route = routes.for_form(match[0], path, request.raw_path)
+    route = routes.for_form(match[0], path, request.raw_path, bool(request.mounted_at))
     if request.mounted_at:
-        route = routes.for_form(route, request.mounted_at + path, None)
+        route = routes.for_form(route, request.mounted_at + path, None, mounted=True)
     return route, match[1]
 
 

@@ -47,6 +47,14 @@ class RouteTable:
         self._combined: BoundedCache[tuple[Route, Route], Route | None] = BoundedCache(MAX_DERIVED)
         self._refusing: BoundedCache[tuple[Route, frozenset[str]], Route] = BoundedCache(MAX_DERIVED)
         self._for_forms: BoundedCache[tuple[Route | str, ...], Route] = BoundedCache(MAX_DERIVED)
+        # All paths of a route that overlaps no other have the same answer. Each is kept with how they start.
+        self._alone: dict[Route, tuple[str, Route]] = {}
+        for route in filter(self._overlaps_no_other, routes):
+            parts = [
+                f"{before}{'0' if name else ''}{after}" for before, name, after in route.template.segments
+            ]
+            if _is_simple("/" + "/".join(parts)):
+                self._alone[route] = f"/{parts[0]}/", self._guarded(route, [parts])
         self._fixed: dict[str, dict[str, Match]] = {}  # by path, then method
         for route in routes:
             if not route.template.parameters:
@@ -111,6 +119,12 @@ class RouteTable:
             return self._with_aliases(match, (method,), [parts])
         return route, self._counted(*match)
 
+    def _overlaps_no_other(self, route: Route) -> bool:
+        segments = [each for each in route.template.segments if each != Segment("")]
+        if route.template.tail or not segments or segments[0].parameter:
+            return False
+        return not is_locale(segments[0].before) and set(self._loose.overlapping(segments)) == {route}
+
     def _could_end_route(self, name: str) -> bool:
         """Whether cutting a suffix off could uncover a route's fixed text."""
         shortest, longest = name.partition(".")[0], name.rpartition(".")[0]
@@ -118,13 +132,20 @@ class RouteTable:
             return True
         return shortest.endswith(self._endings) or longest.endswith(self._endings)
 
-    def for_form(self, route: Route, path: str, raw_path: bytes | None) -> Route:
+    def for_form(self, route: Route, path: str, raw_path: bytes | None, mounted: bool = False) -> Route:
         """The route of a POST whose body could name another method: `route`, unless that would matter."""
         if route.exempt or route.serves or not self.routes:
             return route
         encoded = raw_path.decode("latin-1") if raw_path and 37 in raw_path else None
         kind: tuple[Route | str, ...] = (route, path)
         if not encoded:
+            if (
+                (alone := self._alone.get(route))
+                and not mounted
+                and _is_simple(path)
+                and path.startswith(alone[0])
+            ):
+                return alone[1]
             if path in self._fixed:
                 if known := self._for_forms.get(kind):
                     return known

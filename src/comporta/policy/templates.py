@@ -1,7 +1,7 @@
 """The spelling of a route: `POST /v1/items/{id}`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from comporta.policy import values
@@ -30,10 +30,11 @@ class Template:
     path: str
     segments: tuple[Segment, ...]  # a trailing slash is a last, empty segment
     tail: str | None  # the name of the parameter that takes the rest of the path
+    parameters: list[str] = field(init=False, compare=False)
 
-    @property
-    def parameters(self) -> list[str]:
-        return [name for name in (*(each.parameter for each in self.segments), self.tail) if name]
+    def __post_init__(self) -> None:
+        names = [name for name in (*(each.parameter for each in self.segments), self.tail) if name]
+        object.__setattr__(self, "parameters", names)
 
     @property
     def shape(self) -> str:

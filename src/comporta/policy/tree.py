@@ -1,6 +1,6 @@
 """Routes arranged by segment, so that finding one takes no longer when there are many."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from comporta.policy.routes import Route
 from comporta.policy.templates import Segment
@@ -67,6 +67,17 @@ class Node:
         if self.tails:
             found += self.tails.values()
         return found
+
+    def overlapping(self, segments: Sequence[Segment]) -> Iterator[Route]:
+        """At least the routes that some path matches as well as it does these segments."""
+        yield from self.tails.values()
+        if not segments:
+            yield from self.routes.values()
+            return
+        before, parameter, _ = segments[0]
+        fixed = self.fixed.values() if parameter else filter(None, [self.fixed.get(before.casefold())])
+        for child in (*fixed, *(child for _, child in self.varying)):
+            yield from child.overlapping(segments[1:])
 
     def find(self, method: str, parts: list[str], depth: int = 0) -> Match | None:
         if depth == len(parts):

@@ -6,7 +6,7 @@ import time
 from importlib.resources import files
 from itertools import chain
 from math import inf
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
@@ -26,7 +26,7 @@ EXPIRY_INDEX = "expiry-index"
 _REPLICA_TIMEOUT = 0.4
 _SEEK_REPLICA_AFTER = 60
 _encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(tuple[float, list[Reply] | Literal[False]]).decode
+_decode = msgpack.Decoder(tuple[float, list[Reply] | bool]).decode
 
 
 class Script(NamedTuple):
@@ -93,7 +93,10 @@ class Protocol:
             if type(answer) is bytes:
                 server_time, replies = _decode(answer)
                 self.clock.correct(server_time, sent_at)
-                results += replies or [StoreUnavailable("Redis was reached too late.") for _ in groups[place]]
+                if isinstance(replies, list):
+                    results += replies
+                else:
+                    results += [StoreUnavailable("Redis was reached too late.") for _ in groups[place]]
             elif str(answer).startswith("READONLY"):
                 # A new connection may lead to the new primary, as behind a hosted Redis's one address.
                 raise ConnectionError(answer)
