@@ -53,7 +53,9 @@ def _with_comporta(make_view):
     from comporta.django import limit
 
     middleware = ["comporta.django.GateMiddleware"]
-    return _project(lambda: make_view(limit(PLENTY, per="path.id")), MIDDLEWARE=middleware, COMPORTA={"policy": POLICY})
+    return _project(
+        lambda: make_view(limit(PLENTY, per="path.id")), MIDDLEWARE=middleware, COMPORTA={"policy": POLICY}
+    )
 
 
 def _with_cache(make_view):

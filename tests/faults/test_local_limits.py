@@ -21,7 +21,11 @@ def stopped(server):
 @pytest.mark.parametrize("outage", [stopped, pytest.param(lambda server: server.frozen(), id="frozen")])
 def test_use_during_an_outage_arrives_exactly_once(tmp_path, monkeypatch, outage):
     monkeypatch.setattr(rigs, "POLICY", 'on_store_down = "local"\n' + rigs.POLICY)
-    with redis_server(tmp_path) as server, rigs.Rig(tmp_path, server.url) as rig, ThreadPoolExecutor(4) as threads:
+    with (
+        redis_server(tmp_path) as server,
+        rigs.Rig(tmp_path, server.url) as rig,
+        ThreadPoolExecutor(4) as threads,
+    ):
         secrets = {}
         for plan in ("default", "spent"):
             secrets[plan] = rig.gate.keys.create(rig.gate.accounts.create(plan, plan).name).secret
@@ -36,7 +40,9 @@ def test_use_during_an_outage_arrives_exactly_once(tmp_path, monkeypatch, outage
         def wait_for_more():
             since = time.time()
             for port in rig.ports:
-                eventually(lambda port=port: sum(each.port == port and each.sent_at > since for each in answers) > 30)
+                eventually(
+                    lambda port=port: sum(each.port == port and each.sent_at > since for each in answers) > 30
+                )
 
         callers = [threads.submit(keep_calling, port) for port in rig.ports * 2]
         try:
@@ -45,9 +51,9 @@ def test_use_during_an_outage_arrives_exactly_once(tmp_path, monkeypatch, outage
                 wait_for_more()
                 assert rig.statuses("POST /work", secrets["default"], "idempotent") == [503, 503]
                 assert rig.statuses("GET /ready") == [200, 200]
-                admitted = [status for _ in range(9) for status in rig.statuses("GET /x", secrets["spent"])]
+                admitted = [status for _ in range(9) for status in rig.statuses("POST /x", secrets["spent"])]
                 assert 6 <= admitted.count(200) <= 12  # each worker's own three, twice if the hour turns
-            eventually(lambda: rig.statuses("GET /x", "never-issued") == [401, 401], "the outage to end")
+            eventually(lambda: rig.statuses("POST /x", "never-issued") == [401, 401], "the outage to end")
             wait_for_more()
         finally:
             done.append(True)
