@@ -27,7 +27,7 @@ def read(body, content_type=JSON, query=b""):
     ("text", "expected"),
     [
         ('{"email":"a","options":{"max_tokens":7}}', {"email": "a", "options.max_tokens": 7}),
-        ('{"\\u0065MAIL":1.5,"other":{"email":"b"},"other":1}', {"email": 1.5}),
+        ('{"\\u0065MAIL":1.5,"other":{"email":"b"},"other":1}', {"email": "1.5"}),
         ('{"email":"Jo\\u00e3o"}', {"email": "João"}),
         ('{"email":"\\ud83d\\ude00","x":"\\ud83d"}', {"email": "\N{GRINNING FACE}"}),
         ('{"email":null,"options":3}', {}),

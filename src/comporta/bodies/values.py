@@ -35,6 +35,7 @@ def field_values(
 ) -> dict[str, Scalar]:
     """The values of those dotted `fields` that JSON, a form or the query gives. The file is left rewound.
 
+    Only JSON that spells the name exactly gives a number. What an application might pass over is text.
     Raises `BodyRefused` if an application could read another value than the one returned.
     """
     wanted, body = _wanted(fields), Span(file, 0, file.seek(0, 2))
@@ -56,6 +57,7 @@ class _Wanted:
     def __init__(self, fields: tuple[str, ...]) -> None:
         self.paths = {field: path_of(field) for field in fields}
         self._leaves = set(self.paths.values())
+        self._spellings = {name for field in fields for name in field.split(".")}
         self._members: dict[Path, set[str]] = {(): set()}  # the names that matter in each object
         for path in self._leaves:
             for length, name in enumerate(path):
@@ -141,29 +143,29 @@ class _Wanted:
             if name in members:
                 raise _repeated((*path, name))
             if name in self._members[path]:
-                members[name] = self._pruned((*path, name), next(events), events)
+                members[name] = event[1], self._pruned((*path, name), next(events), events)
             else:
                 skip(next(events)[0], events)
-        return tuple(members.items())
+        return tuple(members.values())
 
     def _read_members(
-        self, parent: Path, pairs: tuple[tuple[str, Any], ...], found: dict[Path, Scalar]
+        self, parent: Path, pairs: tuple[tuple[str, Any], ...], found: dict[Path, Scalar], exact: bool = True
     ) -> None:
         names, seen = self._members[parent], []
-        for name, value in pairs:
-            if (name := name.casefold()) not in names:
+        for spelling, value in pairs:
+            if (name := spelling.casefold()) not in names:
                 continue
-            path = (*parent, name)
+            path, is_exact = (*parent, name), exact and spelling in self._spellings
             if name in seen:  # parsers take the first, take the last, or merge them
                 raise _repeated(path)
             seen.append(name)
             if path not in self._leaves:
                 if type(value) is tuple:
-                    self._read_members(path, value, found)
+                    self._read_members(path, value, found, is_exact)
             elif type(value) in (tuple, list) or (type(value) is str and len(value) > MAX_VALUE):
                 raise _unreadable(path)
             elif value is not None:
-                _keep(path, value, found)
+                _keep(path, value if is_exact else str(value), found)
 
 
 _wanted = lru_cache(maxsize=4096)(_Wanted)

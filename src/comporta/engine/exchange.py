@@ -126,7 +126,7 @@ class Exchange:
             amounts.update(self.metering.reserved.items())
         costs, added = {}, []
         for limit, cost, sized_by in (*plan.charges, *plan.charges_by_body):
-            costs[limit] = cost = amounts.get(sized_by) or cost
+            costs[limit] = cost = amounts.get(sized_by) or cost or 1
             if refusal := never_fitting(limit, cost):
                 raise refusal
         for limit, _, _ in plan.charges_by_body:
@@ -178,7 +178,7 @@ class Exchange:
         if self._hung_up_at:  # a stream's wait counts from when it began
             self._hung_up_at, self._unheard = self._context.now(), self._is_event_stream
         if self.metering:
-            self.metering.begin(fields)
+            self.metering.begin(fields, headers)
 
     def record(self, chunk: bytes, last: bool) -> Flow[None]:
         """Call it before sending the chunk: a caller that has its answer must find it settled."""
@@ -205,7 +205,7 @@ class Exchange:
         if self._reservation.holds and (
             self.ended or not self._seeks_code or self._sent >= bodies.MAX_ERROR_BODY
         ):
-            yield from self._settle_holds(whole=not self._unheard)
+            yield from self._settle_holds()
         if self.ended:
             if self._claim:
                 yield from self._settle_claim(bytes(self._kept) if self._storable else None)
@@ -217,14 +217,14 @@ class Exchange:
             raise ValueError("This request has been settled. Record later work with `gate.spend`.")
         self.metering.charge(unit, amount)
 
-    def _settle_holds(self, whole: bool) -> Flow[None]:
+    def _settle_holds(self) -> Flow[None]:
         codes = self._codes
         if self._seeks_code:
             encoding = self._fields.get(b"content-encoding", b"").decode("latin-1")
             if code := bodies.error_code(bytes(self._kept), encoding):
                 codes = [*codes, code.lower()]
         succeeded = self.status < 400 and "not-run" not in codes
-        costs = self.metering.costs(succeeded, whole) if self.metering else {}
+        costs = self.metering.costs(succeeded) if self.metering else {}
         return self._reservation.settle(Outcome(succeeded, self.status, codes, costs))
 
     def _settle_claim(self, answer: bytes | None) -> Flow[None]:
@@ -271,14 +271,13 @@ class Exchange:
         )
 
     def _lost(self) -> Flow[None]:
-        return self._end(
-            Outcome(True, 0, (), self.metering.costs(True, whole=False) if self.metering else {})
-        )
+        costs = self.metering.costs(True) if self.metering and self._reservation.holds else {}
+        return self._end(Outcome(True, 0, (), costs))
 
     def break_off(self) -> Flow[None]:
         """An answer has begun, and there will be no more of it."""
         if self._reservation.holds:
-            yield from self._settle_holds(whole=False)
+            yield from self._settle_holds()
         if self._claim and (self._unheard or not self._storable):
             yield from self._settle_claim(None)
         yield from self._lost()

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("comporta")
 _is_a_figure = re.compile(r"[0-9]{1,13}(\.[0-9]{1,30})?").fullmatch
-_is_whole = re.compile(r"\+?[0-9]{1,100}").fullmatch
 
 
 def checked_amount(amount: object) -> int:
@@ -44,15 +43,10 @@ class Metering:
     def charge(self, unit: str, amount: int) -> None:
         self._stated[unit] = min(self._stated.get(unit, 0) + amount, MAX_COUNT)
 
-    def begin(self, headers: Mapping[bytes, bytes]) -> None:
-        for entry in filter(
-            None, headers.get(b"comporta-cost", b"").decode("latin-1").replace(" ", "").split(",")
-        ):
-            unit, _, text = entry.partition("=")
-            if unit not in self.reserved:
-                self._log(f"Comporta-Cost names {unit[:64]!r}, in which the route has no cost.")
-            elif (figure := self._figure(text, "Comporta-Cost")) is not None:
-                self._stated[unit] = figure
+    def begin(self, headers: Mapping[bytes, bytes], lines: Iterable[tuple[bytes, bytes]]) -> None:
+        """`headers` has the last of the answer's header `lines` of each name."""
+        if b"comporta-cost" in headers:
+            self._read_stated(b",".join(value for name, value in lines if name.lower() == b"comporta-cost"))
         for cost in self._route.costs:
             if cost.settle and cost.settle.startswith("header."):
                 text = headers.get(cost.settle[7:].lower().encode(), b"").decode("latin-1").strip()
@@ -66,15 +60,22 @@ class Metering:
                 self._readers[cost.unit] = reader
                 self.feeds.append(reader.feed)
 
-    def costs(self, succeeded: bool, whole: bool) -> dict[str, int]:
+    def _read_stated(self, header: bytes) -> None:
+        for entry in filter(str.strip, header.decode("latin-1").split(",")):
+            unit, _, text = map(str.strip, entry.partition("="))
+            if unit not in self.reserved:
+                self._log(f"Comporta-Cost names {unit[:64]!r}, in which the route has no cost.")
+            elif (figure := self._figure(text, "Comporta-Cost")) is not None:
+                self._stated[unit] = figure
+
+    def costs(self, succeeded: bool) -> dict[str, int]:
         """With no figure, work that was done costs what was reserved, and an error costs nothing."""
         costs = dict(self.reserved) if succeeded else dict.fromkeys(self.reserved, 0)
         for unit, reader in self._readers.items():
-            figure = reader.figure()
+            figure = reader.figure()  # it stands if the stream is cut after it, as clients do at `[DONE]`
             if reader.problem:
                 self._log(reader.problem)
-            # A stream that was cut may have stated a running total only.
-            costs[unit] = figure if figure is not None and whole else max(costs[unit], reader.at_least)
+            costs[unit] = max(costs[unit], reader.at_least) if figure is None else figure
         return costs | self._reported | self._stated
 
     def _figure(self, text: str, header: str) -> int | None:
@@ -91,8 +92,7 @@ def _asked_for(cost: Cost, fields: Mapping[str, object]) -> int:
     for name in cost.fields:
         if (value := fields.get(name)) is None:
             continue
-        if isinstance(value, str) and _is_whole(value.strip()):  # a form has only text
-            return int(value)
+        # Text may be from the query or a form, which the application would pass over for a larger number.
         if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0 or value % 1 != 0:
             raise Refusal("invalid_cost", field=name)
         return min(int(value), 10**100)

@@ -17,6 +17,7 @@ from comporta.policy.limits import Limit
 
 SHORT_WAIT = 1  # the Retry-After for what frees itself at no set time
 USAGE_KEPT = 400 * 86400
+_LONGEST_MONTH = 62 * 86400  # a new billing day lengthens one
 
 
 class Reading(Struct, frozen=True, gc=False):
@@ -111,7 +112,8 @@ class FixedWindow(Meter, frozen=True):
             starts_at = int(now) - int(now) % limit.seconds
             label, ends_at = str(starts_at), starts_at + limit.seconds
         times = starts_at, ends_at, ends_at - starts_at
-        counter = limit.counter + label, ends_at + GRACE, limit.capacity if cost else UNBOUNDED
+        kept = _LONGEST_MONTH if limit.rate.span.unit == "month" else GRACE
+        counter = limit.counter + label, ends_at + kept, limit.capacity if cost else UNBOUNDED
         return cls(limit, cost, cost, calendar, lease_for, *times, *counter, ends_at)
 
     def operations(self, subject: str, now: float) -> Sequence[Operation]:

@@ -155,11 +155,12 @@ def _charges(route: Route, entitlements: Entitlements | None) -> Iterator[Charge
 
 def _charge(limit: Limit, cost: int, per_item: bool, costs: dict[str, Cost]) -> Iterator[Charge]:
     if limit.unit:
-        # One unit is held at the least, so that a spent allowance refuses before the body is read.
-        if stated := costs.get(limit.unit):
-            yield (
-                Charge(limit, 1, limit.unit) if stated.depends_on_body else Charge(limit, stated.amount or 1)
-            )
+        if (stated := costs.get(limit.unit)) and stated.depends_on_body:
+            # One unit is held, so that a spent allowance refuses before the body is read.
+            # Not so where Retry-After depends on the cost, which only the body can tell.
+            yield Charge(limit, int(limit.algorithm not in ("sliding", "gcra")), limit.unit)
+        elif stated:
+            yield Charge(limit, stated.amount or 1)
     elif limit.counts or limit.statuses or limit.algorithm == "concurrency":
         yield Charge(limit, 1)
     else:

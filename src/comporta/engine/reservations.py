@@ -69,7 +69,7 @@ class Reservation:
         for place, old in enumerate(readings):
             meter = old.meter
             cost = min(costs.get(meter.limit, meter.cost), meter.limit.capacity)
-            if meter.cost and cost != meter.cost and not old.wait:
+            if (meter.cost or meter.limit.unit) and cost != meter.cost and not old.wait:
                 places.append(place)
                 charged.append((meter.resized(cost, now), old.subject))
                 replaced += [Extend(old.lease.name, old.lease.owner, 0, True)] if old.lease else []
