@@ -16,6 +16,8 @@ class Hooks:
     # Steps 1 to 4 let a request through. Its body or its upstream may still bring a refusal.
     admitted: list[Callable[[Context], None]] = field(default_factory=list)
     refused: list[Callable[[Context, Refusal], None]] = field(default_factory=list)
+    # It was admitted under limits counted in this worker's memory, since the store cannot answer.
+    served_locally: list[Callable[[Context], None]] = field(default_factory=list)
     # A shadow limit would have refused.
     shadowed: list[Callable[[Context, Reading], None]] = field(default_factory=list)
     # Units of a quota were kept. The number is the period's, with those that others held at the time.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from comporta.bounded import BoundedCache
+from comporta.engine.blocks import Blocklist
 from comporta.engine.request import Request
 from comporta.operations import partition_of
 from comporta.policy.sections import OriginRules
@@ -61,9 +62,19 @@ class ProxyNotice(Struct, frozen=True):
 
 
 class Origin:
-    __slots__ = ("address", "denied", "internal", "is_proxy", "known", "spent", "subject", "unlimited")
+    __slots__ = (
+        "address",
+        "blocked",
+        "denied",
+        "internal",
+        "is_proxy",
+        "known",
+        "spent",
+        "subject",
+        "unlimited",
+    )
 
-    def __init__(self, text: str, rules: OriginRules) -> None:
+    def __init__(self, text: str, rules: OriginRules, blocklist: Blocklist | None = None) -> None:
         written = _parse(text)
         translated, tunnelled = _behind_nat64(written), _behind_tunnel(written)
         ip = translated or tunnelled or written
@@ -80,11 +91,18 @@ class Origin:
         # Nobody vouches for the address inside a tunnel's, so it gains no privilege.
         vouched = written, translated
         self.is_proxy = within(rules.trusted_proxies, *vouched) if text else rules.trusts_unix_socket
-        self.denied = within(rules.deny, written, ip) or bool(
-            rules.allow and not within(rules.allow, *vouched)
-        )
+        self.blocked = blocklist is not None and (written in blocklist or ip in blocklist)
+        allowed = not rules.allow or within(rules.allow, *vouched)
+        self.denied = self.blocked or not allowed or within(rules.deny, written, ip)
         self.unlimited = within(rules.unlimited, *vouched)
         self.spent: Decision | None = None  # the last, if it left the origin no request to spare
+
+
+def addresses_of(subject: str) -> str:
+    """The address, or the IPv6 network, whose origin has this subject."""
+    group = subject.partition(":")[2].removesuffix(":")
+    bits, _, length = group.partition("+")
+    return f"{IPv6Address(int(bits, 16) << (128 - int(length)))}/{length}" if length else group
 
 
 class Origins:
@@ -95,9 +113,17 @@ class Origins:
         self._trusts_any_peer = bool(self._hops) and not (rules.trusted_proxies or rules.trusts_unix_socket)
         self._cache: BoundedCache[str, Origin] = BoundedCache(MAX_CACHED_ORIGINS)
         self._noticed_at: dict[bool, float] = {}  # apart for public peers, so that no caller hides a proxy
+        self._blocklist: Blocklist | None = None
+
+    def block(self, blocklist: Blocklist | None) -> None:
+        """Each origin is looked up in it once, so a request from a known one pays nothing for blocks."""
+        if blocklist is not self._blocklist:
+            # In this order, an origin that another thread is making under the old list goes to the old cache.
+            self._blocklist = blocklist
+            self._cache = BoundedCache(MAX_CACHED_ORIGINS)
 
     def at(self, text: str) -> Origin:
-        return self._cache.get(text) or self._cache.keep(text, Origin(text, self._rules))
+        return self._cache.get(text) or self._cache.keep(text, Origin(text, self._rules, self._blocklist))
 
     def of(self, request: Request) -> Origin:
         known = self._cache.get(request.peer)

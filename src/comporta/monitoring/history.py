@@ -1,43 +1,62 @@
-"""Traffic over time: a counter for each outcome and stretch of time, at several resolutions."""
+"""Traffic over time: a count for each outcome and stretch of time, at several resolutions."""
 
-from typing import NamedTuple
+from collections import defaultdict
 
-from comporta.clock import GRACE
+from comporta.monitoring.counts import INTERVAL, Batch, outcome_of
+from comporta.monitoring.packed import PendingRows, Resolution, Rows, Table
 from comporta.operations import PARTITION_LENGTH, SHARED, Advance, Change, Operation
 from comporta.stores import Store
 
+__all__ = ["SPANS", "AccountHistory", "Resolution", "counter_of", "read_history"]
+
 OUTCOMES = ("admitted", "limited", "refused", "failed")
 
-
-class Resolution(NamedTuple):
-    seconds: int
-    points: int
-
-    def start_of(self, now: float) -> int:
-        return int(now) - int(now) % self.seconds
-
-    def counter(self, subject: str, outcome: str, at: float) -> tuple[str, int]:
-        """Its name and when it expires. The subject of all traffic together is empty."""
-        starts_at = self.start_of(at)
-        name = f"{SHARED}traffic:{subject[PARTITION_LENGTH:]}{self.seconds}:{starts_at}:{outcome}"
-        return name, starts_at + self.seconds * self.points + GRACE
-
-
 SPANS = {
-    "10m": Resolution(10, 60),
+    "10m": Resolution(INTERVAL, 60),
     "1h": Resolution(60, 60),
     "24h": Resolution(1800, 48),
     "30d": Resolution(86_400, 30),
 }
-ACCOUNT_SPANS = ("1h", "30d")
+
+# A row is a subject and an outcome. The subject alone is its admissions, so those make no new string.
+_TABLES = {SPANS[span]: Table("requests", SPANS[span], 64) for span in ("1h", "30d")}
+
+
+def counter_of(resolution: Resolution, outcome: str, at: float, subject: str = "") -> tuple[str, int]:
+    """Its name and when it expires. The subject of all traffic together is empty."""
+    starts_at = resolution.start_of(at)
+    name = f"{SHARED}traffic:{subject[PARTITION_LENGTH:]}{resolution.seconds}:{starts_at}:{outcome}"
+    return name, resolution.expiry_of(starts_at)
+
+
+class AccountHistory:
+    def __init__(self) -> None:
+        self.pending = [PendingRows(table) for table in _TABLES.values()]
+
+    def add(self, batch: Batch) -> None:
+        shard_of = self.pending[0].table.shard_of
+        shards: defaultdict[int, Rows] = defaultdict(dict)
+        batch.subjects.subtract({subject: count for subject, count in batch.overturned.items() if subject})
+        for subject, count in batch.subjects.items():
+            shards[shard_of(subject)][subject] = count
+        for (subject, (event, _, cause, _)), count in batch.accounts.items():
+            if event != "shadowed":
+                rows, row = shards[shard_of(subject)], subject + outcome_of(cause)
+                rows[row] = rows.get(row, 0) + count
+        for pending in self.pending:
+            pending.add(batch.starts_at, shards)
 
 
 def read_history(store: Store, resolution: Resolution, subject: str = "") -> dict[int, dict[str, int]]:
     """The count of each outcome by the start of its stretch, oldest first. The last is still running."""
-    latest = resolution.start_of(store.now())
-    starts = [latest - back * resolution.seconds for back in reversed(range(resolution.points))]
+    starts = resolution.starts(store.now())
+    # An account has such counters only in a store that an earlier version wrote.
     reads: list[Operation] = [
-        Advance(resolution.counter(subject, outcome, at)[0]) for at in starts for outcome in OUTCOMES
+        Advance(counter_of(resolution, outcome, at, subject)[0]) for at in starts for outcome in OUTCOMES
     ]
     seen = iter(store.apply(Change(reads)).seen)
-    return {at: {outcome: next(seen) for outcome in OUTCOMES} for at in starts}
+    history = {at: {outcome: next(seen) for outcome in OUTCOMES} for at in starts}
+    for at, found in _TABLES[resolution].read(store, subject) if subject else ():
+        for outcome, count in found.rows.items() if at in history else ():
+            history[at][outcome or "admitted"] += count
+    return history

@@ -13,7 +13,7 @@ from comporta.engine.principals import Caller
 from comporta.operations import ABSENT, SHARED, Change, Get, Put
 from comporta.stores import Store
 
-Sighting = tuple[float, int, Caller]  # the share that is used, when it resets, and whose
+NearLimit = tuple[float, int, Caller]  # the share that is used, when it resets, and whose
 
 MAX_CANDIDATES = 100
 _RECORD = SHARED + "nearest"
@@ -38,14 +38,14 @@ def _fullest(candidates: dict[str, Candidate], now: float) -> dict[str, Candidat
     return dict(heapq.nlargest(MAX_CANDIDATES, current, key=lambda item: item[1].share))
 
 
-class Shortlist:
+class NearestAccounts:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsent: dict[str, Candidate] = {}
 
-    def add(self, sightings: dict[tuple[str, str], Sighting], now: float) -> None:
-        for name, sighting in heapq.nlargest(MAX_CANDIDATES, sightings.items(), key=lambda item: item[1][0]):
-            share, resets_at, caller = sighting
+    def add(self, seen: dict[tuple[str, str], NearLimit], now: float) -> None:
+        for name, near_limit in heapq.nlargest(MAX_CANDIDATES, seen.items(), key=lambda item: item[1][0]):
+            share, resets_at, caller = near_limit
             quotas = dict(caller.quotas or {})  # an app's `identify` may have given any mapping
             caller = replace(caller, account=str(caller.account), scopes=(), quotas=quotas)
             self._unsent["".join(name)] = Candidate(share, resets_at + 1, caller)

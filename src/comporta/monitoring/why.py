@@ -1,0 +1,116 @@
+"""Why an account, an origin or one request was refused in the last hour."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Literal
+
+from msgspec import Struct
+
+from comporta.accounts.accounts import read_account
+from comporta.dialects.causes import CAUSES
+from comporta.engine.origins import Origin, addresses_of
+from comporta.engine.records import home_of, split_name
+from comporta.errors import NotFound
+from comporta.monitoring import refusals as tables
+from comporta.monitoring.packed import Table
+from comporta.monitoring.refusals import SEPARATOR
+from comporta.policy import Policy
+from comporta.stores import Store
+
+
+class Refusals(Struct, kw_only=True):
+    """Those of one caller, for one reason. A `shadow` limit would have refused them, and did not."""
+
+    limit: str | None
+    route: str
+    code: str
+    count: int
+    status: int | None
+    cause: str
+    shadow: bool
+    account: str | None
+    environment: str | None
+    origin: str | None
+    first_at: int  # the start of the minute, like the next
+    last_at: int
+
+
+class Why(Struct):
+    """The largest count comes first. Unless it is `complete`, a bound has left refusals out."""
+
+    kind: Literal["account", "origin", "request", "all"]
+    name: str
+    refusals: list[Refusals]
+    complete: bool
+
+
+def why(store: Store, policy: Policy, asked: str = "", limit: int | None = None) -> Why:
+    """`asked` is an account's name, else an address, else a request id. Empty is the most refused of all."""
+    read = partial(_read, store, policy, limit=limit)
+    if not asked:
+        return Why("all", "", *read([(tables.MOST_REFUSED, "")]))
+    try:
+        name = read_account(store, asked)[1].name
+        return Why("account", name, *read(_of_account(name)))
+    except NotFound:
+        name = asked.strip().encode(errors="replace").decode()
+    # The console names an IPv6 origin by its network.
+    address, slash, length = name.partition("/")
+    origin = Origin(address, policy.origin)
+    if (origin.known or name == "unknown") and (
+        not slash or addresses_of(origin.subject).endswith(f"/{length}")
+    ):
+        reads = [(tables.OF_ORIGINS, origin.subject + SEPARATOR)]
+        return Why("origin", addresses_of(origin.subject), *read(reads))
+    if SEPARATOR not in name:
+        reads = [(table, name + SEPARATOR) for table in (tables.IDS_OF_ACCOUNTS, tables.IDS_OF_ORIGINS)]
+        if found := read(reads, with_ids=True)[0]:
+            return Why("request", name, found, True)
+    if (unlisted := Why("account", name, *read(_of_account(name)))).refusals:  # it has been deleted
+        return unlisted
+    raise NotFound(
+        f"{name!r} is not an account or an address, nor the id of a refusal that was kept in the last hour."
+    )
+
+
+def _of_account(account: str) -> list[tuple[Table, str]]:
+    return [(tables.OF_ACCOUNTS, f"{home_of(account)}{each}:{SEPARATOR}") for each in ("live", "sandbox")]
+
+
+def _read(
+    store: Store,
+    policy: Policy,
+    reads: Iterable[tuple[Table, str]],
+    with_ids: bool = False,
+    limit: int | None = None,
+) -> tuple[list[Refusals], bool]:
+    sums: dict[str, list[int]] = {}  # the count, and its first and last minute
+    complete = True
+    for table, owner in reads:
+        for at, found in table.read(store, owner):
+            complete &= not found.left_out
+            for row, count in found.rows.items():
+                figures = sums.setdefault(row if with_ids else SEPARATOR + owner + row, [0, at, at])
+                figures[0], figures[2] = figures[0] + count, at
+    largest = sorted(sums.items(), key=lambda item: (-item[1][0], item[0]))[:limit]
+    return [_refusals(policy, row, *figures) for row, figures in largest], complete
+
+
+def _refusals(policy: Policy, row: str, count: int, first_at: int, last_at: int) -> Refusals:
+    address, subject, shadow, cause, limit, route = row.split(SEPARATOR, 5)
+    account, environment = split_name(subject)
+    known = cause in CAUSES  # a newer version in the fleet may know more of them
+    return Refusals(
+        limit=limit or None,
+        route=route,
+        code=policy.dialect.wordings[cause].code if known else cause,
+        count=count,
+        status=CAUSES[cause].status if known else None,
+        cause=cause,
+        shadow=bool(shadow),
+        account=account,
+        environment=environment.removesuffix(":") or None,
+        origin=address or (addresses_of(subject) if account is None else None),
+        first_at=first_at,
+        last_at=last_at,
+    )
