@@ -27,10 +27,15 @@ def substituted(name, replacements):
     return text
 
 
-def nginx(directory, port, addresses, variant=""):
+def self_signed(directory):
+    """Writes certificate.pem and private.pem, for 127.0.0.1."""
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=api.test"
     request += " -addext subjectAltName=IP:127.0.0.1 -keyout private.pem -out certificate.pem"
     subprocess.run([program("openssl"), *request.split()], cwd=directory, check=True, capture_output=True)
+
+
+def nginx(directory, port, addresses, variant=""):
+    self_signed(directory)
     ours = addresses | {"listen 443": f"listen 127.0.0.1:{port}"}
     site = substituted(f"nginx{variant}.conf", ours | {"/etc/ssl/comporta": str(directory)})
     (directory / "site.conf").write_text(site)

@@ -7,6 +7,7 @@ import pytest
 
 from comporta import Policy, PolicyError
 from comporta.gateway import upstream as pooling
+from tests.deploy.fronts import self_signed
 from tests.gateway.upstreams import OK, scripted_upstream
 from tests.support.application import Application
 from tests.support.edges import asgi_serving, code
@@ -80,6 +81,22 @@ def test_a_request_that_was_sent_goes_to_no_other_upstream(make_api, pair, metho
 def test_with_none_reachable_the_request_did_not_run(make_api):
     api = make_api(upstream=[f"http://127.0.0.1:{free_port()}" for _ in range(2)])
     assert [code(api.call("POST /a", key="k")) for _ in range(2)] == ["upstream_unavailable"] * 2
+
+
+def test_an_upstream_over_tls_is_verified_and_streams_both_ways(make_api, tmp_path, monkeypatch):
+    self_signed(tmp_path)
+    app, files = (
+        Application(),
+        {"ssl_certfile": tmp_path / "certificate.pem", "ssl_keyfile": tmp_path / "private.pem"},
+    )
+    with asgi_serving(app.asgi, **files) as url:
+        url = url.replace("http", "https")
+        assert make_api(upstream=url).call("GET /a").status_code == 502
+        monkeypatch.setenv("SSL_CERT_FILE", str(files["ssl_certfile"]))
+        api, body = make_api(upstream=url), bytes(range(256)) * 20_000
+        for headers in ({}, {"x-stream": "1"}):
+            assert api.call("POST /a", headers | {"x-size": str(len(body))}, content=body).content == body
+    assert [(call.headers["host"], call.body) for call in app.calls] == [(url[8:], body)] * 2
 
 
 def test_the_option_may_be_repeated(tmp_path, pair):
