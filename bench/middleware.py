@@ -2,6 +2,7 @@
 
 import json
 
+from bench.apps import PLENTY
 from bench.harness import PEERS, Bench, Contender, ratio
 
 
@@ -69,18 +70,30 @@ def flood(bench: Bench) -> None:
 
 
 def features(bench: Bench) -> None:
+    def limited(**settings: object) -> dict:
+        return {"policy": {"limits": {"items": {"limit": PLENTY, **settings}}}}
+
+    kinds = {
+        "a quota": {"policy": {"quotas": "daily"}},
+        "an idempotency key": {"idempotent": True},
+        "GCRA": limited(algorithm="gcra"),
+        "a sliding window": limited(algorithm="sliding"),
+        "a limit per API key": limited(per="api_key"),
+        "a limit per path": limited(per=["account", "path.id"]),
+    }
     for kind in ("SQLite", "Redis"):
         plain = ours(bench, "POST", kind, method="POST")
-        quota = ours(bench, "POST with a quota", kind, policy={"quotas": "daily"}, method="POST")
-        keyed = ours(bench, "POST with an idempotency key", kind, method="POST", idempotent=True)
-        bench.race(f"Quotas and idempotency keys, on {kind}", [plain, quota, keyed])
+        others = [ours(bench, f"with {name}", kind, method="POST", **each) for name, each in kinds.items()]
+        bench.race(f"Kinds of request, on {kind}", [plain, *others])
+        for each in others:
+            ratio(f"{each.name}, against a plain POST", each.rates, plain.rates)
 
 
 def accounts(bench: Bench) -> None:
     for kind in ("SQLite", "Redis"):
-        hot, many = ours(bench, "one hot account", kind, 1), ours(bench, "100,000 accounts", kind, 100_000)
-        bench.race(f"Accounts, on {kind}", [hot, many], warm_up=25)
-        ratio("100,000 accounts, against one", many.rates, hot.rates)
+        hot, usual, many = (ours(bench, f"{count:,} accounts", kind, count) for count in (1, 1000, 100_000))
+        bench.race(f"Accounts, on {kind}", [hot, usual, many], warm_up=25)
+        ratio("100,000 accounts, against 1,000", many.rates, usual.rates)
 
 
 def routes(bench: Bench) -> None:
