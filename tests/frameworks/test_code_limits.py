@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
+import flask
 import pytest
 from fastapi import APIRouter, Depends, FastAPI, Form, WebSocket
 from starlette.testclient import TestClient, WebSocketDenialResponse
@@ -204,6 +205,19 @@ def test_fastapi_routers_forms_callers_and_websockets():
             with pytest.raises(WebSocketDenialResponse) as denied, client.websocket_connect("/socket"):
                 pass
             assert (denied.value.status_code, denied.value.headers["retry-after"]) == (429, "1")
+
+
+def test_identify_runs_in_a_flask_context_that_is_torn_down():
+    app, events = flask.Flask("shop"), []
+    app.teardown_appcontext(lambda error: events.append(type(error).__name__))
+
+    def identify(headers):
+        events.append(flask.current_app.name)
+        raise ConnectionError
+
+    with MemoryGate(identify=identify) as gate, pytest.raises(ConnectionError):
+        comporta.wsgi.GateMiddleware(app, gate=gate)({"REQUEST_METHOD": "GET"}, None)
+    assert events == ["shop", "ConnectionError"]
 
 
 def test_no_framework_is_imported_until_its_module_is():

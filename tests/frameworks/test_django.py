@@ -189,6 +189,25 @@ def test_a_stream_is_metered_stored_and_frees_its_slot(project, connect):
     assert remaining(gate, "tokens") == 50
 
 
+def test_a_stream_that_wsgi_closes_early_is_finished_for_its_idempotency_key(project):
+    gate, client = project(), Client(headers={"cookie": "session=acme"})
+    abandoned = client.post("/stream", headers=KEYED)
+    assert next(iter(abandoned)) == b"one"
+    abandoned.close()
+    assert len(client.post("/stream", headers=KEYED).content) == 35 and remaining(gate, "tokens") == 75
+
+
+def test_sync_middleware_below_it_and_an_async_identify(project, connect):
+    async def identify_async(request):
+        return request.COOKIES["session"]
+
+    project(identify=identify_async)
+    with override_settings(MIDDLEWARE=["comporta.django.GateMiddleware", f"{__name__}.authentication"]):
+        client = connect()
+        first, again = (client.post("/jobs", headers=KEYED, content=bytes(600_000)) for _ in range(2))
+    assert first.json() == again.json() and first.json()["size"] == 600_000
+
+
 def test_a_visitor_is_anonymous_unless_it_sends_credentials(project):
     project([path("me", lambda _: HttpResponse())], middleware=["authentication"])
     assert Client().get("/me", HTTP_X_NUMBER=1)["RateLimit"].startswith('"default";r=1;')
