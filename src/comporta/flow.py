@@ -10,6 +10,7 @@ from inspect import isawaitable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from comporta.operations import Change, Reply
+from comporta.threads import in_thread
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class Blocking(NamedTuple):
     """Call a function that must stay off the event loop."""
 
     function: Callable[[], Any]
+    waits: bool = False  # for another server, instead of working, so that many may run at once
 
 
 class Sleep(NamedTuple):
@@ -70,7 +72,7 @@ async def run_async(flow: Flow[T], store: Target) -> T:
                 elif isinstance(command, Sleep):
                     await sleep_async(command.seconds)
                 elif isinstance(command, Blocking):
-                    result = await asyncio.to_thread(command.function)
+                    result = await (in_thread if command.waits else asyncio.to_thread)(command.function)
                 elif isawaitable(result := command.function()):
                     result = await result
             except BaseException as error:  # cancellation too, so that a flow can give back what it holds

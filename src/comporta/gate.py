@@ -13,7 +13,9 @@ from msgspec import json
 
 from comporta import billing
 from comporta.accounts.accounts import Accounts, tidy_name
+from comporta.accounts.blocks import Blocks, BlockWatcher
 from comporta.accounts.credits import Credits
+from comporta.accounts.idempotency import IdempotencyKeys
 from comporta.accounts.keys import Keys
 from comporta.accounts.quota_index import QuotaIndex
 from comporta.accounts.tokens import Tokens
@@ -34,6 +36,7 @@ from comporta.errors import NotFound, PolicyError, StoreReadOnly, StoreUnavailab
 from comporta.flow import Flow, run, run_async
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
+from comporta.monitoring.why import Why, why
 from comporta.operations import Change, Get
 from comporta.policy import Policy, read_policy_file, values
 from comporta.reload import PolicyWatcher
@@ -85,8 +88,10 @@ class Gate:
                 if given
                 else open_store(policy.store or DEFAULT_STORE, clock, beside)
             )
+        self._block_watcher = BlockWatcher(store)
         try:
             store.check()
+            self._block_watcher.read()
         except StoreReadOnly:  # a command may still read it
             if serving:
                 raise
@@ -105,6 +110,9 @@ class Gate:
         self.housekeeper.jobs.append(self._quota_index.write)
         self.housekeeper.last_jobs.append(self._quota_index.write)
         self._adopt(policy)
+        self.housekeeper.jobs.append(lambda: self._block_watcher.refresh(self.engine.origins))
+        self.blocks = Blocks(store, lambda: self.policy)
+        self.idempotency = IdempotencyKeys(store, lambda: self.policy)
         self.credits = Credits(store, lambda: self.policy)
         self.accounts = Accounts(store, lambda: self.policy)
         self.keys = Keys(store, lambda: self.policy)
@@ -150,9 +158,11 @@ class Gate:
             self.fallback = self.fallback or Fallback(
                 self.store, self.housekeeper, self.hooks, self._reloaded
             )
-            self.engine: Engine = FallbackEngine(self.fallback, *parts)
+            engine: Engine = FallbackEngine(self.fallback, *parts)
         else:
-            self.engine = Engine(*parts)
+            engine = Engine(*parts)
+        self._block_watcher.enforce(engine.origins)
+        self.engine = engine
 
     def _reloaded(self, principal: Principal) -> Flow[Principal]:
         caller = principal.caller
@@ -219,6 +229,11 @@ class Gate:
         """A row for each account and quota, for its month that holds `on` (today), or the one before."""
         accounts = billing.billed_accounts(self.store, account)
         return billing.statement(self.store, self.policy, accounts, previous, on)
+
+    def why(self, asked: str = "", *, limit: int | None = None) -> Why:
+        """The last hour's refusals of an account, an address or a request id, or of the most refused."""
+        self.monitor.flush()
+        return why(self.store, self.policy, asked, limit)
 
     @cached_property
     def aio(self) -> "AsyncGate":

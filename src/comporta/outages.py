@@ -57,7 +57,6 @@ class Fallback:
 
     def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks, load: Load) -> None:
         self._store, self._load, self._lock = store, load, ProcessLock()
-        self.on_admitted: list[Callable[[Context], None]] = []  # for each request that is served this way
         self.start_afresh()
         hooks.admitted.append(self.note_valid)
         hooks.refused.append(self.note_valid)
@@ -228,7 +227,7 @@ class FallbackEngine(Engine):
     def _local_engine(self) -> Engine:
         fallback, hooks = self._fallback, self.hooks
         if self._local is None or self._local[0] != fallback.since:
-            admitted, used = [*hooks.admitted, *fallback.on_admitted], [*hooks.quota_used, fallback.note_use]
+            admitted, used = [*hooks.admitted, *hooks.served_locally], [*hooks.quota_used, fallback.note_use]
             hooks = replace(hooks, admitted=admitted, quota_used=used)
             engine = Engine(self.policy, fallback.memory, fallback, self.spool, hooks, self.served)
             authenticator = engine.authenticator = _LocalAuthenticator(self.policy, self.verifier)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from comporta.clock import Clock
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import REPORT_HEADERS, Header
 from comporta.engine import cors
+from comporta.engine.correlation import REQUEST_ID, TRACING, request_id_of
 from comporta.engine.decisions import Decision, allowance_of
 from comporta.engine.identifying import Rejection
 from comporta.engine.meters import SHORT_WAIT
@@ -50,6 +51,8 @@ class Context(Struct, frozen=True):
 
     def response_headers(self, given: Iterable[Header], as_of: float | None = None) -> list[Header]:
         """The application's headers with ours, which replace any of the same name."""
+        if (trace := TRACING.on_answer) and self.admitted:
+            trace(self, None)
         dialect = self.policy.dialect
         decision = self.reservation.decision if self.reservation else self.decision
         ours, dropped = [], REPORT_HEADERS
@@ -86,9 +89,16 @@ class Context(Struct, frozen=True):
     def refuse(self, refusal: Refusal, headers: Iterable[Header] = ()) -> Answer:
         for hook in () if isinstance(refusal, CallerGone) else self.on_refusal:
             hook(self, refusal)
-        cause, dialect, shown = refusal.cause, self.policy.dialect, self
+        if trace := TRACING.on_answer:
+            trace(self, refusal)
+        cause, dialect = refusal.cause, self.policy.dialect
+        shown = structs.replace(self, admitted=False) if self.admitted else self
         status = CAUSES[cause].status
-        ours = {b"content-type": dialect.content_type, b"cache-control": b"no-store"}
+        ours = {
+            b"content-type": dialect.content_type,
+            b"cache-control": b"no-store",
+            REQUEST_ID: request_id_of(self.request),
+        }
         if challenge := self._challenge(refusal):
             ours[b"www-authenticate"] = challenge
         if isinstance(refusal, Rejection):

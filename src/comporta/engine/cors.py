@@ -6,7 +6,7 @@ from comporta.dialects.writing import Header
 from comporta.engine.request import Request
 from comporta.policy import Policy
 
-_EXPOSED = (b"retry-after", b"idempotency-key", b"idempotent-replayed", b"www-authenticate")
+_EXPOSED = (b"retry-after", b"idempotency-key", b"idempotent-replayed", b"www-authenticate", b"x-request-id")
 _is_safe_to_echo = re.compile(rb"[ -~]*").fullmatch
 
 

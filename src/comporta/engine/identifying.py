@@ -63,9 +63,10 @@ class _WatchedHeaders(Headers):
 
 
 @lru_cache(maxsize=64)
-def _command_for(identify: Identify) -> type[Call] | type[Blocking]:
+def _command_for(identify: Identify) -> Callable[[Callable[[], Any]], Call | Blocking]:
     """A sync function may wait for a database, so it stays off the event loop."""
-    return Call if iscoroutinefunction(identify) or iscoroutinefunction(type(identify).__call__) else Blocking
+    is_async = iscoroutinefunction(identify) or iscoroutinefunction(type(identify).__call__)
+    return Call if is_async else partial(Blocking, waits=True)
 
 
 def identity_of(request: Request, identify: Identify) -> Flow[Identity]:
