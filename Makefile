@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint faults bench
+.PHONY: demo test lowest lint faults bench
 
 demo: .venv/.demo
 	$(BIN)/comporta demo $(ARGS)
 
-test: lint
+test: lint lowest
 	@scripts/system-packages test
 	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
+
+# A short suite on the lowest version that each dependency allows.
+lowest: .venv-lowest/.installed
+	@scripts/system-packages test
+	.venv-lowest/bin/pytest -q -p no:cacheprovider @tests/lowest.txt
 
 lint: .venv/.test
 	$(BIN)/ruff check
@@ -35,7 +40,15 @@ bench: .venv/.bench .venv-peers/.installed
 	@touch $@
 
 .venv/.test .venv/.bench: .venv/.%: .venv/.demo
+	@scripts/system-packages compiler $(BIN)/python
 	$(BIN)/python -m pip install -q --group $*
+	@touch $@
+
+.venv-lowest/.installed: pyproject.toml | .venv/.created
+	$(PYTHON) -m venv --clear --without-pip .venv-lowest
+	$(PYTHON) scripts/lowest-versions > .venv-lowest/constraints.txt
+	$(BIN)/python -m pip --python .venv-lowest/bin/python install -q --no-compile \
+		-c .venv-lowest/constraints.txt -e ".[all]" --group lowest
 	@touch $@
 
 .venv-peers/.installed: pyproject.toml | .venv/.created
