@@ -3,24 +3,13 @@
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from starlette.applications import Starlette
-from starlette.routing import Mount
+from playwright.sync_api import expect
 
-from comporta.admin import admin_app
 from comporta.engine.origins import ProxyNotice
 from comporta.monitoring.notices import Notices
+from tests.admin.browsing import confirm, open_account, press, refresh
 from tests.admin.setting import AWKWARD_NAMES, TOKEN
-from tests.support.edges import asgi_serving
-from tests.support.processes import program, redis_server
-
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
+from tests.support.processes import redis_server
 
 
 @pytest.fixture
@@ -36,46 +25,6 @@ def store(request, tmp_path):
 def own_redis(tmp_path):
     with redis_server(tmp_path) as server:
         yield server
-
-
-@pytest.fixture
-def console(api):
-    with asgi_serving(Starlette(routes=[Mount("/ops", admin_app(api.gate, TOKEN))])) as url:
-        yield f"{url}/ops/"
-
-
-@pytest.fixture
-def page(browser, console):
-    faults, asked_for = [], re.compile("status of (4|503)").search
-    with browser.new_context(timezone_id="America/Sao_Paulo", permissions=["clipboard-read"]) as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        # Breaches of the content security policy arrive as errors, and so do the statuses that tests ask for.
-        page.on("console", lambda line: line.type != "error" or asked_for(line.text) or faults.append(line))
-        page.clock.install()
-        page.on("request", lambda request: request.url.startswith(console) or faults.append(request.url))
-        yield page
-    assert not faults
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def confirm(page, name):
-    press(page.get_by_role("dialog"), name)
-    expect(page.get_by_role("dialog")).to_have_count(0)
-
-
-def refresh(page):
-    """As when its tab comes back, which spares a test the wait."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def open_account(page, console, query="", token=TOKEN):
-    page.goto(f"{console}#token={token}")
-    page.goto(f"{console}#account?name=acme{query}")
-    expect(page.get_by_role("heading", level=1)).to_have_text("acme")
 
 
 def override_row(page, name):

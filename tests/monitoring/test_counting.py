@@ -1,46 +1,17 @@
 import os
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from comporta import Gate, StoreUnavailable
-from comporta.engine.request import Request
-from comporta.flow import run
-from comporta.monitoring import ledger, nearest, tally
-from comporta.monitoring.history import SPANS, read_history
-from comporta.monitoring.prometheus import exposition
-from comporta.operations import PARTITION_LENGTH, SHARED
+from comporta.monitoring import nearest, packed
+from comporta.monitoring.history import SPANS
+from comporta.operations import PARTITION_LENGTH, SHARED, Advance, Change, Put
 from comporta.testing import MemoryGate
-
-ROOMY = {"origin": {"limit": "1000000/minute"}, "plans": {"default": "1000000/minute"}}
-
-
-def admit(gate, account="acme", path="/", peer="192.0.2.1"):
-    request = Request("GET", path, None, b"", [], peer)
-    return run(gate.engine.admit(request, lambda _: account), gate.store)
-
-
-def samples(gate):
-    families = text_string_to_metric_families(exposition(gate.store, gate.policy).decode())
-    return {
-        " ".join([sample.name.removeprefix("comporta_"), *sample.labels.values()]): sample.value
-        for family in families
-        for sample in family.samples
-    }
-
-
-def history(gate, span="1h", account=None):
-    subject = run(gate.principal(account), gate.store).subject if account else ""
-    points = read_history(gate.store, SPANS[span], subject).values()
-    return [{name: count for name, count in each.items() if count} for each in points if any(each.values())]
-
-
-def a_second_passes(clock, *gates):
-    clock.advance(1)
-    for gate in gates:
-        gate.housekeeper.run_now()
+from tests.monitoring.support import ROOMY, a_second_passes, admit, history, samples
+from tests.support.edges import read_until
 
 
 def test_each_request_is_counted_by_its_route_and_outcome(start_on_edge, clock):
@@ -59,6 +30,7 @@ def test_each_request_is_counted_by_its_route_and_outcome(start_on_edge, clock):
     a_second_passes(clock, api.gate)
     assert samples(api.gate) == {
         "store_up": 1,
+        "local_limits": 0,
         "admitted_total *": 0,
         "admitted_total GET /items/{id}": 2,
         "admitted_total POST /search": 1,
@@ -120,7 +92,7 @@ def test_an_outage_is_counted_afterwards_in_the_minutes_that_it_took():
             assert [admit(gate).answer.status for _ in range(count)] == [503] * count
             a_second_passes(gate.clock, gate)
             gate.clock.advance(60)
-        assert samples(gate) == {"store_up": 0}
+        assert samples(gate) == {"store_up": 0, "local_limits": 0}
     a_second_passes(gate.clock, gate)
     assert samples(gate)["refused_total store_unavailable * admission 503"] == 5
     assert history(gate) == [{"failed": 3}, {"failed": 2}]
@@ -144,20 +116,116 @@ def test_a_flush_whose_reply_is_lost_counts_once(store_url, clock, monkeypatch):
         assert history(gate) == [{"admitted": 3}]
 
 
-def test_a_crowd_of_accounts_takes_bounded_memory_and_bounded_flushes(monkeypatch):
-    monkeypatch.setattr(tally, "MAX_WAITING_ACCOUNTS", 500)
+def test_every_account_of_thousands_has_its_chart_after_one_flush():
     gate = MemoryGate(ROOMY | {"plans": {"default": "1/hour"}}, identify=lambda _: None)
-    for number in range(1000):
+    for number in [*range(3000), 2999]:
         admit(gate, f"account {number}")
     before = len(list(gate.store.dump()))
     a_second_passes(gate.clock, gate)
-    assert len(list(gate.store.dump())) - before < 2 * ledger.ACCOUNTS_PER_FLUSH + 10
-    assert history(gate) == [{"admitted": 1000}]
+    assert len(list(gate.store.dump())) - before < 160
+    assert history(gate) == [{"admitted": 3000, "limited": 1}]
     assert len(nearest.read_candidates(gate.store)[1]) == nearest.MAX_CANDIDATES
-    for _ in range(10):
-        a_second_passes(gate.clock, gate)
-    assert history(gate, account="account 499") == [{"admitted": 1}]
-    assert history(gate, account="account 500") == []
+    for span in ("1h", "30d"):
+        assert all(history(gate, span, f"account {each}") == [{"admitted": 1}] for each in range(0, 2999, 97))
+        assert history(gate, span, "account 2999") == [{"admitted": 1, "limited": 1}]
+
+
+def test_counts_that_wait_their_turn_keep_their_minute_and_leave_with_the_worker(monkeypatch):
+    monkeypatch.setattr(packed, "_BYTES_PER_FLUSH", 1)
+    with MemoryGate(ROOMY, identify=lambda _: None) as gate:
+        gate.housekeeper.start()
+        for _ in range(2):
+            for number in range(200):
+                admit(gate, f"account {number}")
+            gate.clock.advance(60)
+    assert all(history(gate, account=f"account {each}") == [{"admitted": 1}] * 2 for each in range(0, 200, 7))
+
+
+def test_what_waits_through_an_outage_is_bounded_and_says_so(monkeypatch):
+    monkeypatch.setattr(packed, "MAX_WAITING_ROWS", 50)
+    gate = MemoryGate(ROOMY | {"plans": {"default": "1/hour"}}, identify=lambda _: None)
+    for number in [*range(100)] * 2:
+        admit(gate, f"account {number}")
+    found = [gate.why(f"account {number}") for number in range(100)]
+    assert sum(len(each.refusals) for each in found) == 50
+    assert all(each.refusals or not each.complete for each in found)
+    assert history(gate) == [{"admitted": 100, "limited": 100}]
+
+
+def test_an_accounts_chart_keeps_what_the_release_stored():
+    gate = MemoryGate(identify=lambda _: None)
+    admit(gate)
+    minute = int(gate.clock())
+    gate.store.apply(Change([Advance(f"{SHARED}traffic:account:acme:live:60:{minute}:admitted", 0, 7)]))
+    a_second_passes(gate.clock, gate)
+    assert history(gate, account="acme") == [{"admitted": 8}]
+
+
+@pytest.mark.parametrize("flushed_between", [False, True])
+def test_a_refusal_after_admission_leaves_the_bar_that_admitted_it(start_on_edge, clock, flushed_between):
+    api = start_on_edge('routes."POST /search".batch = { max_items = 1 }')
+    admitted = threading.Event()
+    api.gate.hooks.admitted.append(lambda _: admitted.set())
+    with api.connect("POST /search", "content-type: application/json", "content-length: 5") as connection:
+        assert admitted.wait(20)
+        if flushed_between:
+            api.gate.monitor.flush()
+        clock.advance(60)
+        api.call("GET /")
+        connection.sendall(b"[1,2]")
+        assert b" 413 " in read_until(connection, b"\r\n")
+    api.gate.monitor.flush()
+    assert history(api.gate, "10m") == history(api.gate, account="acme") == [{"admitted": 1, "refused": 1}]
+
+
+def test_a_worker_whose_record_was_written_meanwhile_adds_to_it(store_url, clock, cleanup, monkeypatch):
+    first = cleanup.enter_context(Gate(ROOMY, store=store_url, clock=clock))
+    second, apply = Gate(ROOMY, store=first.store), first.store.apply
+    admit(first, None), admit(second, None)
+
+    def let_the_other_in(change):
+        if isinstance(last := change.operations[-1], Put) and "origin_refusals" in last.name:
+            monkeypatch.undo()
+            second.monitor.flush()
+        return apply(change)
+
+    monkeypatch.setattr(first.store, "apply", let_the_other_in)
+    first.monitor.flush()
+    assert [each.count for each in second.why("192.0.2.1").refusals] == [1]
+    assert [each.count for each in first.why("192.0.2.1").refusals] == [2]
+
+
+def test_rows_whose_reply_is_lost_count_once(monkeypatch):
+    gate = MemoryGate()
+    admit(gate, None)
+    apply = gate.store.apply
+
+    def lose_the_reply(change):
+        reply = apply(change)
+        if isinstance(last := change.operations[-1], Put) and "origin_refusals" in last.name:
+            raise StoreUnavailable
+        return reply
+
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(gate.store, "apply", lose_the_reply)
+        gate.monitor.flush()
+    for _ in range(2):
+        assert [each.count for each in gate.why("192.0.2.1").refusals] == [1]
+
+
+def test_local_limits_show_during_an_outage_and_are_counted_after_it():
+    gate = MemoryGate({"on_store_down": "local"})
+    admit(gate)
+    with gate.outage():
+        assert [admit(gate).answer for _ in range(3)] == [None] * 3
+        assert samples(gate) == {"store_up": 0, "local_limits": 1}
+    a_second_passes(gate.clock, gate)
+    assert samples(gate) == {
+        "store_up": 1,
+        "local_limits": 0,
+        "admitted_total *": 4,
+        "served_locally_total *": 3,
+    }
 
 
 def test_a_flood_leaves_nothing_for_each_origin_and_history_expires():

@@ -4,6 +4,8 @@ import logging
 import pytest
 
 from comporta.monitoring.refusal_log import LINES_PER_SECOND
+from comporta.testing import MemoryGate
+from tests.monitoring.support import a_second_passes, admit
 
 
 @pytest.fixture
@@ -15,7 +17,7 @@ def lines(caplog):
 def test_a_line_says_who_was_refused_and_holds_nothing_that_they_sent(make_api, lines):
     api = make_api({"plans": {"default": "1/minute"}, "routes": {"GET /reset/{code}": {}}})
     secret = api.account('Açaí "& co"')
-    api.statuses(2, f"GET /reset/hunter2?api_key={secret}", secret=secret)
+    _, refused = (api.call(f"GET /reset/hunter2?api_key={secret}", secret=secret) for _ in range(2))
     assert lines() == [
         {
             "at": "2030-01-15T12:00:00.000+00:00",
@@ -31,6 +33,7 @@ def test_a_line_says_who_was_refused_and_holds_nothing_that_they_sent(make_api, 
             "account": 'Açaí "& co"',
             "environment": "live",
             "api_key_id": api.gate.keys.get(secret).id,
+            "request_id": refused.headers["x-request-id"],
         }
     ]
 
@@ -49,6 +52,15 @@ def test_a_flood_is_sampled_and_hides_no_other_cause(make_api, lines, clock):
         ("refused", "unauthenticated", None),
     ]
     assert "mistyped" not in str(lines())
+
+
+def test_a_loud_account_hides_no_quiet_one(lines):
+    gate, quiet = MemoryGate({"plans": {"default": "1/minute"}}), [f"quiet {number}" for number in range(15)]
+    for account in ["loud"] * 500 + quiet * 3:
+        admit(gate, account)
+    a_second_passes(gate.clock, gate)
+    assert [line.get("account") for line in lines()] == ["loud"] * LINES_PER_SECOND + quiet + [None]
+    assert lines()[-1]["count"] == 499 - LINES_PER_SECOND + 15
 
 
 @pytest.mark.parametrize(("table", "name"), [("origin", "origin"), ("plans.default", "default")])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from comporta.admin import billing, managing, operators, watching
+from comporta.admin import billing, managing, on_call, operators, watching
 from comporta.admin.access import Access
 from comporta.admin.documents import Bearer, Problem
 from comporta.admin.endpoints import Endpoint
@@ -27,7 +28,13 @@ from comporta.monitoring import prometheus
 Handler = Callable[[Request, Bearer], Awaitable[Response]]
 
 MAX_BODY = 65_536
-ENDPOINTS = [*managing.endpoint, *billing.endpoint, *operators.endpoint, *watching.endpoint]
+ENDPOINTS = [
+    *managing.endpoint,
+    *billing.endpoint,
+    *on_call.endpoint,
+    *operators.endpoint,
+    *watching.endpoint,
+]
 
 _CONSOLE = Path(__file__).with_name("console")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -71,7 +78,8 @@ def admin_app(gate: Gate, token: str | None = None) -> Starlette:
         paths[endpoint.path][endpoint.method] = endpoint.role, _handler(gate, endpoint)
     routes = [guarded(path, handlers) for path, handlers in paths.items()]
     routes += [_console_file(file) for file in _CONSOLE.iterdir() if file.suffix in _MEDIA_TYPES]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys([HTTPException, *_STATUSES], _problem))
+    handlers = dict.fromkeys([HTTPException, *_STATUSES], partial(_problem, gate))
+    return Starlette(routes=routes, exception_handlers=handlers)
 
 
 def _console_file(file: Path) -> Route:
@@ -128,11 +136,13 @@ async def _read_body(request: Request, kind: Any) -> Any:
         raise HTTPException(400, f"The body must be JSON in UTF-8. {error}") from None
 
 
-async def _problem(request: Request, error: Exception) -> Response:
+async def _problem(gate: Gate, request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status, detail, headers = error.status_code, error.detail, dict(error.headers or {})
     else:
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
         detail, headers = str(error), {"retry-after": "1"} if status == 503 else {}
+        if status == 503 and prometheus.local_routes(gate.policy):
+            detail = f"Local limits are in force: workers count requests in their own memory. {detail}"
     body = msgspec.json.encode(Problem(HTTPStatus(status).phrase, status, detail))
     return Response(body, status, _HEADERS | headers, "application/problem+json")

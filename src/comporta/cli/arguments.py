@@ -27,6 +27,7 @@ def build_parser() -> ArgumentParser:
     _add_account_commands(_group(commands, "accounts", "Create, change, list and delete accounts."))
     _add_key_commands(_group(commands, "keys", "Create, import, list and end API keys."))
     _add_operator_commands(commands)
+    _add_on_call_commands(commands)
     _add_data_commands(commands)
     return parser
 
@@ -162,6 +163,28 @@ def _add_operator_commands(commands: Any) -> None:
     option = _command(commands, "audit", "audit:show_audit_log", "Show who changed what, newest first.")
     option("account", nargs="?")
     option("--last", type=_between(1, 10**9), default=100, metavar="COUNT", help="default 100")
+
+
+def _add_on_call_commands(commands: Any) -> None:
+    option = _command(commands, "why", "on_call:why", "Show a caller's refusals of the last hour.")
+    option("asked", nargs="?", metavar="ACCOUNT|ADDRESS|REQUEST_ID", help="default: the most refused callers")
+
+    option = _command(commands, "block", "on_call:block", "Refuse an address or a network for a time.")
+    option("address", metavar="ADDRESS_OR_NETWORK")
+    option("--for", dest="duration", default="1h", metavar="DURATION", help="up to a year; default 1h")
+    _command(commands, "unblock", "on_call:unblock", "End a block.")("address", metavar="ADDRESS_OR_NETWORK")
+    _command(commands, "blocks", "on_call:list_blocks", "List the blocks in force.")
+
+    keys = _group(commands, "idempotency", "Look at an idempotency key, and forget it.")
+    for name, summary in (
+        ("show", "Show what became of the request with an idempotency key."),
+        ("forget", "Let the next request with an idempotency key run."),
+    ):
+        option = _command(keys, name, f"on_call:{name}_idempotency_key", summary)
+        option("account")
+        option("key", metavar="IDEMPOTENCY_KEY")
+        option("--user", help="if the request had one")
+        option("--sandbox", action="store_true")
 
 
 def _add_data_commands(commands: Any) -> None:

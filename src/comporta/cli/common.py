@@ -28,6 +28,8 @@ def open_gate(arguments: Namespace) -> Gate:
     gate.accounts = gate.accounts.acting_as("command", user)
     gate.credits = gate.credits.acting_as("command", user)
     gate.keys, gate.tokens = gate.keys.acting_as("command", user), gate.tokens.acting_as("command", user)
+    gate.blocks = gate.blocks.acting_as("command", user)
+    gate.idempotency = gate.idempotency.acting_as("command", user)
     return gate
 
 

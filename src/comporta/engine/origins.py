@@ -80,7 +80,11 @@ class Origin:
         ip = translated or tunnelled or written
 
         def within(networks: tuple[Network, ...], *addresses: IPv4Address | IPv6Address | None) -> bool:
-            return any(each is not None and each in network for network in networks for each in addresses)
+            for network in networks:
+                for each in addresses:
+                    if each is not None and each in network:
+                        return True
+            return False
 
         self.known = ip is not None
         self.address = group = str(ip or "unknown")

@@ -180,8 +180,7 @@ class WorkerCounts:
         )
         if own and 0 <= remaining * 2 <= limit.capacity > 0 and limit.algorithm != "concurrency":
             share = 1 - remaining / limit.capacity
-            with self._lock:
-                self._near_limits[principal.subject, limit.name] = share, reading.resets_at, principal.caller
+            self._near_limits[principal.subject, limit.name] = share, reading.resets_at, principal.caller
 
     def take_batches(self) -> list[Batch]:
         """For one thread at a time."""
@@ -197,9 +196,8 @@ class WorkerCounts:
         return Counter(_drain(self._local_routes))
 
     def take_near_limits(self) -> dict[tuple[str, str], NearLimit]:
-        with self._lock:
-            taken, self._near_limits = self._near_limits, {}
-        return taken
+        taken, self._near_limits = self._near_limits, {}
+        return taken.copy()  # another thread may be about to write to it
 
 
 def _drain(entries: list[T]) -> list[T]:

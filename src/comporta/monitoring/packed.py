@@ -25,7 +25,7 @@ MAX_WAITING_ROWS = 262_144  # in one worker, for each table
 
 # A flush rewrites this much of a table, the longest waiting first. It bounds the cost of any crowd.
 _BYTES_PER_FLUSH = 300_000
-_RECORDS_AT_ONCE = 16
+_RECORDS_AT_ONCE = 8
 
 _decode = json.Decoder(Rows).decode
 

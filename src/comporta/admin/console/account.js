@@ -8,6 +8,7 @@ import { allowanceName, daysChart, gauge, trafficChart } from "./charts.js";
 import { address, card, fill, h, note, redraw, tabs } from "./elements.js";
 import { duration, number } from "./format.js";
 import { ask, check, field, input, select, settingsForm } from "./forms.js";
+import { idempotencyCard, otherLimitsCard, refusalsCard } from "./on_call.js";
 import { overridesTable } from "./overrides.js";
 
 const remainder = ({ remaining, credits, overage }) => note([
@@ -25,6 +26,7 @@ export async function account({ name: asked = "", environment = "live" }) {
 
   const refresh = drawing(() => Promise.all([
     get("account", { name }), get("account/usage", query), traffic("1h"), traffic("30d"), apiKeys.refresh(), billing?.refresh(),
+    refused.refresh(), otherLimits.refresh(),
   ]), ([stored, usage, minutes, dates]) => {
     fill(summary, stateBadge(stored), note(`${stored.plan} plan, ${stored.effective_limit}`));
     fill(allowances, usage.allowances.map((each) => h("div.allowance", {},
@@ -41,6 +43,7 @@ export async function account({ name: asked = "", environment = "live" }) {
     await refresh().catch(() => {});  // the change is made, and the next refresh reports an outage
     return stored;
   };
+  const [refused, otherLimits] = [refusalsCard(query), otherLimitsCard(query)];
   const apiKeys = apiKeysCard(query, policy);
   const billing = environment === "live" ? billingCard(name, policy) : null;  // the sandbox is not billed
   const settings = accountSettings(policy.plans, change);
@@ -61,10 +64,13 @@ export async function account({ name: asked = "", environment = "live" }) {
     content: [
       h("div.heading", {}, h("div", {}, h("h1", {}, h("bdi", {}, name)), summary), environments),
       h("div.grid", {}, card("Limits and quotas", reset, allowances), card("Last hour", null, hour)),
+      refused.element,
+      otherLimits.element,
       card("Settings", h("div.actions", {}, history, deleteButton(name, external)), whosePlan, settings.element),
       card("Overrides", null, overrides),
       billing?.element,
       apiKeys.element,
+      idempotencyCard(query),
       card("Last 30 days", null, month, days),
     ],
   };

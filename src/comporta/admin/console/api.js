@@ -29,7 +29,7 @@ export async function call(method, path, query = {}, body = undefined) {
   if (response.ok) return response.json();
   const { detail } = await response.json().catch(() => ({}));  // a proxy's error may be anything
   if (response.status === 503 && detail) throw lost(`The store is unavailable. ${detail}`);
-  throw new Error(detail ?? `The answer was ${response.status}.`);
+  throw Object.assign(new Error(detail ?? `The answer was ${response.status}.`), { status: response.status });
 }
 
 export const get = (path, query) => call("GET", path, query);

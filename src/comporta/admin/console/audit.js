@@ -18,10 +18,13 @@ const ACTIONS = {
   "credits.add": "Added credits",
   "token.create": "Created an admin token",
   "token.revoke": "Revoked an admin token",
+  "block.add": "Blocked an address",
+  "block.remove": "Ended a block",
+  "idempotency.forget": "Forgot an idempotency key",
   "backup.merge": "Took a change from a backup",
 };
 const WAYS = { admin: "console or admin API", command: "command", python: "Python", import: "import" };
-const SETTINGS = { billing_day: "billing day", timezone: "time zone", expires_at: "expires", old_expires_at: "old one expires", revoked_at: "revoked", overrides_end_at: "until" };
+const SETTINGS = { ends_at: "until", idempotency_key: "idempotency key", billing_day: "billing day", timezone: "time zone", expires_at: "expires", old_expires_at: "old one expires", revoked_at: "revoked", overrides_end_at: "until" };
 const INSTANT = /\d{4}-\d\d-\d\dT[\d:]{8}Z/g;
 
 function shown(value) {

@@ -8,10 +8,11 @@ import { card, fill, h, note } from "./elements.js";
 import { exactMoment } from "./format.js";
 import { field, form, input } from "./forms.js";
 import { overview } from "./overview.js";
+import { refusals } from "./refusals.js";
 import { tokens } from "./tokens.js";
 
 // A page is { title, content, refresh, live }. One that is not live is refreshed only when its tab comes back.
-const PAGES = new Map(Object.entries({ overview, accounts, account, audit, tokens }));
+const PAGES = new Map(Object.entries({ overview, accounts, account, refusals, audit, tokens }));
 const REFRESH_AFTER = 2000;
 
 const [main, nav, trouble, updated, bearer, signOut] =

@@ -1,0 +1,25 @@
+from playwright.sync_api import expect
+
+from tests.admin.setting import TOKEN
+
+expect.set_options(timeout=20_000)
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def confirm(page, name):
+    press(page.get_by_role("dialog"), name)
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def refresh(page):
+    """As when its tab comes back, which spares a test the wait."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def open_account(page, console, query="", token=TOKEN):
+    page.goto(f"{console}#token={token}")
+    page.goto(f"{console}#account?name=acme{query}")
+    expect(page.get_by_role("heading", level=1)).to_have_text("acme")
