@@ -24,6 +24,7 @@ lint: .venv/.test
 faults: .venv/.test
 	@scripts/system-packages test
 	$(BIN)/pytest tests/faults -m "" -v $(ARGS)
+	$(BIN)/pytest tests/scenarios tests/gateway -m slow -k pgbouncer -q
 
 bench: .venv/.bench .venv-peers/.installed
 	@scripts/system-packages bench

@@ -13,6 +13,7 @@ from tests.support.edges import code
 from tests.support.processes import COMPORTA, ROOT, Server, eventually, free_port
 
 IN_EXTRAS = ["uvicorn", "redis", "starlette", "jinja2", "prometheus_client", "http_sf", "httpx", "requests"]
+IN_EXTRAS += ["psycopg", "hiredis", "jwt"]
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):

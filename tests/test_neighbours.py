@@ -1,4 +1,4 @@
-"""Comporta in an application that has libraries of its own. `make lowest` runs this on old versions of them."""
+"""Comporta beside an application's own libraries. `make lowest` runs this on old versions of them."""
 
 import httpx
 import redis

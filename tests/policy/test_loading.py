@@ -160,3 +160,15 @@ def test_an_empty_file_says_so_and_opens_nothing(tmp_path, caplog):
     (path := tmp_path / "api.toml").write_text("\ufeff\r\n")
     assert not Policy.from_file(path).routes.fallback.public
     assert "api.toml is empty" in caplog.text
+
+
+def test_a_hexadecimal_number_of_thousands_of_digits_is_named():
+    with pytest.raises(PolicyError, match="cost"):
+        Policy.from_toml('routes."POST /a".cost = 0x' + "f" * 5000)
+
+
+@pytest.mark.parametrize("misspelt", ["Tokens", "tokens."])
+def test_a_unit_has_one_spelling(misspelt):
+    quotas = {name: {"limit": "9/day", "unit": unit} for name, unit in (("a", "tokens"), ("b", misspelt))}
+    with pytest.raises(PolicyError, match="Spell them alike"):
+        Policy(quotas=quotas)

@@ -46,7 +46,7 @@ def issuer():
         yield running
 
 
-def test_only_a_whole_and_current_token_of_ours_is_accepted(start_on_edge, issuer, clock):
+def test_only_a_whole_and_current_token_of_ours_is_accepted(start_on_edge, issuer, clock, caplog):
     api = start_on_edge(policy(issuer.url, user="sub"))
 
     def signed(**claims):
@@ -80,6 +80,7 @@ def test_only_a_whole_and_current_token_of_ours_is_accepted(start_on_edge, issue
     assert {name: each.status_code for name, each in answers.items()} == dict.fromkeys(wrong, 401)
     assert answers["expired"].headers["www-authenticate"] == 'Bearer error="invalid_token"'
     assert (api.app.calls, [each.name for each in api.gate.accounts.find()]) == ([], ["acme"])
+    assert [caplog.text.count(f"match jwt.{each}.") for each in ("issuer", "audience", "account")] == [1] * 3
     right = BY_OLD, signed(aud=["other", "api"]), signed(nbf=clock() + 5, iat=clock() + 5), signed(sub=7)
     assert [status(api, each) for each in (*right, api.secret)] == [200] * 5
 

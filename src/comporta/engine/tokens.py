@@ -1,5 +1,6 @@
 """Checks a JWT, and reads its caller from the claims. Imported only for a policy with `[jwt]`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,8 @@ from comporta.policy.credentials import JwtRules
 _ISSUER_AHEAD_BY = 60  # at most; a token must work as soon as it is issued
 # Times are checked here, by the store's clock. Many issuers write `sub` as a number.
 _OPTIONS: Any = {f"verify_{claim}": False for claim in ("exp", "nbf", "iat", "sub", "jti")}
+
+_log = logging.getLogger("comporta")
 
 
 class SigningKey(NamedTuple):
@@ -41,6 +44,7 @@ class Token(NamedTuple):
 class TokenVerifier:
     def __init__(self, rules: JwtRules, signing_keys: SigningKeys) -> None:
         self.rules, self.signing_keys = rules, signing_keys
+        self._reported: set[str] = set()
 
     def verify(self, token: bytes, now: float) -> Flow[Token]:
         try:
@@ -59,6 +63,12 @@ class TokenVerifier:
         for each in signing_keys:
             try:
                 return jwt.decode(token, each.material, [each.algorithm], _OPTIONS, **expected)
+            except jwt.InvalidIssuerError:
+                raise self._at_odds_with("issuer") from None
+            except jwt.InvalidAudienceError:
+                raise self._at_odds_with("audience") from None
+            except jwt.MissingRequiredClaimError as error:
+                raise self._at_odds_with("issuer" if error.claim == "iss" else "audience") from None
             except (jwt.PyJWTError, RecursionError):
                 continue
         raise Refusal("unauthenticated")
@@ -67,13 +77,20 @@ class TokenVerifier:
         rules = self.rules
         account, user = _name(_claim(claims, rules.account)), _name(_claim(claims, rules.user))
         if account is None:
-            raise Refusal("unauthenticated")
+            raise self._at_odds_with("account")
         plan, scopes = _claim(claims, rules.plan), _claim(claims, rules.scopes)
         if isinstance(scopes, list):
             scopes = tuple(scope for scope in scopes if isinstance(scope, str))
         elif not isinstance(scopes, str):
             scopes = ()
         return Caller(account, str(plan or "default"), scopes, user=user)
+
+    def _at_odds_with(self, setting: str) -> Refusal:
+        """The signature was good, so the mistake may be the policy's."""
+        if setting not in self._reported:
+            self._reported.add(setting)
+            _log.warning("A well-signed token got 401 because it does not match jwt.%s.", setting)
+        return Refusal("unauthenticated")
 
 
 def _claim(claims: object, name: str | None) -> Any:

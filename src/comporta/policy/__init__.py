@@ -25,7 +25,7 @@ from comporta.policy.upstreams import read_upstreams
 
 _log = logging.getLogger("comporta")
 
-_LONG_NUMBER = re.compile(r"([0-9](?:_?[0-9A-Fa-f]){39})(?:_?[0-9A-Fa-f]){3000,}")
+_LONG_NUMBER = re.compile(r"([0-9A-Fa-f](?:_?[0-9A-Fa-f]){39})(?:_?[0-9A-Fa-f]){3000,}")
 _SETTINGS = (
     "dialect draft_12_fields timezone store public origin plans sandbox limits quotas routes usage probes"
     " cors errors idempotency spool timeouts alerts docs upstreams on_store_down jwt api_keys"
@@ -98,6 +98,10 @@ class Policy:
         of_plans = [limit for plan in self.plans.values() for limit in plan.limits[0]]
         counted = (*of_plans, *(both[0] for both in self.quotas.values()))
         self.units = frozenset(each.unit for each in counted if each.unit)
+        spellings: dict[str, str] = {}
+        for unit in sorted(self.units):  # or what counts the misspelt one would never be spent
+            if (twin_unit := spellings.setdefault(unit.lower().strip("._-"), unit)) != unit:
+                raise PolicyError(f"unit: {twin_unit!r} and {unit!r} would be two units. Spell them alike.")
         around = Surroundings(
             public,
             self.divide_by,
