@@ -41,7 +41,7 @@ def connections_to_each_worker(server, workers, each, cleanup):
     return [client for clients in by_worker.values() for client in clients]
 
 
-@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("store_url", ["sqlite", "redis", "postgres", "pgbouncer"], indirect=True)
 def test_four_workers_admit_exactly_the_limit_and_hear_of_changes(serve, app, store_url, cleanup):
     gate, server = serve(f'plans.default = "5/{WINDOW}"\nroutes."/live".exempt = true', 4, store_url)
     secrets = [gate.keys.create("acme").secret for _ in range(2)] * 20
@@ -61,7 +61,7 @@ def test_four_workers_admit_exactly_the_limit_and_hear_of_changes(serve, app, st
     assert secrets[0] not in server.log.read_text()
 
 
-@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("store_url", ["sqlite", "redis", "postgres", "pgbouncer"], indirect=True)
 def test_20_duplicates_over_two_workers_run_the_handler_once(serve, app, store_url, cleanup):
     gate, server = serve('routes."/live".exempt = true', 2, store_url)
     headers = {"x-api-key": gate.keys.create("acme").secret, "idempotency-key": "k", "x-hold": "1"}
