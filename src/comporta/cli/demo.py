@@ -19,7 +19,16 @@ from comporta.gateway.background import listen, serving
 from comporta.gateway.proxy import Proxy
 from comporta.gateway.server import Server, in_thread
 
-_FIRST_PATH = {"signatures": "/v1/envelopes", "fiscal": "/v1/conta/uso"}
+_CHAT = '{"stream": true, "max_tokens": 500, "messages": [{"role": "user", "content": "Hello"}]}'
+# What to ask of curl: its options, and a path.
+_TO_TRY = {
+    "signatures": [("-i", "/v1/envelopes")],
+    "fiscal": [("-i", "/v1/conta/uso")],
+    "llm": [
+        (f"-iN -H 'Content-Type: application/json' -d '{_CHAT}'", "/v1/chat/completions"),
+        ("-i", "/v1/usage"),
+    ],
+}
 
 
 def demo(arguments: Namespace) -> None:
@@ -41,7 +50,10 @@ def demo(arguments: Namespace) -> None:
         stopped = _stopped_by_a_signal()
         print(f"A sample API is behind the gateway at {url}, under {policy_file}.")
         print(f"The account acme may make {gate.policy.plans['default'].limits[0][0]}. Try:\n")
-        print(f"  curl -i -H 'Authorization: Bearer {secret}' {url}{_FIRST_PATH[arguments.contract]}\n")
+        for options, path in _TO_TRY[arguments.contract]:
+            print(f"  curl {options} -H 'Authorization: Bearer {secret}' {url}{path}\n")
+        if gate.policy.docs.path:
+            print(f"The callers' page is at {url}{gate.policy.docs.path}")
         hint = (
             "Sample callers are sending requests." if arguments.traffic else "--traffic adds sample callers."
         )

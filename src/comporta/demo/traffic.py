@@ -39,6 +39,13 @@ _CALLERS = {
         _Caller("Padaria Estrela", "default", 3, "POST /v1/sped"),
         _Caller(None, "", 14, "GET /v1/empresas"),
     ],
+    "llm": [
+        _Caller("Quill Writing", "pro", 90, "POST /v1/chat/completions"),
+        _Caller("Lantern Search", "pro", 240, "POST /v1/embeddings"),
+        _Caller("Helpdesk Bots", "default", 160, "POST /v1/messages"),
+        _Caller("Sketch Studio", "default", 12, "POST /v1/images"),
+        _Caller(None, "", 14, "POST /v1/chat/completions"),
+    ],
 }
 
 
