@@ -15,7 +15,7 @@ import pytest
 
 from comporta import Gate, StoreUnavailable
 from comporta.backup import load_backup, write_backup
-from comporta.errors import StoreUnfit
+from comporta.errors import StoreReadOnly, StoreUnfit
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get, Lease, Names, Put
 from comporta.stores import open_store
 from comporta.stores.postgres import schema
@@ -356,6 +356,21 @@ def test_a_read_only_server_decides_nothing_and_can_be_exported(opened, url):
         with pytest.raises(StoreUnavailable, match="read-only"):
             gate.store.apply(READ)
         assert write_backup(gate.store, io.BytesIO()).counters == 1
+
+
+def test_a_standby_stops_the_start_unless_the_url_has_the_primary_too(opened):
+    with Postgres("fsync=off") as primary:
+        opened(primary.url).apply(Change(COUNT.operations, durable=True))
+        with Postgres("fsync=off", standby_of=primary) as standby:
+            with pytest.raises(StoreReadOnly, match="is a standby"):
+                Gate(store=standby.url)
+            with Gate(store=standby.url, serving=False) as gate:
+                assert write_backup(gate.store, io.BytesIO()).counters == 1
+            both = standby.url.replace(f":{standby.port}", f":{standby.port},127.0.0.1:{primary.port}")
+            with Gate(store=both) as gate:
+                assert gate.take("1/minute")
+            primary.kill()
+            Gate(store=both).close()  # a worker may start in the middle of a failover
 
 
 def test_large_values_travel_over_tls_to_a_server_that_is_trusted(opened):

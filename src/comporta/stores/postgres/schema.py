@@ -22,7 +22,10 @@ IDLE_TIMEOUT = 0.5
 _ABANDONED_AFTER = 5
 _VACUUM_AFTER = 5
 
-_STATUS = "SELECT extract(epoch FROM clock_timestamp()), current_setting('transaction_read_only')"
+_STATUS = (
+    "SELECT extract(epoch FROM clock_timestamp()),"
+    " CASE WHEN pg_is_in_recovery() THEN 'standby' ELSE current_setting('transaction_read_only') END"
+)
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL enable_seqscan = off; SET LOCAL jit = off;"
 _BEGIN_WRITING = (
     f"{_BEGIN} SET LOCAL synchronous_commit = off; SET LOCAL lock_timeout = {TIMEOUT * 1000:.0f};"

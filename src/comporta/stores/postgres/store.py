@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from psycopg.pq.abc import PGresult
 
 from comporta.clock import Clock
-from comporta.errors import StoreUnavailable
+from comporta.errors import StoreReadOnly, StoreUnavailable
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
 from comporta.stores.base import PING, TIMEOUT, Store, require_known_format
 from comporta.stores.postgres.connection import CONNECT_TIMEOUT, Connection, Session
@@ -26,6 +26,10 @@ _SWEEP_ROWS = 1000
 _SWEEP_FOR = 0.1  # seconds in each call of `tend`
 _VACUUM_TIMEOUT = 600
 _PAGE_ROWS, _PAGE_BYTES, _PAGE_TIMEOUT = 2000, 4_000_000, 30
+
+
+class _Standby(StoreUnavailable):
+    """After the start it means a failover, which is an outage."""
 
 
 class PostgresStore(Store):
@@ -101,9 +105,12 @@ class PostgresStore(Store):
             self.ready = True
 
     def check(self) -> None:
-        with self._lane(durable=False).connection.session(2 * CONNECT_TIMEOUT):
-            pass  # a distant or sleeping server may take longer to connect than a request can wait
-        super().check()
+        try:
+            with self._lane(durable=False).connection.session(2 * CONNECT_TIMEOUT):
+                pass  # a distant or sleeping server may take longer to connect than a request can wait
+            super().check()
+        except _Standby as error:  # with several hosts, libpq passes over standbys
+            raise StoreReadOnly(str(error)) from None
 
     def tend(self) -> None:
         if not self.ready:
@@ -186,5 +193,7 @@ def _is_true(status: PGresult, column: int) -> bool:
 
 
 def _require_writable(status: PGresult, session: Session) -> None:
+    if cell(status, 0, 1) == b"standby":
+        raise _Standby(f"{session.where} is a standby. Put the primary's address in the store's URL.")
     if _is_true(status, 1):
         raise StoreUnavailable(f"{session.where} is read-only. The store's URL must lead to the primary.")
