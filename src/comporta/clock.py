@@ -53,15 +53,17 @@ class Calendar(NamedTuple):
     zone: tzinfo
     billing_day: int = 1
     changes: tuple[BillingChange, ...] = ()  # oldest first, so that past months never move
+    earliest: date = date.min  # a day that had begun in the time zone before, so none before it opens again
 
     def period_at(self, now: float, unit: str) -> Period:
         """The "day" or "month" that holds `now`."""
-        return _period_of(self, self.date_at(now), unit)
+        period = _period_of(self, self.date_at(now), unit)
+        return period if period.starts_at <= now else period._replace(starts_at=int(now))
 
     def date_at(self, now: float) -> date:
         today = datetime.fromtimestamp(now, self.zone).date()
         # Some zones have turned their clocks back across midnight. The new day has begun all the same.
-        return today if now < _period_of(self, today, "day").ends_at else today + DAY
+        return max(today if now < _period_of(self, today, "day").ends_at else today + DAY, self.earliest)
 
     def month_of(self, day: date) -> tuple[date, date]:
         """The first day of the month that holds `day`, and that of the next."""
@@ -81,7 +83,7 @@ class Calendar(NamedTuple):
         due = min(following, _regular_month(first, day_before)[1])
         earliest = max(due, today + DAY) if used else max(today, first + DAY)
         change = BillingChange(first, _regular_month(earliest - DAY, billing_day)[1], day_before)
-        return Calendar(self.zone, billing_day, (*earlier, change))
+        return self._replace(billing_day=billing_day, changes=(*earlier, change))
 
 
 def period_at(now: float, zone: tzinfo, unit: str) -> Period:
