@@ -4,11 +4,13 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO, Annotated, Literal
 
 from msgspec import DecodeError, Meta, Struct, json
 
 from comporta.accounts import deletion, merging
+from comporta.accounts.formats import format_mark
 from comporta.accounts.registry import logged, new_tag, revised
 from comporta.engine.records import (
     ACCOUNT_INDEX,
@@ -21,7 +23,7 @@ from comporta.engine.records import (
 from comporta.errors import ComportaError, StoreUnavailable
 from comporta.operations import ABSENT, FOREVER, UNBOUNDED, Advance, Change, Get, Operation, Put
 from comporta.stores import Store
-from comporta.stores.base import FORMAT_VERSION, PING, require_known_format
+from comporta.stores.base import FORMAT_RECORD, FORMAT_VERSION, PING, require_known_format
 
 # One write must end well within the store's timeout.
 _BATCH_ENTRIES = 200
@@ -76,7 +78,8 @@ def write_backup(store: Store, file: IO[bytes]) -> Contents:
         file.write(line)
 
     write(_Header("comporta", FORMAT_VERSION))
-    for entry in _living(map(_as_entry, store.dump()), store, contents):
+    entries = (_as_entry(each) for each in store.dump() if each.name != FORMAT_RECORD)
+    for entry in _living(entries, store, contents):
         write(entry)
     write(_End(digest.hexdigest()))
     return contents
@@ -93,13 +96,22 @@ def load_backup(store: Store, file: IO[bytes], *, merge: bool = False) -> Conten
     contents = Contents()
     with tempfile.TemporaryFile() as copy:  # a pipe cannot be read twice, and a file could change
         shutil.copyfileobj(file, copy)
+        for _ in _read(copy):  # all of it is checked before any is believed
+            pass
         try:
             deletions = _Deletions(store)
-            for entry in _read(copy):  # all of it is checked before any is written
+            receipts: dict[str, _Entry] = {}
+            for entry in _read(copy):
                 deletions.notice(entry)
+                if merging.is_receipt(entry.name):
+                    receipts[entry.name] = entry
             deletions.carry_out()
-            for batch in _batches(_living(filter(deletions.spares, _read(copy)), store, contents)):
-                _add(store, batch, merge)
+            # Receipts go last, since a ledger's merge takes one in the store to mean that it had that credit.
+            others = (entry for entry in _read(copy) if entry.name not in receipts)
+            known = merging.Receipts(lambda name: bool(store.values([name])), receipts.__contains__)
+            entries = filter(deletions.spares, chain(others, receipts.values()))
+            for batch in _batches(_living(entries, store, contents)):
+                _add(store, batch, merge, known)
             store.apply(Change(PING.operations, durable=True))  # one sync for all
         except StoreUnavailable as error:
             raise BackupError(
@@ -213,7 +225,7 @@ def _batches(entries: Iterable[_Entry]) -> Iterator[list[Operation]]:
     yield list(batch.values())
 
 
-def _add(store: Store, operations: list[Operation], merge: bool) -> None:
+def _add(store: Store, operations: list[Operation], merge: bool, receipts: merging.Receipts) -> None:
     puts = [each for each in operations if isinstance(each, Put)]
     backed_up = {put.name: put.value for put in puts}
     while True:
@@ -222,7 +234,7 @@ def _add(store: Store, operations: list[Operation], merge: bool) -> None:
         changes = [each for each in operations if each.name not in stored]
         notices: list[Operation] = []
         for name, (tag, value) in stored.items():
-            if (result := merging.merged(name, value, backed_up[name])) is not None:
+            if (result := merging.merged(name, value, backed_up[name], receipts)) is not None:
                 changes.append(Put(name, tag, new_tag(), result))
                 notices.append(_logged_merge(name, value, result, store.now()))
         if merge:  # workers may remember these accounts as they were
@@ -231,6 +243,7 @@ def _add(store: Store, operations: list[Operation], merge: bool) -> None:
                 each.name: each for each in (revised(name, store.now()) for name in accounts if name)
             }
             changes = [*(each for each in changes if each.name not in revisions), *revisions.values()]
+        changes += format_mark(changes)
         if not changes or store.apply(Change([*changes, *notices], replicated=bool(notices))).applied:
             return
         merge = True  # something is there after all

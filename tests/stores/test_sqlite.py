@@ -88,9 +88,9 @@ def test_claims_that_arrive_together_share_their_syncs(path, syncs, opened):
 
 def test_a_newer_format_is_refused_and_left_as_it_is(path):
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = path.read_bytes()
-    with pytest.raises(StoreUnfit, match=r"has format 2.*Upgrade Comporta"):
+    with pytest.raises(StoreUnfit, match=r"has format 3.*Upgrade Comporta"):
         Gate(store=f"sqlite:///{path}")
     assert path.read_bytes() == before
 

@@ -4,32 +4,46 @@ The exception is a suspension or an expiry that the store has changed since.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import json, structs
 
 from comporta.accounts.registry import encode
 from comporta.engine import records
-from comporta.engine.ledger import Ledgers
+from comporta.engine.ledger import Ledgers, ledger_name, receipt_name
 from comporta.engine.records import Account, AdminToken, ApiKey
 
 
-def merged(name: str, stored: str, backed_up: str) -> str | None:
+class Receipts(NamedTuple):
+    """Whether each side has a credit's receipt, by its name."""
+
+    in_store: Callable[[str], bool]
+    in_backup: Callable[[str], bool]
+
+
+def merged(name: str, stored: str, backed_up: str, receipts: Receipts) -> str | None:
     """The value that the record must take, or None if it stays as it is."""
     if stored == backed_up or not (rule := _rule_for(name)):
         return None
     kind, merge = rule
+    if kind is Ledgers:
+        merge = partial(merge, name.removesuffix(ledger_name("")), receipts)
     ours = json.decode(stored, type=kind)
     result = merge(ours, json.decode(backed_up, type=kind))
-    return None if result == ours else encode(result)
+    return None if result == json.decode(stored, type=kind) else encode(result)
+
+
+def is_receipt(name: str) -> bool:
+    return records.split_name(name)[1].startswith("live:credit:")
 
 
 def decides_access(name: str) -> bool:
     return _rule_for(name) is not None
 
 
-def _rule_for(name: str) -> tuple[Any, Callable[[Any, Any], Any]] | None:
+def _rule_for(name: str) -> tuple[Any, Callable[..., Any]] | None:
     if name.startswith(records.ADMIN_TOKENS):
         return AdminToken, _revocation
     if name.startswith(records.DELETED_ACCOUNTS):
@@ -42,14 +56,22 @@ def _rule_for(name: str) -> tuple[Any, Callable[[Any, Any], Any]] | None:
     return (Account, _suspension) if record == "record" else None
 
 
-def _ledgers(ours: Ledgers, theirs: Ledgers) -> Ledgers:
-    """The later one fits the counters, which keep the higher value. But no balance of ours is given up."""
+def _ledgers(subject: str, receipts: Receipts, ours: Ledgers, theirs: Ledgers) -> Ledgers:
+    """The later one fits the counters, which keep the higher value. It gains the credits it never had."""
     merged = theirs | ours
     for quota in ours.keys() & theirs.keys():
-        known = {credit.id for credit in theirs[quota].credits}
-        has_ours = all(credit.id in known for credit in ours[quota].credits if credit.left)
-        if theirs[quota].written_at > ours[quota].written_at and has_ours:
-            merged[quota] = theirs[quota]
+        later, earlier, has_receipt = ours[quota], theirs[quota], receipts.in_store
+        if earlier.written_at > later.written_at:
+            later, earlier, has_receipt = earlier, later, receipts.in_backup
+        held = {credit.id for credit in later.credits}
+        missing = [
+            credit
+            for credit in earlier.credits
+            if credit.id not in held and not has_receipt(receipt_name(subject, credit.id))
+        ]
+        if missing:
+            later.take_over(missing, earlier)
+        merged[quota] = later
     return merged
 
 

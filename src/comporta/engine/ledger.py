@@ -15,8 +15,10 @@ from msgspec import Struct, json, structs
 from comporta.clock import DAY, month_label
 from comporta.engine.meters import USAGE_KEPT
 from comporta.engine.principals import Entitlements, Principal, with_extras
+from comporta.engine.subjects import digest_of
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put
+from comporta.stores.base import MARK_FORMAT
 
 INCLUDED, OVERAGE = "included", "overage"  # any other source is a credit's id after a `+`
 # A worker that still ran the last policy may have written its terms after ours.
@@ -93,6 +95,20 @@ class Ledger(Struct):
     def add(self, credit: Credit) -> None:
         self.credits = sorted([*self.credits, credit], key=lambda each: each.expires_at or inf)
 
+    def take_over(self, credits: list[Credit], other: "Ledger") -> None:
+        """Add credits that were sold in another store, whose counters are merged with ours."""
+        for credit in credits:
+            # Our cycles divide the merged counters, so what it paid there for their periods is paid afresh.
+            labels = {cycle.label for cycle in self.cycles}
+            again = sum(cycle.spent_of("+" + credit.id) for cycle in other.cycles if cycle.label in labels)
+            self.add(structs.replace(credit, left=credit.left + again))
+        # Periods that only the other has a record of are billed as it has them.
+        known = {*self.closed, *(cycle.first_day for cycle in self.cycles)}
+        self.closed |= {day: figures for day, figures in other.closed.items() if day not in known}
+        is_daily = self.cycles[-1].is_daily
+        missing = [each for each in other.cycles if each.first_day not in known and each.is_daily == is_daily]
+        self.cycles = sorted([*missing, *self.cycles], key=lambda cycle: cycle.first_day)
+
     def divide(self, cycle: Cycle, used: int) -> None:
         """Account for a counter that now stands at `used`."""
         credits = {"+" + credit.id: credit for credit in self.credits}
@@ -128,7 +144,7 @@ class Ledger(Struct):
                 cycle.spent = [(INCLUDED, used - cycle.used)]
         same.included, same.overage = cycle.included, cycle.overage
         self.cycles = [*(each for each in self.cycles if each is not same), same]
-        if len(self.cycles) > 2:
+        while len(self.cycles) > 2:
             self._close(self.cycles.pop(0), now)
         in_use = {source for each in self.cycles for source, _ in each.spent}
         self.credits = [
@@ -156,6 +172,11 @@ _decode = json.Decoder(Ledgers).decode
 
 def ledger_name(subject: str) -> str:
     return subject + "ledger"
+
+
+def receipt_name(subject: str, credit_id: str) -> str:
+    """A record that says for good that the credit was added. A ledger forgets those that are spent."""
+    return f"{subject}credit:{digest_of(credit_id)}"
 
 
 def counter_name(subject: str, quota: str, label: str) -> str:
@@ -209,7 +230,7 @@ def update_ledgers(
         for name, cycle in cycles.items():
             used = counters[counter_name(subject, name, cycle.label)]
             changed |= ledgers.setdefault(name, Ledger()).turn(cycle, used, now)
-        others = edit(ledgers) if edit else []
+        others = [*edit(ledgers), MARK_FORMAT] if edit else []
         if not (changed or edit):
             return ledgers
         for ledger in ledgers.values():

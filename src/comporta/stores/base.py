@@ -12,7 +12,11 @@ from comporta.clock import Clock, SteadyClock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import SHARED, Advance, Change, Get, Names, Put, Reply
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FIRST_FORMAT = 1  # of a new SQLite or Redis store, until it is marked
+FORMAT_RECORD = SHARED + "format"
+# Written together with any record that an older version would enforce wrongly, which then refuses the store.
+MARK_FORMAT = Put(FORMAT_RECORD, None, "format", str(FORMAT_VERSION))
 
 # How long a store may take, so that the caller has its 503 within a second.
 TIMEOUT = 0.7

@@ -14,7 +14,7 @@ from typing import TypeVar
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
-from comporta.stores.base import FORMAT_VERSION, PING, TIMEOUT, Store, require_known_format
+from comporta.stores.base import FIRST_FORMAT, PING, TIMEOUT, Store, require_known_format
 from comporta.stores.grouping import Groupers
 from comporta.stores.sqlite_files import RESTART_LOG_BYTES, Checkpointer, Room, connect, sync_log, touch
 from comporta.stores.sqlite_sweeping import next_steps
@@ -174,7 +174,7 @@ class SQLiteStore(Store):
             if version == 0:
                 database.execute("BEGIN IMMEDIATE")
                 create_tables(database)
-                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                database.execute(f"PRAGMA user_version = {FIRST_FORMAT}")
                 database.execute("COMMIT")
         except BaseException:
             database.close()

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import json
 
 from comporta.operations import ABSENT, Advance, Change, Get, Lease, Names, Put
+from comporta.stores.base import FORMAT_RECORD
 from comporta.stores.tables import UNSET, Holders, Tables, holders_expire_at
 
 TABLES = {
@@ -165,6 +166,9 @@ class SQLiteTables(Tables):
         self._write_rows("REPLACE INTO leases VALUES (?, ?, ?)", held)
 
     def _flush_records(self) -> None:
+        if mark := self._puts.pop(FORMAT_RECORD, None):
+            (version,) = self._execute("PRAGMA user_version").fetchone()
+            self._execute(f"PRAGMA user_version = {max(version, int(mark.value))}")
         puts, self._puts = self._puts.values(), {}
         self._write_rows(
             "DELETE FROM records WHERE name = ?", [(put.name,) for put in puts if put.tag == ABSENT]

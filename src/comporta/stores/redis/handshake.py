@@ -3,13 +3,10 @@
 from typing import Any, NamedTuple
 
 from comporta.errors import StoreUnavailable, StoreUnfit
-from comporta.operations import SHARED
-from comporta.stores.base import require_known_format
+from comporta.stores.base import FORMAT_RECORD, require_known_format
 from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.protocol import read_info, read_script
 from comporta.stores.redis.settings import Credentials, RedisSettings
-
-FORMAT_RECORD = SHARED + "format"
 
 _REQUIREMENTS = read_script("requirements.lua").source
 

@@ -8,10 +8,9 @@ from typing import TypeVar
 from comporta.clock import Clock
 from comporta.errors import StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.operations import ABSENT, FOREVER, PARTITION_LENGTH, SHARED, Advance, Change, Put, Reply
-from comporta.stores.base import FORMAT_VERSION, Store
+from comporta.stores.base import FIRST_FORMAT, FORMAT_RECORD, Store
 from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.expiry import Sweeper, TtlRemover, index_of
-from comporta.stores.redis.handshake import FORMAT_RECORD
 from comporta.stores.redis.node import Node
 from comporta.stores.redis.protocol import SlotUnavailable, ask, read_info
 from comporta.stores.redis.settings import Address, RedisSettings
@@ -22,7 +21,7 @@ T = TypeVar("T")
 
 _CHECK_AFTER = 2  # the eviction policy and the format can change under open connections
 _CHECK_IN_OUTAGE_AFTER = 10  # each check waits for the shard that is down
-_STATE_FORMAT = Change([Put(FORMAT_RECORD, ABSENT, "format", str(FORMAT_VERSION))])
+_STATE_FORMAT = Change([Put(FORMAT_RECORD, ABSENT, "format", str(FIRST_FORMAT))])
 
 
 class RedisStore(Store):
