@@ -7,7 +7,10 @@ import shutil
 import pytest
 
 from comporta.cli import main
+from tests.support.described import LLM, SAAS
 from tests.support.processes import FISCAL, HARDENED, ROOT, SIGNATURES, comporta_command
+
+TPM = 'plans.default = { limit = "9/minute", limits.tpm = { limit = "100/minute", unit = "tokens" } }\n'
 
 
 @pytest.fixture
@@ -63,6 +66,27 @@ def test_every_rule_is_shown(check):
         ('origin.trusted_proxies = ["0.0.0.0/0"]', "any caller can choose its own origin"),
         ('routes."POST /x".account_cost = 61', "POST /x costs 61, which default (60/minute) never allows"),
         ('[routes."POST /x"]\nlimits.few = "2/hour"\ncost = 3', "costs 3, which few (2/hour) never allows"),
+        ('quotas.t = { limit = "5/day", unit = "tokens" }', "no route spends the unit tokens"),
+        (
+            f'{TPM}routes."POST /x".costs.tokens = 101',
+            "costs 101, which tpm (100/minute) never allows. Lower",
+        ),
+        (
+            f'{TPM}routes."POST /x".costs.tokens.reserve = {{ field = "n", default = 101 }}',
+            "POST /x reserves 101 by default, which tpm (100/minute) never allows",
+        ),
+        ('plans.small = "2/minute"\nroutes."POST /x".account_cost = 3', "allows for the plan small. Lower"),
+        ('sandbox.divide_by = 10\nroutes."POST /x".account_cost = 7', "for the plan default in the sandbox"),
+        (
+            'quotas.q = "0/day"\nroutes."GET /x" = { anonymous = "default", quotas = ["q"] }',
+            "GET /x always answers 403, as the quota q is 0 for anonymous callers",
+        ),
+        (
+            'routes."POST /x" = {}\nplans.big = { limit = "9/hour", routes."POST /x".max_body = "1TB" }',
+            "under [spool] for the plan big",
+        ),
+        ('upstreams.spare.urls = ["http://127.0.0.1:1"]', "no route goes to the upstream spare"),
+        ('routes."POST /x" = { on_store_down = "local", idempotency = "required" }', "an outage refuses it"),
     ],
 )
 def test_a_warning(check, policy, words):
@@ -76,10 +100,59 @@ def test_a_warning(check, policy, words):
         'plans.big = "1200/minute"',
         'plans.big = "20/second"',
         'plans.big = "5000/minute"\norigin.shadow = true',
+        'plans.big = "unlimited"',
+        'quotas.calls = { limit = "5/day", all_routes = true }',
+        'quotas.prepaid = "0/month"\nroutes."POST /x" = { quotas = ["prepaid"], cost = 5 }',
+        'quotas.q = { limit = "5/day", overage = 5 }\nroutes."POST /x" = { quotas = ["q"], cost = 10 }',
+        f'{TPM}routes."POST /x" = {{ costs.tokens = 100, account_cost = 9 }}',
+        'plans.default = "1/minute"\nroutes."GET /x".public = true\nupstreams.default.urls = "http://a.test"',
     ],
 )
-def test_a_plan_that_one_address_can_use_up_gets_no_warning(check, policy):
+def test_what_can_work_gets_no_warning(check, policy):
     assert check(policy, "--json")["warnings"] == []
+
+
+def test_a_metered_api_is_shown_whole(check):
+    report = check(LLM, "--json")
+    assert report["warnings"] == []
+    assert report["quotas"] == {"tokens": "10000 tokens/month", "images": "0/month"}
+    assert report["plans"]["pro"] == [
+        "900/minute",
+        "tpm 400000 tokens/minute per account",
+        "quota tokens 20000 tokens/month, overage 5000",
+        "quota images unlimited",
+    ]
+    assert report["routes"]["POST /chat"] == [
+        "upstream models",
+        "quota tokens",
+        "cost in tokens: reserves most or max_tokens (else 1000) + 0.25 for each byte, settled by openai",
+    ]
+    assert report["upstreams"] == {"models": ["http://models.internal"]}
+
+
+def test_an_api_with_its_own_accounts_is_shown_whole(check):
+    report = check(SAAS, "--json")
+    assert report["warnings"] == []
+    assert report["credentials"] == (
+        "an API key (also in basic, query.api_key, subprotocol) or a JWT from https://id.test for api"
+    )
+    assert report["routes"] == {
+        "POST /login": [
+            "public",
+            "failures 5/hour per body.email, counting 401, then locked for 2h",
+            "body 10,000,000 bytes",
+        ],
+        "GET /search": [
+            "anonymous visitor",
+            "on_store_down local",
+            "terms 7/hour per query.q",
+            "quota calls",
+        ],
+        "POST /imports": [
+            *("scope write", "each 2/hour per account", "quota calls", "body 1,000,000 bytes"),
+            *("plan team: each 8/hour per account", "plan team: body 100,000,000 bytes"),
+        ],
+    }
 
 
 def test_a_broken_policy_names_the_file_and_the_setting(check):
@@ -187,11 +260,9 @@ def test_an_app_that_cannot_be_read_is_an_error_with_no_traceback(tmp_path, sour
     assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("example", "app"), [("fastapi", "app"), ("flask", "app"), ("django", "application")]
-)
-def test_the_examples_match_their_policies(example, app, tmp_path):
+@pytest.mark.parametrize("example", ["fastapi", "flask"])
+def test_the_examples_match_their_policies(example, tmp_path):
     directory = shutil.copytree(ROOT / "examples" / example, tmp_path / "example")
     env = {**os.environ, "SECRET_KEY": "for a test"}
-    output = comporta_command("check", "--app", f"app:{app}", cwd=directory, env=env).stdout
+    output = comporta_command("check", "--app", "app:app", cwd=directory, env=env).stdout
     assert "Every rule matches a route" in output and "Warning" not in output

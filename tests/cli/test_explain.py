@@ -6,6 +6,7 @@ import pytest
 
 from comporta import Gate
 from comporta.cli import main
+from tests.support.described import LLM, SAAS
 
 POLICY = """
 [plans.pro]
@@ -50,7 +51,7 @@ def accounts(file):
 @pytest.fixture
 def explain(file, accounts, capsys):
     def run(*words, account="acme"):
-        main(["explain", "--policy", str(file), account, *words])
+        main(["explain", "--policy", str(file), *filter(None, [account]), *words])
         output = capsys.readouterr().out
         return json.loads(output) if "--json" in words else output
 
@@ -61,10 +62,10 @@ def explain(file, accounts, capsys):
 def rules(explain):
     """By name, or by kind where there is none: the rule, and whatever says where it comes from."""
 
-    def run(*words):
+    def run(*words, **options):
         return {
             rule["name"] or rule["kind"]: tuple(filter(None, list(rule.values())[2:]))
-            for rule in explain(*words, "--json")["rules"]
+            for rule in explain(*words, "--json", **options)["rules"]
         }
 
     return run
@@ -150,6 +151,7 @@ def test_the_table_and_its_notes(explain, accounts, file):
         (["/v1/reports"], "acme", "a method and a path"),
         (["GET reports"], "acme", "a method and a path"),
         (["POST /LOGIN"], "acme", "gets 400"),
+        ([REPORT], None, "gets 401 with no credentials"),
         ([REPORT], "nobody", "There is no account 'nobody'"),
     ],
 )
@@ -162,3 +164,46 @@ def test_the_sandbox_needs_its_table(explain, file):
     file.write_text("")
     with pytest.raises(SystemExit, match="no \\[sandbox\\] table"):
         explain(REPORT, "--sandbox")
+
+
+def test_units_credits_and_an_accounts_own_values(rules, explain, file):
+    file.write_text(LLM)
+    assert explain("POST /images", "--json")["notes"] == [
+        "This request gets 403: This plan does not include images."
+    ]
+    with Gate.from_file(file, reload=False) as gate:
+        gate.credits.add("acme", "images", 5)
+        assert explain("POST /images", "--json")["notes"] == []
+        assert rules("POST /images")["images"] == ("5 left of 5", "account")
+        gate.accounts.set("acme", plan="pro", limits={"tpm": "50000/minute"}, billing_day=17)
+    found = [tuple(rule.values())[:5] for rule in explain("POST /embed", "--json")["rules"]]
+    assert found[3:] == [
+        ("limit", "tpm", "50000 tokens/minute per account", "override", ""),
+        ("idempotency", "", "idempotency key optional", "default", ""),
+        ("quota", "tokens", "20000 tokens/month, overage 5000", "plan", "pro"),
+        ("cost", "tokens", "reserves 100, settled by response.usage.total", "policy", ""),
+        ("size", "spool.per_account", "body 2,000,000,000 bytes", "default", ""),
+    ]
+    assert rules("POST /chat")["models"] == ("http://models.internal", "policy")
+    assert "tpm" not in rules("POST /images")
+    assert explain("GET /x").startswith("acme: plan pro, live, UTC, billing day 17")
+
+
+def test_a_plans_own_values_on_a_route(rules, file):
+    file.write_text(SAAS)
+    assert rules("POST /imports")["each"] == ("2/hour per account", "policy")
+    with Gate.from_file(file, reload=False, serving=False) as gate:
+        gate.accounts.set("acme", plan="team")
+    found = rules("POST /imports")
+    assert found["each"] == ("8/hour per account", "plan", "team")
+    assert found["max_body"] == ("body 100,000,000 bytes", "plan", "team")
+    assert found["each_user"] == ("20/hour per user, if the caller names one", "plan", "team")
+    assert found["calls"] == ("100000/month, on all routes", "policy")
+
+
+def test_a_caller_with_no_credentials(rules, file):
+    file.write_text(SAAS)
+    found = rules("GET /search", account=None)
+    assert list(found) == ["origin", "access", "default", "terms", "outage"]
+    assert found["default"] == ("3/hour per origin", "plan", "visitor")
+    assert "counting 401, then locked for 2h" in rules("POST /login", account=None)["failures"][0]

@@ -14,6 +14,7 @@ from comporta import Policy, openapi
 from comporta.asgi import GateMiddleware
 from comporta.dialects.writing import DIALECTS
 from comporta.testing import MemoryGate
+from tests.support.described import LLM, SAAS
 
 POLICY = """
 [usage]
@@ -187,3 +188,58 @@ def test_a_version_3_0_document_with_shared_responses_stays_valid():
     assert len(operation["parameters"]) == 1
     assert operation["responses"]["429"]["description"].startswith("Busy.\n\n- `rate_limit_exceeded`")
     assert result["components"]["responses"] == document["components"]["responses"]
+
+
+def api_with(*lines):
+    api = FastAPI()
+    for method, path in map(str.split, lines):
+        api.add_api_route(path, lambda: None, methods=[method])
+    return api
+
+
+def test_tokens_other_places_and_anonymous_callers():
+    document = described(api_with("GET /search", "POST /imports", "POST /login"), SAAS)
+    schemes, paths = document["components"]["securitySchemes"], document["paths"]
+    assert schemes["ComportaJwt"]["bearerFormat"] == "JWT" and schemes["ComportaBasic"]["scheme"] == "basic"
+    assert (schemes["ComportaQuery.api_key"]["in"], schemes["ComportaQuery.api_key"]["name"]) == (
+        "query",
+        "api_key",
+    )
+    assert paths["/imports"]["post"]["security"] == [{name: ["write"]} for name in schemes]
+    search = paths["/search"]["get"]
+    assert search["security"][-1] == {} and search["x-comporta-on-store-down"] == "local"
+    assert "issuer_unavailable" in search["responses"]["503"]["description"]
+    assert {"400", "413", "415", "429"} <= set(paths["/login"]["post"]["responses"])
+
+
+def test_costs_and_what_a_metered_route_can_answer():
+    paths = described(api_with("POST /chat", "POST /images"), LLM)["paths"]
+    chat, images = paths["/chat"]["post"], paths["/images"]["post"]["responses"]
+    assert chat["x-comporta-costs"] == {
+        "tokens": {"reserve": 1000, "fields": ["most", "max_tokens"], "per_byte": 0.25, "settled": True}
+    }
+    assert "cost_exceeds_allowance" in chat["responses"]["422"]["description"]
+    assert {"502", "504"} <= set(chat["responses"]) and "models.internal" not in str(paths)
+    assert "not_in_plan" in images["403"]["description"] and "413" in images
+    assert "not_in_plan" not in chat["responses"]["403"]["description"]
+
+
+@pytest.mark.parametrize("dialect", ["ietf", "ietf-pt-br"])
+@pytest.mark.parametrize("plan", ["default", "pro"])
+def test_real_usage_fits_its_schema(dialect, plan):
+    gate = MemoryGate(Policy.from_toml(f'dialect = "{dialect}"\n{LLM}'))
+    gate.accounts.create("acme", plan=plan)
+    gate.credits.add("acme", "tokens", 5)
+    document = openapi.describe(FastAPI().openapi(), gate.policy)
+    schema = document["paths"]["/usage"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+    usage = gate.usage("acme").document(gate.policy.dialect.language)
+    jsonschema.validate(usage, schema)
+    (member,) = (name for name, value in usage.items() if isinstance(value, list))
+    assert set().union(*usage[member]) <= set(schema["properties"][member]["items"]["properties"])
+
+
+def test_null_is_spelt_as_version_3_0_spells_it():
+    empty = {"openapi": "3.0.3", "info": {"title": "Chat", "version": "1"}, "paths": {}}
+    document = openapi.describe(empty, Policy.from_toml(LLM))
+    validate(document)
+    assert "'nullable': True" in str(document)

@@ -12,6 +12,7 @@ from comporta.dialects.causes import CAUSES
 from comporta.errors import PolicyError
 from comporta.pages import as_html, as_markdown
 from comporta.pages.phrases import phrases_in
+from tests.support.described import LLM, SAAS
 from tests.support.edges import as_policy
 from tests.support.processes import FISCAL, HARDENED, SIGNATURES
 
@@ -19,6 +20,7 @@ FORMATS = {
     "html": as_html,
     "markdown": lambda policy: MarkdownIt("commonmark").enable("table").render(as_markdown(policy)),
 }
+PT = 'dialect = "ietf-pt-br"\n'
 ELABORATE = """
 [origin]
 deny = ["192.0.2.0/24"]
@@ -72,6 +74,39 @@ def words(page):
         (FISCAL, ["America/Sao_Paulo", "GET /v1/conta/uso", "conta:ler", "empresa_nao_cadastrada"]),
         (HARDENED, ["polling | account + id in the path | 6 per minute", "needs an Idempotency-Key"]),
         (ELABORATE, ["10 every 10 seconds", "up to 7", "3 at a time", "big | 1,234 per month", "1.5 MB"]),
+        (LLM, ["pro (tpm) | 400,000 tokens per minute", "default | not included", "pro | unlimited"]),
+        (LLM, ["up to 5,000 more as overage", "credits", "billing day", '"limit": null', '"unit": "tokens"']),
+        (
+            LLM,
+            ["most or max_tokens in the body, or else 1,000, plus 0.25", "100 | usage.total in the answer"],
+        ),
+        (LLM, ["This plan does not include images", "takes a body of up to 2 GB", "names its unit in qu"]),
+        (
+            PT + LLM,
+            ["400.000 tokens por minuto", "mais 0,25 por byte", "até 5.000 de excedente", '"creditos"'],
+        ),
+        (SAAS, ["JWT issued by https://id.test", "query parameter api_key", "per user) | 20 per hour"]),
+        (
+            SAAS,
+            ["email in the body | 5 per hour, counting only answers of 401; once spent, locked for 2 hours"],
+        ),
+        (
+            SAAS,
+            ["plan visitor: 3 per hour for each IP address; is served during an outage", "q in the query"],
+        ),
+        (
+            SAAS,
+            ["plan team | Body | 100 MB", "plan team | each | account | 8 per hour", "calls, on any route"],
+        ),
+        (PT + SAAS, ["chave de API ou token", "bloqueia por 2 horas", "plano team | Corpo | 100 MB"]),
+        (
+            'plans.default = "unlimited"\non_store_down = "local"',
+            ["default | unlimited", "you are still served"],
+        ),
+        (
+            'sandbox.divide_by = 10\nroutes."GET /a" = { public = true, limits.a = "50/hour" }',
+            ["IP address | 50 per hour | 50 per hour"],  # a public route reads no API key
+        ),
     ],
 )
 def test_the_page_states_the_policy(render, policy, facts):
@@ -97,7 +132,7 @@ def test_only_what_the_policy_can_bring_about_is_listed(render):
     assert not re.search("4,321|1,234|file_corrupted", page)
 
 
-@pytest.mark.parametrize("policy", [SIGNATURES, FISCAL, HARDENED, ELABORATE, "public = true"])
+@pytest.mark.parametrize("policy", [SIGNATURES, FISCAL, HARDENED, ELABORATE, LLM, SAAS, "public = true"])
 def test_every_link_stays_in_the_page(policy):
     page = as_html(as_policy(policy))
     targets = {f"#{name}" for name in re.findall(r' id="(.*?)"', page)}
@@ -132,6 +167,12 @@ def test_both_languages_have_every_phrase():
 
     assert shape("en") == shape("pt")
     assert {cause.en.code for cause in CAUSES.values()} == set(phrases_in("en")["advice"])
+    assert set(phrases_in("en")["causes"]) <= set(CAUSES)
+
+
+@pytest.mark.parametrize("policy", [SIGNATURES, FISCAL, ELABORATE, LLM, PT + SAAS])
+def test_no_placeholder_or_internal_address_is_shown(render, policy):
+    assert not re.search(r"\{(?!id\})\w+\}|None|models\.internal|1,000,000,000,000", words(render(policy)))
 
 
 def test_a_problems_type_leads_to_its_entry(start_on_edge):

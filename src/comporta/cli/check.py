@@ -3,13 +3,14 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from comporta.cli.app_routes import AppRoute, load_routes
+from comporta.cli.app_routes import load_routes
 from comporta.cli.common import print_json, print_table
-from comporta.cli.coverage import refused_as_spelt, unmatched
 from comporta.cli.rules import body_caps, cost_terms, credentials, limit_terms
 from comporta.cli.warnings import warnings_of
 from comporta.engine.causes import charges_of, plans_of
 from comporta.engine.plans import RoutePlan
+from comporta.introspection.coverage import refused_as_spelt, unmatched
+from comporta.introspection.routes import AppRoute
 from comporta.policy import Policy
 from comporta.policy.plans import Plan
 from comporta.policy.routes import Route
@@ -76,7 +77,7 @@ def _rules(plan: RoutePlan) -> Iterator[str]:
     route = plan.route
     if route.public:
         yield "exempt" if route.exempt else "public"
-    for setting in ("serves", "scope", "anonymous", "upstream"):
+    for setting in ("serves", "scope", "anonymous", "upstream", "on_store_down"):
         if value := getattr(route, setting):
             yield f"{setting} {value}"
     for limit, _, _ in charges_of(plan):

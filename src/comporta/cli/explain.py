@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from comporta.cli.common import iso, open_gate, print_json, print_table
 from comporta.cli.rules import body_caps, cost_terms, credentials, limit_terms
 from comporta.dialects.causes import CAUSES
-from comporta.engine.causes import charges_of, holds_body, honours_idempotency_keys
+from comporta.engine.causes import charges_of, holds_body, honours_idempotency_keys, rides_out
 from comporta.engine.plans import Charge, RoutePlan, plan_for
 from comporta.engine.principals import anonymous_entitlements
 from comporta.engine.records import Account, Override
@@ -130,7 +130,9 @@ class _Explainer:
         plan: RoutePlan,
     ) -> None:
         self._stated, self._credits, self._live, self._plan = stated, credits, live, plan
-        self._overrides = {(each.kind, each.name): each for each in overrides}
+        self._overrides: dict[tuple[str, str], Override] = {
+            (each.kind, each.name): each for each in overrides
+        }
         self._policy, self._route, self._entitlements = plan.policy, plan.route, plan.entitlements
         self._sandbox = bool(plan.entitlements and plan.entitlements.sandbox)
         self._anonymous = bool(plan.entitlements and plan.entitlements.anonymous)
@@ -142,7 +144,7 @@ class _Explainer:
             yield from self._access()
             yield from self._allowances(method)
             yield from self._sizes()
-            if self._policy.on_store_down == "local":
+            if rides_out(self._policy, self._route):
                 yield Rule("outage", "", "counted in each worker while the store is down", "policy")
         yield from self._upstream()
 

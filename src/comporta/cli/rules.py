@@ -13,8 +13,9 @@ def limit_terms(limit: Limit, anonymous: bool = False) -> str:
         text = f"{amount} {limit.unit}{slash}{period}"
     if limit.algorithm != "quota" or anonymous:
         per = ("account",) if limit.per is None else limit.per
-        names = ("origin" if anonymous and each == "account" else each for each in per)
-        text += f" per {' and '.join(each if isinstance(each, str) else 'a function' for each in names) or 'route'}"
+        names = [each if isinstance(each, str) else "a function" for each in per]
+        names = ["origin" if anonymous and each == "account" else each for each in names]
+        text += f" per {' and '.join(names) or 'route'}"
     if counted := limit.counts or (limit.statuses != EVERY_STATUS and limit.statuses):
         text += f", counting {', '.join(sorted(map(str, counted)))}"
     if limit.lock_for:

@@ -37,8 +37,8 @@ def _of_route(plans: list[RoutePlan]) -> Iterator[str]:
     """Each fault once, with the callers that meet it unless all do."""
     callers: dict[tuple[str, str], list[str]] = {}
     for plan in plans:
-        for fault in dict.fromkeys(_faults(plan)):
-            callers.setdefault(fault, []).append(_callers(plan))
+        for found in dict.fromkeys(_faults(plan)):
+            callers.setdefault(found, []).append(_callers(plan))
     for (fault, remedy), names in callers.items():
         whom = f" for {', '.join(names)}" * (len(names) < len(plans))
         yield f"{plans[0].route.name} {fault}{whom}. {remedy}"
@@ -54,6 +54,8 @@ def _callers(plan: RoutePlan) -> str:
 def _faults(plan: RoutePlan) -> Iterator[tuple[str, str]]:
     if plan.body and (plan.body.max_body or 0) > plan.policy.spool.per_account:
         yield "allows a body larger than `per_account` under [spool]", "Raise that."
+    if plan.route.on_store_down == "local" and plan.route.idempotency == "required":
+        yield "requires an idempotency key, so an outage refuses it all the same", "Remove `on_store_down`."
     defaults = {cost.unit: cost.amount for cost in plan.route.costs}
     for limit, least, sized_by in charges_of(plan):
         cost = max(least, defaults.get(sized_by or "", 0))

@@ -70,7 +70,8 @@ CAUSES: dict[str, Cause] = {
     ),
     "unauthenticated": cause(
         401,
-        "unauthenticated | Unauthenticated | Send valid credentials in Authorization: Bearer or in X-API-Key.",
+        "unauthenticated | Unauthenticated"
+        " | Send valid credentials in Authorization: Bearer or in X-API-Key.",
         "nao_autenticado | Não autenticado"
         " | Envie credenciais válidas em Authorization: Bearer ou em X-API-Key.",
     ),

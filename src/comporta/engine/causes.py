@@ -11,11 +11,11 @@ from comporta.policy import Policy
 from comporta.policy.limits import Limit
 from comporta.policy.routes import Route
 
-# No plan decides these: they come of a malformed request, or of the server, the application or its `identify`.
+# No plan decides these. They come of a malformed request, a block, the server, the application or `identify`.
 OF_ANY_REQUEST = (
     *("malformed_request", "headers_too_large", "ambiguous_path", "invalid_header", "method_in_body"),
     *("incomplete_body", "caller_too_slow", "caller_rejected", "application_error", "shutting_down"),
-    *("upstream_unavailable", "upstream_timeout"),
+    *("upstream_unavailable", "upstream_timeout", "origin_denied"),
 )
 
 
@@ -44,6 +44,11 @@ def honours_idempotency_keys(plan: RoutePlan, method: str | None = None) -> bool
     methods = (method,) if method else plan.route.methods or ("POST",)
     has_account = plan.entitlements is not None and not plan.entitlements.anonymous
     return has_account and plan.route.idempotency != "off" and not {"POST", "PATCH"}.isdisjoint(methods)
+
+
+def rides_out(policy: Policy, route: Route) -> bool:
+    """Whether the route is served while the store is down."""
+    return (route.on_store_down or policy.on_store_down) == "local"
 
 
 def holds_body(plan: RoutePlan) -> bool:

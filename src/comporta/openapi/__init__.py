@@ -6,7 +6,7 @@ from typing import Any
 
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Dialect
-from comporta.engine.causes import causes_of, honours_idempotency_keys, plans_of
+from comporta.engine.causes import causes_of, honours_idempotency_keys, plans_of, rides_out
 from comporta.gate import Gate
 from comporta.openapi import parts
 from comporta.openapi.parts import Json
@@ -62,6 +62,8 @@ def describe(document: Mapping[str, Any], policy: Policy, *, api_keys: bool = Tr
                 _add_idempotency_key(described, item, operation, route)
             if route.costs:
                 operation.setdefault("x-comporta-costs", parts.costs(route))
+            if rides_out(policy, route):
+                operation.setdefault("x-comporta-on-store-down", "local")
             _add_responses(described, operation, policy.dialect, causes_of(plans, method), idempotent)
     return described
 

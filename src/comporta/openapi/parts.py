@@ -27,6 +27,7 @@ _X_RATELIMIT_HEADERS = {
 _OTHER_HEADERS = {
     "Retry-After": ("integer", "The seconds to wait before trying again."),
     "WWW-Authenticate": ("string", "The scheme to authenticate with, or the scope that is missing."),
+    "X-Request-Id": ("string", "On a refusal, what to quote to the API's support."),
     "Idempotency-Key": ("string", "The request's idempotency key, if it had one."),
     "Idempotent-Replayed": ("string", "`true` if this is the stored answer to an earlier attempt."),
 }
@@ -84,6 +85,8 @@ def header_names(dialect: Dialect, status: str, idempotent: bool) -> list[str]:
     names = list(_limit_headers(dialect))
     if status in ("429", "503") or (idempotent and status == "409"):
         names.append("Retry-After")
+    if status.startswith(("4", "5")):
+        names.append("X-Request-Id")
     if status in ("401", "403"):
         names.append("WWW-Authenticate")
     if idempotent and status != "401":

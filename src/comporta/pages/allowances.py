@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from comporta.bodies import BodyRules
-from comporta.engine.causes import charges_of, holds_body, plain_entitlements
+from comporta.engine.causes import charges_of, holds_body, plain_entitlements, rides_out
 from comporta.engine.plans import RoutePlan
 from comporta.engine.usage import QuotaUsage, Usage
 from comporta.pages.document import Block, Code, Example, Text
@@ -42,8 +42,9 @@ def limits(rules: Rules, say: Translator) -> Iterator[Block]:
         yield say.paragraph(
             "limits.origin", rate=say.limit(origin.limit), prefix=Code(f"/{origin.ipv6_prefix}")
         )
-    if policy.on_store_down == "local":
-        yield say.paragraph("limits.outage")
+    if any(rides_out(policy, plan.route) for plan in rules.plans):
+        where = "limits.outage_all" if rides_out(policy, policy.routes.fallback) else "limits.outage_some"
+        yield say.paragraph(where, "limits.outage")
 
 
 def routes(rules: Rules, say: Translator) -> Iterator[Block]:
@@ -123,6 +124,8 @@ def _route_rules(plan: RoutePlan, say: Translator) -> Iterator[Text]:
         yield say(f"routes.idempotency_{route.idempotency}")
     if route.on_unknown == "rerun":
         yield say("routes.rerun")
+    if rides_out(policy, route) != rides_out(policy, policy.routes.fallback) and not route.exempt:
+        yield say(f"routes.outage_{route.on_store_down}")
 
 
 def _counted(limit: Limit, policy: Policy, say: Translator) -> Text:

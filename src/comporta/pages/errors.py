@@ -75,12 +75,17 @@ def _message(rules: Rules, cause: str) -> str:
     """With the figures of a limit that has this cause, if the page shows one."""
     policy = rules.policy
     limits = policy.origin.limit, policy.idempotency.new_keys, *rules.limits
-    known = (each for each in limits if each.count and not (each.shadow or each.unlimited))
-    figures = next((_figures(each) for each in known if cause_when_spent(each) == cause), {})
+    enforced = (each for each in limits if not (each.shadow or each.unlimited))
+    figures = next((_figures(each) for each in enforced if cause in _causes_shown_by(each)), {})
     blanks = PLACEHOLDER.findall(policy.dialect.wordings[cause].message)
     return policy.dialect.message(
         cause, {name: "N" if name in _NUMBERS else "…" for name in blanks} | figures
     )
+
+
+def _causes_shown_by(limit: Limit) -> list[str]:
+    held = ["units_held"] * (limit.algorithm == "quota")
+    return [cause_when_spent(limit), *held] if limit.count else ["not_in_plan"]
 
 
 def _figures(limit: Limit) -> dict[str, object]:

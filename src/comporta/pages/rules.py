@@ -17,7 +17,7 @@ class Rules:
         self.plans = [plan for plans in shown.values() for plan in plans]
         self.limits = list(dict.fromkeys(each.limit for plan in self.plans for each in charges_of(plan)))
         self.has_accounts = any(plan.entitlements for plan in self.plans)
-        # Callers on a private plan follow a problem's `type` too, and an account's own values beat any plan's.
+        # Callers on a private plan, or with values of their own, follow a problem's `type` too.
         causes = {*OF_ANY_REQUEST, *causes_of(plan for plans in every.values() for plan in plans)}
         if not causes.isdisjoint(("daily_quota", "monthly_quota")):
             causes |= {"daily_quota", "monthly_quota", "not_in_plan"}

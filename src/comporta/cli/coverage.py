@@ -1,3 +1,0 @@
-from comporta.introspection.coverage import refused_as_spelt, unmatched
-
-__all__ = ["refused_as_spelt", "unmatched"]
