@@ -243,3 +243,9 @@ def test_null_is_spelt_as_version_3_0_spells_it():
     document = openapi.describe(empty, Policy.from_toml(LLM))
     validate(document)
     assert "'nullable': True" in str(document)
+
+
+def test_a_form_that_is_read_for_its_method_can_be_too_large():
+    api, form = FastAPI(), {"content": {"application/x-www-form-urlencoded": {}}}
+    api.post("/login", openapi_extra={"requestBody": form})(lambda: None)
+    assert "413" in described(api)["paths"]["/login"]["post"]["responses"]

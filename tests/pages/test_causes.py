@@ -6,6 +6,7 @@ import random
 import zipfile
 
 from comporta.engine.causes import causes_of, plans_of
+from comporta.pages.rules import Rules
 from tests.support.edges import as_policy
 
 POLICY = """
@@ -52,11 +53,15 @@ HEADERS += [{"x-status": "401", "x-code": "bad"}, {"content-type": "application/
 
 def test_every_refusal_is_among_the_causes_of_its_route(make_api):
     api, seen, chance = make_api(POLICY, "asgi"), set(), random.Random(1)
-    api.gate.hooks.refused.append(lambda context, refusal: seen.add((context.route.name, refusal.cause)))
+    api.gate.hooks.refused.append(lambda context, refusal: seen.add((context.route, refusal.cause)))
     policy, secrets = api.gate.policy, [api.account("writer", "write")] * 3 + [api.secret, "wrong", None]
     for route in policy.routes.routes:
         api.clock.advance(86400)
-        api.connect(route.name, "content-length: 2000000", "x-unread: 1", "connection: close").recv(1)
+        for kind in ("application/json", "application/x-www-form-urlencoded"):
+            with api.connect(
+                route.name, "content-length: 2000000", f"content-type: {kind}", "x-unread: 1"
+            ) as sent:
+                sent.recv(1)
         for body in BODIES * 4:
             api.call(
                 route.name + chance.choice(["", "", "", "?q=1&q=2"]),
@@ -65,12 +70,13 @@ def test_every_refusal_is_among_the_causes_of_its_route(make_api):
                 key=chance.choice([None, None, None, "once"]),
                 content=body,
             )
-    listed = {
-        (route.name, cause) for route in policy.routes.routes for cause in causes_of(plans_of(policy, route))
-    }
-    assert seen - listed == set()
-    assert ("POST /quota", "body_too_large") in seen
-    assert len({cause for _, cause in seen}) >= 25
+    unlisted = [
+        (route.name, cause) for route, cause in seen if cause not in causes_of(plans_of(policy, route))
+    ]
+    causes = {cause for _, cause in seen}
+    assert unlisted == [] and causes <= set(Rules(policy).causes)
+    assert ("POST /quota", "body_too_large") in {(route.name, cause) for route, cause in seen}
+    assert len(causes) >= 25
 
 
 def test_a_route_with_no_rules_has_few():

@@ -35,6 +35,12 @@ def plans_of(policy: Policy, route: Route) -> list[RoutePlan]:
     return [plan_for(policy, route, each) for each in callers]
 
 
+def plans_of_form(policy: Policy, path: str) -> list[RoutePlan]:
+    """Of a form that is posted to this path. It is read first wherever its `_method` could escape a rule."""
+    match = policy.routes.match("POST", path)
+    return plans_of(policy, policy.routes.for_form(match[0], path, None)) if match else []
+
+
 def charges_of(plan: RoutePlan) -> tuple[Charge, ...]:
     return *plan.charges, *plan.charges_by_body
 
@@ -53,8 +59,8 @@ def rides_out(policy: Policy, route: Route) -> bool:
 
 def holds_body(plan: RoutePlan) -> bool:
     """Whether the whole body may be spooled before the application runs."""
-    limits = (each.limit for each in plan.charges)
-    reserves = any(limit.unit or (limit.algorithm == "quota" and not limit.counts) for limit in limits)
+    limits = (each.limit for each in plan.charges if not each.limit.counts_later)
+    reserves = any(limit.unit or limit.algorithm == "quota" for limit in limits)
     return bool(plan.body or plan.resizes or reserves)
 
 

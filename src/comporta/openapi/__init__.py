@@ -6,7 +6,7 @@ from typing import Any
 
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Dialect
-from comporta.engine.causes import causes_of, honours_idempotency_keys, plans_of, rides_out
+from comporta.engine.causes import causes_of, honours_idempotency_keys, plans_of, plans_of_form, rides_out
 from comporta.gate import Gate
 from comporta.openapi import parts
 from comporta.openapi.parts import Json
@@ -56,6 +56,8 @@ def describe(document: Mapping[str, Any], policy: Policy, *, api_keys: bool = Tr
             if route.exempt:
                 continue
             plans = plans_of(policy, route)
+            if method == "POST" and _takes_form(described, operation):
+                plans += plans_of_form(policy, prefix + path)
             if schemes and not route.public:
                 _add_security(described, operation, route, list(schemes))
             if idempotent := honours_idempotency_keys(plans[0], method):
@@ -72,6 +74,11 @@ def _resolved(document: Json, section: str, part: Json) -> Json:
     name = part.get("$ref", "").removeprefix(f"#/components/{section}/")
     found: Json = document["components"].get(section, {}).get(name, part)
     return found
+
+
+def _takes_form(document: Json, operation: Json) -> bool:
+    kinds = _resolved(document, "requestBodies", operation.get("requestBody", {})).get("content", ())
+    return any(kind.startswith(("multipart/", "application/x-www-form-urlencoded")) for kind in kinds)
 
 
 def _add_security(document: Json, operation: Json, route: Route, ours: list[str]) -> None:

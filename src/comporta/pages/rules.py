@@ -1,7 +1,7 @@
 """The route plans that the page prints, and what follows from them all."""
 
 from comporta.dialects.causes import CAUSES
-from comporta.engine.causes import OF_ANY_REQUEST, causes_of, charges_of, plans_of
+from comporta.engine.causes import OF_ANY_REQUEST, causes_of, charges_of, plans_of, plans_of_form
 from comporta.engine.plans import RoutePlan
 from comporta.policy import Policy
 
@@ -19,6 +19,9 @@ class Rules:
         self.has_accounts = any(plan.entitlements for plan in self.plans)
         # Callers on a private plan, or with values of their own, follow a problem's `type` too.
         causes = {*OF_ANY_REQUEST, *causes_of(plan for plans in every.values() for plan in plans)}
+        causes.update(
+            causes_of(plan for route in every for plan in plans_of_form(policy, route.template.path))
+        )
         if not causes.isdisjoint(("daily_quota", "monthly_quota")):
             causes |= {"daily_quota", "monthly_quota", "not_in_plan"}
         self.causes = [cause for cause in CAUSES if cause in causes]
