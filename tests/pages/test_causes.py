@@ -62,7 +62,7 @@ def test_every_refusal_is_among_the_causes_of_its_route(make_api):
                 route.name, "content-length: 2000000", f"content-type: {kind}", "x-unread: 1"
             ) as sent:
                 sent.recv(1)
-        for body in BODIES * 4:
+        for body in BODIES * 6:
             api.call(
                 route.name + chance.choice(["", "", "", "?q=1&q=2"]),
                 {"content-type": "application/json"} | chance.choice(HEADERS),
