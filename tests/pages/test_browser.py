@@ -1,16 +1,14 @@
 """The callers' page in real Chromium."""
 
-from importlib.resources import files
-
 import pytest
 from playwright.sync_api import sync_playwright
 
 from comporta.pages import as_html
 from tests.support.described import LLM, SAAS
 from tests.support.edges import as_policy
-from tests.support.processes import program
+from tests.support.processes import FISCAL, program
 
-DEMO = files("comporta.demo").joinpath("fiscal.toml").read_text("utf-8")
+DEMO = FISCAL.read_text()
 LONG_NAMES = f'routes."POST /{"a" * 90}" = {{ scope = "{"b" * 90}", limits.{"c" * 60} = "1/hour" }}'
 CUT = """() => [document.documentElement, ...document.querySelectorAll("main *:not(thead, thead *)")]
     .filter(each => each.getBoundingClientRect().right > innerWidth

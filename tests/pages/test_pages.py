@@ -176,7 +176,7 @@ def test_no_placeholder_or_internal_address_is_shown(render, policy):
 
 
 def test_a_problems_type_leads_to_its_entry(start_on_edge):
-    policy = FISCAL.read_text() + '[docs]\npath = "/v1/limites"'
+    policy = FISCAL.read_text()
     api = start_on_edge(policy)
     kind = api.call("GET /v1/empresas", secret=None).json()["type"]
     assert urljoin(kind, api.get(kind).headers["location"]) == "/v1/limites#nao_autenticado"
@@ -184,7 +184,7 @@ def test_a_problems_type_leads_to_its_entry(start_on_edge):
     assert api.get("/erros/outro").status_code == 404
     api.gate.reload(as_policy(policy.replace("600/minute", "700/minute")))
     assert "| 700 por minuto |" in api.get("/v1/limites", headers={"accept": "text/markdown"}).text
-    api.gate.reload(as_policy(FISCAL))
+    api.gate.reload(as_policy(policy.partition("[docs]")[0]))
     assert api.get("/v1/limites").status_code == 401
 
 
