@@ -96,6 +96,8 @@ def test_a_handshake_chooses_one_of_the_subprotocols_offered(start_on_edge):
     ):
         with connect(url, subprotocols=offered) as socket:
             chosen.append(socket.subprotocol)
+            socket.send("echo")
+            assert socket.recv(20) == "echo"
     assert chosen == ["bearer", "chat", "chat", api.secret]
     assert [call.headers.get("sec-websocket-protocol") for call in api.app.calls] == [
         None,
