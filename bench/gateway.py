@@ -232,7 +232,8 @@ def failover(bench: Bench) -> None:
     for _ in range(bench.rounds):
         records = [bench.scratch("record") for _ in range(2)]
         upstreams = [bench.uvicorn("bench.recording:recording", RECORD=each) for each in records]
-        server = comporta_serve(bench, _policy(bench, "public = true" + _POLICY), "memory://", *upstreams)
+        policy = _policy(bench, f'public = true\norigin.limit = "{PLENTY}"')
+        server = comporta_serve(bench, policy, "memory://", *upstreams)
         with ThreadPoolExecutor(32) as threads:
             calling = threads.map(partial(_call_for, 2, server), range(32))
             time.sleep(1)
