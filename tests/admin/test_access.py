@@ -114,9 +114,13 @@ def test_the_openapi_document_is_valid_and_describes_the_answers(api, admin):
     document = admin.get("/api/openapi.json").json()
     validate(document)
     api.statuses(3, "POST /reports")
+    api.call("POST /reports", key="k", secret=api.account("other"))
+    api.gate.blocks.add("192.0.2.1")
     for path, operations in document["paths"].items():
         if path.startswith("/api/") and "get" in operations:
             named = any(each["name"] == "name" for each in operations["get"]["parameters"])
             target = path.format(api_key_id=api.gate.keys.get(api.secret).id) + "?name=acme" * named
+            if path.endswith("/idempotency"):
+                target = f"{path}?name=other&idempotency_key=k"
             schema = operations["get"]["responses"]["200"]["content"]["application/json"]["schema"]
             OAS31Validator(schema | {"components": document["components"]}).validate(admin.get(target).json())

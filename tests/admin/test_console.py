@@ -295,7 +295,7 @@ def test_a_viewer_is_offered_no_change_and_leaves_when_revoked(api, console, pag
     confirm(page, "Create token")
     open_account(page, console, token=page.locator("#secret").inner_text())
     expect(page.get_by_role("banner")).to_contain_text("support (viewer)")
-    expect(page.get_by_role("button")).to_have_text(["Sign out"])
+    expect(page.get_by_role("button")).to_have_text(["Sign out", "Look up"])
     expect(page.get_by_label("Suspended")).to_be_disabled()
     api.gate.tokens.revoke("support")
     refresh(page)

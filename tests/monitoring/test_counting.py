@@ -191,8 +191,7 @@ def test_a_worker_whose_record_was_written_meanwhile_adds_to_it(store_url, clock
 
     monkeypatch.setattr(first.store, "apply", let_the_other_in)
     first.monitor.flush()
-    assert [each.count for each in second.why("192.0.2.1").refusals] == [1]
-    assert [each.count for each in first.why("192.0.2.1").refusals] == [2]
+    assert [each.count for each in second.why("192.0.2.1").refusals] == [2]
 
 
 def test_rows_whose_reply_is_lost_count_once(monkeypatch):

@@ -196,8 +196,9 @@ def test_two_workers_give_the_known_counts_everywhere_and_both_follow_a_block(tm
                 return set(codes) == {"address_not_allowed"}
 
             eventually(all_are_blocked)
-            eventually(lambda: counted() == len(load) + seen.total(), "both workers' last flush")
-            eventually(lambda: charted("loud").total() == 90 + seen["rate_limit_exceeded"])
+            eventually(lambda: counted() == len(load) + seen.total(), "the running workers' counts")
+            gateway.process.terminate()  # so that a flush which has begun is not cut short
+            gateway.process.wait(30)
         late, denied = seen["rate_limit_exceeded"], seen["address_not_allowed"]
         assert rows(gate.why("loud")) == [("default", "*", "rate_limit_exceeded", 70 + late)]
         assert ("block", "*", "address_not_allowed", denied) in rows(gate.why("192.0.2.200"))

@@ -4,6 +4,8 @@ A counter for each account would cost the store a write for each request. Here a
 has for a record at once, on condition that no other worker has written it meanwhile.
 """
 
+import secrets
+import time
 from collections.abc import Iterator
 from functools import partial
 from operator import itemgetter
@@ -15,7 +17,7 @@ from msgspec import json
 from comporta.accounts.registry import encode, in_batches, new_tag
 from comporta.clock import GRACE
 from comporta.monitoring.writer import Writer
-from comporta.operations import ABSENT, SHARED, Change, Get, Operation, Put
+from comporta.operations import ABSENT, SHARED, Change, Get, Put
 from comporta.stores import Store
 
 Rows = dict[str, int]  # each starts with its owner: a subject, or a request id
@@ -26,6 +28,8 @@ MAX_WAITING_ROWS = 262_144  # in one worker, for each table
 # A flush rewrites this much of a table, the longest waiting first. It bounds the cost of any crowd.
 _BYTES_PER_FLUSH = 300_000
 _RECORDS_AT_ONCE = 8
+_ATTEMPTS = 4
+_PAUSE_MS = 10
 
 _decode = json.Decoder(Rows).decode
 
@@ -102,22 +106,31 @@ class PendingRows:
             del self._waiting[place]
 
     def send(self, store: Store, writer: Writer) -> None:
-        table, written = self.table, 0
+        written = 0
         for places in in_batches(list(self._waiting), _RECORDS_AT_ONCE):
-            names = [table.record_name(*place) for place in places]
-            seen = store.apply(Change([Get(name) for name in names])).seen
-            puts: list[Operation] = []
-            for (starts_at, shard), name, record in zip(places, names, seen, strict=True):
-                rows = _decode(record[1]) if record else {}
-                _add(rows, self._waiting[starts_at, shard])
-                if table.max_rows:
-                    _trim(rows, table.max_rows)
-                value, expires_at = encode(rows), table.resolution.expiry_of(starts_at)
-                puts.append(Put(name, record[0] if record else ABSENT, new_tag(), value, expires_at))
-                written += len(value)
-            writer.write(puts, partial(self._put_back, {place: self._waiting.pop(place) for place in places}))
+            for attempt in range(1, _ATTEMPTS + 1):
+                written += self._write(store, writer, places)
+                if places[0] not in self._waiting:
+                    break
+                # Workers that started together flush together. This also keeps them apart from now on.
+                time.sleep(secrets.randbelow(_PAUSE_MS * attempt) / 1000)
             if written >= _BYTES_PER_FLUSH:
                 return
+
+    def _write(self, store: Store, writer: Writer, places: list[tuple[int, int]]) -> int:
+        """Returns the bytes that it sent. If another worker came first, the rows are left waiting."""
+        table, puts = self.table, []
+        names = [table.record_name(*place) for place in places]
+        seen = store.apply(Change([Get(name) for name in names])).seen
+        for (starts_at, shard), name, record in zip(places, names, seen, strict=True):
+            rows = _decode(record[1]) if record else {}
+            _add(rows, self._waiting[starts_at, shard])
+            if table.max_rows:
+                _trim(rows, table.max_rows)
+            expires_at = table.resolution.expiry_of(starts_at)
+            puts.append(Put(name, record[0] if record else ABSENT, new_tag(), encode(rows), expires_at))
+        writer.write([*puts], partial(self._put_back, {place: self._waiting.pop(place) for place in places}))
+        return sum(len(put.value) for put in puts)
 
     def _put_back(self, taken: dict[tuple[int, int], Rows]) -> None:
         for place, rows in self._waiting.items():

@@ -14,7 +14,7 @@ export function refusalsTable({ refusals, complete }, withCaller = true) {
   const row = (each) => [
     caller(each),
     [each.limit === "default" ? "Requests" : each.limit ?? "none", each.shadow && badge("shadow")],
-    each.route === "*" ? "any other" : each.route,
+    each.route === "*" ? "unlisted" : each.route,
     [each.status, " ", h("span.note", {}, each.code)],
     number(each.count),
     timeOfDay(each.first_at, "short"),
