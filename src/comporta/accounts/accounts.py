@@ -13,7 +13,7 @@ from comporta.accounts.audit import read_audit_log
 from comporta.accounts.names import MAX_NAME, folded, natural_order
 from comporta.accounts.names import tidy_name as tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.principals import principal_of
+from comporta.engine.principals import keeping_closed_days, principal_of
 from comporta.engine.records import (
     ACCOUNT_INDEX,
     DELETED_ACCOUNTS,
@@ -119,6 +119,7 @@ class Accounts(Registry):
         while True:
             tag, old = read_account(self._store, name)
             new, now = self._changed(old, **settings), self._store.now()
+            new = keeping_closed_days(self._policy(), old, new, now)
             if new.plan != old.plan:
                 self._require_own_plan(old)
             conditions: list[Operation] = []

@@ -11,7 +11,6 @@ from comporta.accounts.registry import Registry, checked, encode, require_future
 from comporta.engine import ledger
 from comporta.engine.principals import principal_of
 from comporta.engine.records import home_of
-from comporta.engine.subjects import digest_of
 from comporta.errors import AccountError
 from comporta.flow import run
 from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put
@@ -56,7 +55,7 @@ class Credits(Registry):
             Credit(id, quota, amount, amount, now, expires_at),
             principal_of(policy, stored, now, False),
         )
-        receipt = Put(f"{principal.subject}credit:{digest_of(id)}", ABSENT, "added", encode(credit))
+        receipt = Put(ledger.receipt_name(principal.subject, id), ABSENT, "added", encode(credit))
 
         def edit(ledgers: ledger.Ledgers) -> builtins.list[Operation]:
             if sum(each.left > 0 for each in ledgers[quota].credits) >= MAX_CREDITS:

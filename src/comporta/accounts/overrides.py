@@ -18,6 +18,8 @@ _Given = tuple[OverrideKind, str, str | None]  # a rate of None removes the over
 
 def overridden(account: Account, settings: Mapping[str, Any], policy: Policy, now: float) -> Account:
     """The account with the overrides that `settings` give. An end on its own is for all that are in force."""
+    if not settings:
+        return account
     ends_at = settings.get("overrides_end_at", UNSET)
     given = list(_given(account, settings, policy))
     if ends_at is not UNSET and (not given or any(rate for _, _, rate in given)):

@@ -9,6 +9,7 @@ from zlib import crc32
 
 from msgspec import json
 
+from comporta.accounts.formats import format_mark
 from comporta.engine.records import AUDIT_LOG, AuditEntry, revision_name
 from comporta.errors import AccountError
 from comporta.operations import FOREVER, UNBOUNDED, Advance, Change, Operation, Put
@@ -43,7 +44,7 @@ class Registry:
     ) -> bool:
         """Write durably, tell the workers and log it. False if a record was not as expected."""
         self._store.require_durability()
-        announcing = self._announcing(account, action, details, before)
+        announcing = self._announcing(account, action, details, before) + format_mark(operations)
         return self._store.apply(Change([*operations, *announcing], durable=True, replicated=True)).applied
 
     def _announcing(

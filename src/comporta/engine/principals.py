@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from datetime import tzinfo
+from datetime import date, tzinfo
 from functools import lru_cache
 from math import inf
 
@@ -159,12 +159,20 @@ def as_stated(account: Account, caller: Caller, plan: str) -> Account:
 def calendar_of(policy: Policy, account: Account, timezone: str | None = None) -> Calendar:
     timezone = account.timezone or timezone
     zone = values.zone(timezone) if timezone else policy.timezone
-    return Calendar(zone, account.billing_day, account.billing_changes)
+    return Calendar(zone, account.billing_day, account.billing_changes, account.earliest_day or date.min)
 
 
 def recorded_calendar(policy: Policy, account: Account) -> Calendar:
     """Of an account that is known by its record alone."""
     return calendar_of(policy, account, account.stated.timezone if account.stated else None)
+
+
+def keeping_closed_days(policy: Policy, old: Account, new: Account, now: float) -> Account:
+    """`new`, whose time zone may be another. A day or a month that has ended never opens again."""
+    if (old.timezone, old.stated) == (new.timezone, new.stated):
+        return new
+    before, after = (recorded_calendar(policy, each).date_at(now) for each in (old, new))
+    return structs.replace(new, earliest_day=before) if after < before else new
 
 
 def named_principal(

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from datetime import date
 from typing import Literal
 from urllib.parse import quote, unquote
 
@@ -70,6 +71,7 @@ class Account(Struct, omit_defaults=True):
     billing_day: int = 1
     billing_changes: tuple[BillingChange, ...] = ()
     stated: Stated | None = None
+    earliest_day: date | None = None  # had begun when its time zone changed to one where it had not
 
     def living_overrides(self, now: float) -> list[Override]:
         """Those that have not ended. Of those for one limit or quota, the last is in force."""
