@@ -109,7 +109,7 @@ def test_answers_and_refusals_are_those_of_the_gateway(caller, api):
             for each in responses
         ]
 
-    per_hop = {"date", "server", "connection", "via"}
+    per_hop = {"date", "server", "connection", "via", "x-request-id"}
     direct = conversation(api, "direct")
     assert [each[0] for each in direct] == [200, 429, 403, 413, 200, 200, 401]
     assert conversation(caller(), "proxied") == direct
