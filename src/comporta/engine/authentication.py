@@ -14,7 +14,14 @@ from comporta.bounded import BoundedCache
 from comporta.engine import records
 from comporta.engine.identifying import Identity
 from comporta.engine.ledger import ledger_name, with_ledgers
-from comporta.engine.principals import Caller, Principal, as_stated, named_principal, principal_of
+from comporta.engine.principals import (
+    Caller,
+    Principal,
+    as_stated,
+    keeping_closed_days,
+    named_principal,
+    principal_of,
+)
 from comporta.engine.records import Account, ApiKey
 from comporta.engine.request import Refusal, is_jwt
 from comporta.flow import Flow
@@ -137,8 +144,9 @@ class Authenticator:
             account = _decode_account(record[1]) if record else (yield from _new_account(name, plan, now))
             if on_stored_plan:
                 plan, caller = account.plan, replace(caller, plan=self._policy.plan(account.plan).name)
-            principal = named_principal(self._policy, caller, account, now)  # a bad value is never stored
             stated = as_stated(account, caller, plan)
+            stated = keeping_closed_days(self._policy, account, stated, now) if record else stated
+            principal = named_principal(self._policy, caller, stated, now)  # a bad value is never stored
             behind = not record or stated != account
             rewrite_at = self._written_at.get(terms, 0) + _REWRITTEN_AFTER if record else 0
             if not behind or now < rewrite_at or not _is_recordable(name):
