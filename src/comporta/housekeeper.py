@@ -16,14 +16,13 @@ from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, run
 from comporta.forking import ProcessLock, after_each_fork, forks_unannounced, notice_fork
 from comporta.operations import Change, Extend, Lease
-from comporta.stores import Store
+from comporta.stores.base import Store, take_from
 
 _log = logging.getLogger("comporta")
 
 ROUND_AFTER = 0.25
 # Beyond these the oldest is dropped, and its lease lapses as a dead worker's does.
 MAX_RETRIES = 10_000
-MAX_DEFERRED = 50_000
 MAX_FLOWS = 1000
 _AT_ONCE = 250  # changes in one trip: requests wait behind it
 _PAUSE = 0.0005  # between trips, so that they get their turn
@@ -50,7 +49,8 @@ class Housekeeper:
         self.running = False
         self._leases: dict[str, tuple[Lease, float]] = {}
         self._retries: deque[Change] = deque(maxlen=MAX_RETRIES)
-        self._deferred: deque[Change] = deque(maxlen=MAX_DEFERRED)
+        self._deferred = self._store.deferred
+        self._deferred.clear()
         self._flows: deque[Callable[[], Flow[None]]] = deque(maxlen=MAX_FLOWS)
         self._stopped = threading.Event()
 
@@ -124,7 +124,7 @@ class Housekeeper:
         gives_up_at, failure = time.monotonic() + _GIVE_UP_AFTER, None
         for queue in (self._retries, self._deferred):
             for left in range(len(queue), 0, -_AT_ONCE):
-                changes = [queue.popleft() for _ in range(min(left, _AT_ONCE))]
+                changes = take_from(queue, min(left, _AT_ONCE))
                 for change, result in zip(changes, self._store.apply_each(changes), strict=True):
                     if isinstance(result, StoreUnavailable):
                         failure = result

@@ -1,6 +1,7 @@
 """Carries an exchange between an ASGI server and the application."""
 
 import asyncio
+from contextlib import suppress
 
 from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
 from comporta.asgi.receiving import within
@@ -21,6 +22,8 @@ class Relay:
     _gave_all = False  # to the application
     _reading: asyncio.Lock | None = None  # once the application and the exchange may both read
     _released: asyncio.Event | None = None  # set once the work may stop
+    _last: tuple[Message, asyncio.Handle] | None = None  # of the answer, until it is sent
+    _sending: "asyncio.Task[None] | None" = None
     _fetching: "asyncio.Task[tuple[bytes, bool]] | None" = None
 
     def __init__(
@@ -46,7 +49,15 @@ class Relay:
                     name: each for name, each in extensions.items() if name not in _UNSEEN_BODIES
                 }
             try:
-                await app(scope, self._receive_for_app, self._send_for_app)
+                try:
+                    await app(
+                        scope,
+                        self._receive_for_app,
+                        self._send_unless_last if exchange.settles_at_end else self._send_for_app,
+                    )
+                finally:
+                    if self._last:
+                        await self._send_last()
             except Exception as error:
                 refusal = exchange.refusal or (error if isinstance(error, Refusal) else None)
                 await self._interrupt(refusal)
@@ -114,6 +125,28 @@ class Relay:
         chunk = await asyncio.shield(self._fetching)
         self._fetching = None
         return chunk
+
+    async def _send_unless_last(self, message: Message) -> None:
+        """The last message waits for the store, and the application's deep stack need not wait with it.
+
+        Kept alive that long, its objects would bring on full garbage collections.
+        """
+        if message["type"] != "http.response.body" or message.get("more_body") or self._last:
+            return await self._send_for_app(message)
+        self._last = message, asyncio.get_running_loop().call_soon(self._send_last_beside_app, message)
+        return None
+
+    def _send_last_beside_app(self, message: Message) -> None:
+        """The application goes on after its answer, as with background tasks."""
+        self._sending = asyncio.create_task(self._send_for_app(message))
+
+    async def _send_last(self) -> None:
+        assert self._last
+        message, handle = self._last
+        handle.cancel()
+        self._last = None
+        with suppress(OSError):  # the caller has hung up, and the application has nothing left to stop
+            await (self._sending or self._send_for_app(message))
 
     async def _send_for_app(self, message: Message) -> None:
         exchange, kind = self._exchange, message["type"]

@@ -60,6 +60,11 @@ class Exchange:
         return bool(self._reservation.holds or (self._claim and (not self.status or self._storable)))
 
     @property
+    def settles_at_end(self) -> bool:
+        """Whether the answer's last chunk will wait for the store."""
+        return bool(self._claim or self.metering or self._reservation.slots)
+
+    @property
     def holds_slot(self) -> bool:
         return bool(self._reservation.slots)
 

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -21,6 +22,8 @@ MARK_FORMAT = Put(FORMAT_RECORD, None, "format", str(FORMAT_VERSION))
 # How long a store may take, so that the caller has its 503 within a second.
 TIMEOUT = 0.7
 
+MAX_DEFERRED = 50_000
+
 PING = Change([Get(SHARED + "ping")])
 
 _CONNECTING = ("apply", "apply_each", "check", "require_durability")
@@ -33,6 +36,8 @@ class Store(ABC):
     def __init__(self, clock: Clock | None) -> None:
         self._clock = SteadyClock(clock or time.time)
         self.now = self._clock.now
+        # Changes that nobody waits for. The housekeeper applies those that no group has taken along.
+        self.deferred: deque[Change] = deque(maxlen=MAX_DEFERRED)
         forking.notice_fork()
         forking.connected.add(self)
         if forking.forks_unannounced():
@@ -102,6 +107,14 @@ class Store(ABC):
         """The values of those records that exist."""
         seen = self.apply(Change([Get(name) for name in names])).seen if names else []
         return [record[1] for record in seen if record]
+
+
+def take_from(queue: deque[Change], most: int) -> list[Change]:
+    taken = []
+    with suppress(IndexError):  # another thread takes from it too
+        for _ in range(min(len(queue), most)):
+            taken.append(queue.popleft())
+    return taken
 
 
 def require_known_format(version: int, where: str) -> None:

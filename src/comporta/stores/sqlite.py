@@ -14,8 +14,8 @@ from typing import TypeVar
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
-from comporta.stores.base import FIRST_FORMAT, PING, TIMEOUT, Store, require_known_format
-from comporta.stores.grouping import Groupers
+from comporta.stores.base import FIRST_FORMAT, PING, TIMEOUT, Store, require_known_format, take_from
+from comporta.stores.grouping import MAX_GROUP, Groupers
 from comporta.stores.sqlite_files import RESTART_LOG_BYTES, Checkpointer, Room, connect, sync_log, touch
 from comporta.stores.sqlite_sweeping import next_steps
 from comporta.stores.sqlite_tables import SQLiteTables, create_tables
@@ -103,11 +103,16 @@ class SQLiteStore(Store):
             asyncio.get_running_loop().run_in_executor(None, self._shorten_log)
         attempts = 0
         while True:  # until the grouper's patience ends
+            # In the housekeeper's thread these would contend with this one for the interpreter, row by row.
+            deferred = take_from(self.deferred, MAX_GROUP) if self.deferred else []
             try:
-                return self._attempt(partial(self._carry_out, changes), wait=0)
-            except _Busy:
-                attempts += 1
-                await asyncio.sleep(0 if attempts < 50 else 0.001)
+                return self._attempt(partial(self._carry_out, deferred + changes), wait=0)[len(deferred) :]
+            except StoreUnavailable as error:
+                self.deferred += deferred
+                if not isinstance(error, _Busy):
+                    raise
+            attempts += 1
+            await asyncio.sleep(0 if attempts < 50 else 0.001)
 
     async def _deliver_durably(self, changes: list[Change]) -> list[Reply]:
         replies = await self._deliver(changes)
