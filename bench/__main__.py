@@ -5,7 +5,7 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 
-from bench import calls, frameworks, gateway, identity, middleware, postgres, uploads
+from bench import calls, frameworks, gateway, identity, metering, middleware, postgres, uploads
 from bench.harness import Bench
 
 
@@ -24,6 +24,8 @@ SECTIONS = {
     "failover": gateway.failover,
     "flood": middleware.flood,
     "features": middleware.features,
+    "metering": metering.metering,
+    "metered-stream": metering.metered_stream,
     "identity": identity.identity,
     "decorator": frameworks.decorator,
     "django": frameworks.django,

@@ -18,6 +18,7 @@ from comporta.engine import records
 from comporta.engine.admission import Admission
 from comporta.engine.admit import Engine, refused
 from comporta.engine.authentication import MAX_REMEMBERED, Authenticator
+from comporta.engine.causes import rides_out
 from comporta.engine.context import Context
 from comporta.engine.hooks import Hooks
 from comporta.engine.identifying import Identify
@@ -31,7 +32,6 @@ from comporta.flow import Flow, run
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
 from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Put
-from comporta.policy import Policy
 from comporta.policy.limits import Limit
 from comporta.policy.routes import Route
 from comporta.stores.base import PING, Store
@@ -46,10 +46,6 @@ _log = logging.getLogger("comporta")
 
 Owed = tuple[Principal, Limit, float, int]  # with an instant of the day, and the amount
 Load = Callable[[Principal], Flow[Principal]]
-
-
-def rides_out(policy: Policy, route: Route) -> bool:
-    return (route.on_store_down or policy.on_store_down) == "local"
 
 
 class Fallback:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from comporta.bodies import BodyRules
 from comporta.clock import Calendar
 from comporta.dialects.body_causes import BODY_CAUSES
+from comporta.engine.decisions import cause_when_spent
 from comporta.engine.plans import Charge, RoutePlan, plan_for
 from comporta.engine.principals import Entitlements, anonymous_entitlements, entitlements_of
 from comporta.policy import Policy
-from comporta.policy.limits import Limit
 from comporta.policy.routes import Route
 
 # No plan decides these. They come of a malformed request, a block, the server, the application or `identify`.
@@ -59,15 +59,7 @@ def rides_out(policy: Policy, route: Route) -> bool:
 
 def holds_body(plan: RoutePlan) -> bool:
     """Whether the whole body may be spooled before the application runs."""
-    limits = (each.limit for each in plan.charges if not each.limit.counts_later)
-    reserves = any(limit.unit or limit.algorithm == "quota" for limit in limits)
-    return bool(plan.body or plan.resizes or reserves)
-
-
-def cause_when_spent(limit: Limit) -> str:
-    if limit.algorithm != "quota" or limit.counts:
-        return limit.cause
-    return "monthly_quota" if limit.rate.span.unit == "month" else "daily_quota"
+    return bool(plan.body or plan.resizes or plan.bills_work)
 
 
 def causes_of(plans: Iterable[RoutePlan], method: str | None = None) -> list[str]:

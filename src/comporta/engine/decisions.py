@@ -14,6 +14,7 @@ from comporta.engine.request import Refusal
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.operations import Advance, Change, Extend, Lease, Operation, Reply, undoing
+from comporta.policy.limits import Limit
 
 _NOTHING_ASKED = Reply(True, [])
 
@@ -106,13 +107,15 @@ class Decision(Struct, frozen=True, gc=False):
         return refusal_by(reading) if reading else Refusal("store_unavailable")
 
 
+def cause_when_spent(limit: Limit) -> str:
+    if limit.algorithm != "quota" or limit.counts:
+        return limit.cause
+    return "monthly_quota" if limit.rate.span.unit == "month" else "daily_quota"
+
+
 def refusal_by(reading: Reading) -> Refusal:
     limit = reading.limit
-    cause = limit.cause
-    if limit.algorithm == "quota" and reading.only_held:
-        cause = "units_held"
-    elif limit.algorithm == "quota" and not limit.counts:
-        cause = "monthly_quota" if limit.rate.span.unit == "month" else "daily_quota"
+    cause = "units_held" if limit.algorithm == "quota" and reading.only_held else cause_when_spent(limit)
     return Refusal(
         cause, ceil(reading.wait), name=limit.name, limit=limit.count, period=limit.rate.span, unit=limit.unit
     )
