@@ -1,0 +1,42 @@
+"""A change of time zone never opens a day or a month again."""
+
+from comporta import Caller
+
+HOUR = 3600
+INTO_FEBRUARY = (16 * 24 + 15 + 1) * HOUR  # 01:00 in São Paulo, and 20:00 on 31 January in Los Angeles
+
+
+def test_a_month_stays_closed_when_the_account_moves_west(open_shop, clock):
+    shop = open_shop()
+    assert shop.call(60)
+    clock.advance(INTO_FEBRUARY)
+    assert shop.call(20)
+    for zone in ("America/Los_Angeles", "Pacific/Honolulu"):
+        shop.gate.accounts.set("acme", timezone=zone)
+        assert shop.call(20)
+    assert (shop.month(previous=True), shop.month()) == ((60, 60, 0, 0), (60, 60, 0, 0))
+    (usage,) = shop.gate.usage("acme").quotas
+    assert (usage.day, usage.resets_at.isoformat()) == (60, "2030-03-01T00:00:00-10:00")
+    clock.advance(31 * HOUR)
+    assert shop.gate.usage("acme").quotas[0].day == 0
+
+
+def test_so_does_that_of_an_account_whose_zone_the_application_states(make_api, clock):
+    def identify(headers):
+        return Caller(headers["x-account"], timezone=headers["x-zone"])
+
+    api = make_api('quotas.q = "9/month"\nroutes."GET /".quotas = ["q"]', "wsgi", identify=identify)
+
+    def call(account, zone):
+        assert api.call("GET /", {"x-account": account, "x-zone": zone}).status_code == 200
+
+    call("moves", "America/Sao_Paulo")
+    clock.advance(INTO_FEBRUARY)
+    call("moves", "America/Los_Angeles")
+    call("new", "America/Los_Angeles")
+    months = {
+        name: [(str(row.first_day), row.used) for row in api.gate.statement(name)]
+        for name in ("moves", "new")
+    }
+    assert months == {"moves": [("2030-02-01", 1)], "new": [("2030-01-01", 1)]}
+    assert [row.used for row in api.gate.statement("moves", previous=True)] == [1]
