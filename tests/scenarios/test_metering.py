@@ -364,7 +364,7 @@ def test_a_quota_over_all_routes_and_a_plans_own_values(on_edge):
     api = on_edge("""
         usage.path = "/usage"
         quotas.calls = { limit = "4/day", all_routes = true }
-        routes."POST /a" = { limits.a = "1/minute", max_body = 20, batch = { field = "items", max_items = 1 } }
+        routes."POST /a" = { limits.a = "1/minute", max_body = 20, batch = {field = "items", max_items = 1} }
         routes."GET /open".public = true
         [plans.big]
         limit = "60/minute"
