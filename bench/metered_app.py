@@ -1,5 +1,7 @@
 """One handler that reports its usage, on a plain route and on metered ones."""
 
+import json
+
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
@@ -24,6 +26,7 @@ def application():
 
     @app.post("/{kind}")
     async def complete(request: Request, kind: str):
-        return JSONResponse({"text": (await request.json())["name"], "usage": {"total_tokens": 42}})
+        asked = json.loads(await request.body() or "{}")
+        return JSONResponse({"text": asked.get("name"), "usage": {"total_tokens": 42}})
 
     return GateMiddleware(app, gate=Gate(Policy.from_toml(POLICY, "bench")))
