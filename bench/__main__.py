@@ -35,6 +35,7 @@ SECTIONS = {
     "postgres": postgres.postgres,
     "uploads": uploads.uploads,
     "statement": _script("bench.statement"),
+    "monitoring": _script("bench.monitoring"),
     "commands": calls.commands,
     "client": _script("bench.client"),
     "console": _script("bench.console"),

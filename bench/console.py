@@ -25,14 +25,15 @@ POLICY = {"plans": {"default": "1/day"}, "quotas": {"reports": "50/day", "export
 
 _ONE = "name=customer-000007"
 PAGES = {  # the calls that each makes
-    "overview": ["traffic?span=10m", "nearest"],
-    "accounts, first page": ["plans", "accounts"],
-    "accounts, last page": ["plans", f"accounts?after=customer-{ACCOUNTS - 51:06}"],
-    "search, many matches": ["accounts?search=77"],
-    "search, only the last matches": [f"accounts?search={ACCOUNTS - 1:06}"],
+    "overview": ["traffic?span=10m", "nearest", "notices", "refusals?limit=5"],
+    "accounts, first page": ["plans", "accounts?order=natural"],
+    "accounts, last page": ["plans", f"accounts?order=natural&after=customer-{ACCOUNTS - 51:06}"],
+    "search, many matches": ["accounts?order=natural&search=77"],
+    "search, only the last matches": [f"accounts?order=natural&search={ACCOUNTS - 1:06}"],
     "one account": [
         "plans",
-        *(f"account{part}?{_ONE}" for part in ("", "/usage", "/keys", "/traffic")),
+        *(f"account{part}?{_ONE}" for part in ("", "/usage", "/keys", "/traffic", "/limits")),
+        "refusals?of=customer-000007",
         f"account/traffic?{_ONE}&span=30d",
     ],
     "audit log": ["audit"],

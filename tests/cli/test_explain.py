@@ -118,6 +118,7 @@ def test_public_exempt_and_unlisted_paths(rules, explain):
     assert rules("HEAD /live") == {"access": ("exempt from every check", "policy")}
     assert list(rules("GET /other")) == ["origin", "access", "default"]
     assert explain("GET /other", "--json")["route"] is None
+    assert explain("--json", "GET /other")["account"] == "acme"
 
 
 @pytest.mark.parametrize(

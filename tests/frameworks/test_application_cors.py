@@ -107,7 +107,7 @@ def test_only_the_sites_that_the_application_allows_can_read_a_refusal(gate, mak
     assert response.headers["access-control-allow-credentials"] == "true"
     assert response.headers["vary"] == "Origin"
     exposed = set(response.headers["access-control-expose-headers"].split(", "))
-    assert exposed == {"retry-after", "ratelimit", "ratelimit-policy"}
+    assert exposed == {"retry-after", "ratelimit", "ratelimit-policy", "x-request-id"}
     assert not [name for name in get(app, "/api/items", OTHER).headers if name.startswith("access-control")]
 
 

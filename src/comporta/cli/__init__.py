@@ -9,7 +9,13 @@ from comporta.errors import ComportaError
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments = build_parser().parse_args(argv)
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.run == "explain:explain" and arguments.account is None and rest and rest[0][:1] != "-":
+        # Before Python 3.13, argparse gives up on an optional positional at the first option after it.
+        arguments.account, arguments.request = arguments.request, rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     module, _, function = arguments.run.partition(":")
     try:
         getattr(import_module(f"comporta.cli.{module}"), function)(arguments)

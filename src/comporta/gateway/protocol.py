@@ -8,10 +8,9 @@ import struct
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
-from comporta.engine.admission import Answer
-from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Refusal
+from comporta.engine.context import Answer, Context
+from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Refusal, Request
 from comporta.gateway.batching import SMALL
 from comporta.gateway.driver import NOT_YET
 from comporta.gateway.parsing import MAX_HEAD, SLICE, Incoming, RequestParser
@@ -231,12 +230,14 @@ class CallerConnection(asyncio.Protocol):
         """For what has no admission."""
         if self.handler and self.responded:
             return self.transport.abort()
-        dialect = self.server.service.gate.policy.dialect
-        body = dialect.error_body(fault.cause, tuple(fault.figures.items()))
-        head = _STATUS_LINES[CAUSES[fault.cause].status], self.server.date, dialect.content_type, len(body)
-        self.write(
-            b"%b\r\n%b\r\ncontent-type: %b\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % head + body
+        engine, request = self.server.service.gate.engine, Request("", "", None, b"", {}, self.peer)
+        hooks = [] if self.handler else engine.hooks.refused  # a handler may have counted its request
+        origin, route = engine.origins.of(request), engine.policy.routes.fallback
+        status, headers, body = Context(engine.policy, engine.now, hooks, request, origin, route, []).refuse(
+            fault
         )
+        lines = [_STATUS_LINES[status], self.server.date, *(b"%b: %b" % each for each in headers)]
+        self.write(b"\r\n".join([*lines, b"connection: close", b"", body]))
         return self.close()
 
     def pause_writing(self) -> None:
