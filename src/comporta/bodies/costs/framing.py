@@ -49,7 +49,10 @@ class Framing:
 
 
 class _Stream(Framing):
-    """A body of many documents, of which only those that hold the tally's marker are parsed."""
+    """A body of many documents, of which only those that hold the tally's marker are parsed.
+
+    Markers are sought with `rfind`, which skips by their first byte. Their last may be a common quote.
+    """
 
     __slots__ = ("_is_between_documents", "_marker")
 
@@ -66,7 +69,7 @@ class JsonLines(_Stream):
     __slots__ = ()
 
     def feed(self, chunk: bytes) -> None:
-        if self._is_between_documents and chunk.find(self._marker) < 0 and chunk.endswith(b"\n"):
+        if self._is_between_documents and chunk.rfind(self._marker) < 0 and chunk.endswith(b"\n"):
             return
         *lines, rest = chunk.split(b"\n")
         for line in lines:
@@ -89,7 +92,7 @@ class EventStream(_Stream):
     def feed(self, chunk: bytes) -> None:
         if (
             self._is_between_documents
-            and chunk.find(self._marker) < 0
+            and chunk.rfind(self._marker) < 0
             and chunk.endswith((b"\n\n", b"\r\n\r\n"))
         ) or not chunk:
             return
@@ -99,7 +102,7 @@ class EventStream(_Stream):
             text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         *events, rest = text.split(b"\n\n")
         for index, event in enumerate(events):
-            if not index or event.find(self._marker) >= 0:  # the first may have begun in an earlier chunk
+            if not index or event.rfind(self._marker) >= 0:  # the first may have begun in an earlier chunk
                 self._read_lines(event + b"\n\n")
         self._read_lines(rest)
         self._is_between_documents = not (self._line_start or self._held or self._scanner)
