@@ -282,7 +282,7 @@ def test_charges_add_up_until_the_answer_ends_and_win(on_edge):
 
 
 def test_a_bad_or_late_charge_raises_and_frees_nothing(make_api):
-    outcomes = []
+    outcomes, answered = [], threading.Event()
 
     def attempt(scope, *charge):
         with pytest.raises(ValueError, match=r"A cost must be|has no cost in|gate\.spend") as caught:
@@ -295,10 +295,12 @@ def test_a_bad_or_late_charge_raises_and_frees_nothing(make_api):
         attempt(scope, "pages", 1)
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body"})
+        await asyncio.to_thread(answered.wait, 20)
         attempt(scope, "tokens", 1)
 
     api = make_api(LLM, "asgi", app=app)
     api.call(EMBED)
+    answered.set()
     eventually(lambda: len(outcomes) == 9)
     assert api.used("tokens") == 100
 
