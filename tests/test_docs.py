@@ -14,6 +14,7 @@ from comporta.cli import main
 from comporta.dialects.causes import CAUSES
 from tests.support.application import Application
 from tests.support.edges import asgi_serving
+from tests.support.manual import FENCE, Reader, shows
 from tests.support.processes import (
     ROOT,
     Server,
@@ -24,8 +25,11 @@ from tests.support.processes import (
     redis_server,
 )
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"  # test_tutorial.py follows the second
+RECIPES = sorted((ROOT / "docs/recipes").glob("*.md"))
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+REFERENCE = [page for page in PAGES if page not in (README, TUTORIAL, *RECIPES)]  # each block stands alone
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 TOKEN = "a-token-for-the-documentation-tests"
 RUN_TESTS = "\n[function() for name, function in list(globals().items()) if name.startswith('test_')]"
 
@@ -35,7 +39,7 @@ def blocks(language):
         "block",
         [
             pytest.param(found[2], id=f"{page.stem}-{page.read_text().count(chr(10), 0, found.start()) + 1}")
-            for page in PAGES
+            for page in REFERENCE
             for found in FENCE.finditer(page.read_text())
             if found[1] == language
         ],
@@ -67,8 +71,7 @@ def running_gateway(tmp_path_factory):
 def shell(running_gateway, tmp_path):
     """The options of a process in a project that has the starter policy and the account acme."""
     start_project(tmp_path)
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return {"cwd": tmp_path, "env": os.environ | running_gateway | {"PATH": path}}
+    return {"cwd": tmp_path, "env": os.environ | running_gateway | {"PATH": PATH}}
 
 
 def run(command, shell):
@@ -76,8 +79,14 @@ def run(command, shell):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def without_make(text):
+    for target in re.findall(r"^make (\w+)", text, re.MULTILINE):  # one of these is running now
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+    return re.sub(r"^make .*", "", text, flags=re.MULTILINE)
+
+
 def test_every_block_is_of_a_kind_that_is_checked_or_is_output():
-    kinds = {found[1] for page in PAGES for found in FENCE.finditer(page.read_text())}
+    kinds = {found[1] for page in REFERENCE for found in FENCE.finditer(page.read_text())}
     assert kinds <= {"python", "toml", "sh", "json", "text", "http"}
 
 
@@ -103,9 +112,7 @@ def test_sh(block, shell, cleanup, tmp_path_factory):
         shell["cwd"] = tmp_path_factory.mktemp("empty")
     if "REDIS_URL" in block:
         shell["env"]["REDIS_URL"] = cleanup.enter_context(redis_server(tmp_path_factory.mktemp("redis"))).url
-    for target in re.findall(r"^make (\w+)", block, re.MULTILINE):  # one of these is running now
-        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-    script = re.sub(r"^make .*", "", block, flags=re.MULTILINE)
+    script = without_make(block)
     if "comporta serve" in script:  # it runs until it is stopped, on ports that are free here
         port = free_port()
         script = re.sub(r"--admin-port \d+", f"--admin-port {free_port()}", script)
@@ -116,16 +123,35 @@ def test_sh(block, shell, cleanup, tmp_path_factory):
         run(["bash", "-eo", "pipefail", "-c", script], shell)
 
 
-def test_the_readmes_example_gives_the_readmes_429(make_api):
-    found = dict(FENCE.findall(PAGES[0].read_text()))
-    api = make_api(eval(re.search(r"Gate\((.*)\)", found["python"])[1]), "asgi")
-    api.clock.advance(37)
-    refused = [api.call("GET /") for _ in range(31)][-1]
-    head, _, body = found["http"].partition("\n\n")
-    status, *headers = head.splitlines()
-    assert status == f"HTTP/1.1 {refused.status_code} {refused.reason_phrase}"
-    assert set(headers) <= {f"{name}: {value}" for name, value in refused.headers.items()}
-    assert body.strip() == refused.text
+@pytest.mark.parametrize("page", RECIPES, ids=lambda page: page.stem)
+def test_recipe(page, running_gateway, cleanup, tmp_path):
+    text, env = page.read_text(), os.environ | {"PATH": PATH}
+    if "API_KEY" in text:
+        env |= running_gateway
+    elif "API_URL" in text:
+        env["API_URL"] = cleanup.enter_context(asgi_serving(Application().asgi))
+    if "REDIS_URL" in text:
+        env["REDIS_URL"] = cleanup.enter_context(redis_server(tmp_path)).url
+    with Reader(tmp_path, env) as reader:
+        reader.follow(text)
+
+
+def test_the_readmes_example_works_and_starts_again(tmp_path):
+    with Reader(tmp_path, os.environ | {"PATH": PATH}) as reader:
+        reader.follow(without_make(README.read_text()))
+        port = reader.port(8081)
+        reader.type(f"kill %uvicorn\nuvicorn main:app --port {port}")
+        calls = f'curl -si -w "\\n" -H "X-API-Key: $(cat api-key)" "http://127.0.0.1:{port}/?[1-61]"'
+        assert shows(reader.type(calls), '"Hello"\nHTTP/1.1 429 Too Many Requests\nretry-after: …')
+
+
+def test_output_must_hold_the_pages_lines_whole_and_in_order():
+    assert shows("a  1\nb\nc 2", "a …\n\nc 2")
+    assert not any(shows("a 1\nc 2", page) for page in ("c 2\na 1", "a", "a 1\na 1", "a ."))
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in README.read_text()] == []
 
 
 def test_the_table_of_codes_is_whole():
