@@ -1,6 +1,6 @@
 """Comporta enforces an API's usage contract: rate limits, quotas, size limits and idempotency keys.
 
-The public surface is `__all__` here, and `__all__` of the modules that it lists. All else may change.
+docs/python.md states the public surface. All else may change.
 """
 
 from importlib import import_module

@@ -28,7 +28,7 @@ from comporta.engine.hooks import Hooks
 from comporta.engine.identifying import Identify
 from comporta.engine.ledger import with_ledgers
 from comporta.engine.metering import checked_amount
-from comporta.engine.principals import Caller, Principal, named_principal, principal_of
+from comporta.engine.principals import Caller, Principal, as_admitted, named_principal, principal_of
 from comporta.engine.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
@@ -165,8 +165,7 @@ class Gate:
         self.engine = engine
 
     def _reloaded(self, principal: Principal) -> Flow[Principal]:
-        caller = principal.caller
-        return self.principal(caller.account if caller.api_key_id else caller, caller.sandbox, recording=True)
+        return self.principal(as_admitted(principal.caller), recording=True)
 
     def _verifier_for(self, policy: Policy) -> "TokenVerifier | None":
         if policy.jwt is None or not (self._serving or self._always_checks_tokens):
@@ -261,17 +260,18 @@ class Gate:
         if not self.store.ready:
             yield PING
         now = self.store.now()
-        if isinstance(account, Caller):
-            return (yield from self.engine.authenticator.principal_named(account, now))
-        for spelling in dict.fromkeys([account, tidy_name(account)]):
+        caller = account if isinstance(account, Caller) else Caller(account, sandbox=sandbox)
+        if caller is account and not caller._admitted:
+            return (yield from self.engine.authenticator.principal_named(caller, now))
+        name = str(caller.account)
+        for spelling in dict.fromkeys([name] if caller is account else [name, tidy_name(name)]):
             (record,) = (yield Change([Get(record_name(spelling))])).seen
             if record:
                 stored = json.decode(record[1], type=Account)
-                return (yield from with_ledgers(principal_of(self.policy, stored, now, sandbox), now))
-        if not self.has_own_accounts:
-            raise NotFound(f"There is no account {account!r}. For one that your app keeps, pass a Caller.")
-        caller = Caller(account, sandbox=sandbox)  # one that has made no request yet
-        if recording:
+                return (yield from with_ledgers(principal_of(self.policy, stored, now, caller.sandbox), now))
+        if caller.api_key_id or not (self.has_own_accounts or caller is account):
+            raise NotFound(f"There is no account {name!r}. For one that your app keeps, pass a Caller.")
+        if recording:  # it has made no request yet
             return (yield from self.engine.authenticator.principal_named(caller, now))
         return named_principal(self.policy, caller)
 

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from comporta.engine.admission import ADMISSION, Admission
 from comporta.engine.metering import checked_amount
-from comporta.engine.principals import Caller
+from comporta.engine.principals import Caller, as_admitted
 
 GATE = "comporta.gate"  # where the ASGI scope and the WSGI environ carry it
 
@@ -47,7 +47,7 @@ def caller_of(request: Any) -> Caller:
     if admission.principal is None:
         kind = "public" if admission.route.public else "open to anonymous callers"
         raise LookupError(f"The route {admission.route.name!r} is {kind}, so this request has no caller.")
-    return admission.principal.caller
+    return as_admitted(admission.principal.caller)
 
 
 def charge(request: Any, unit: str, amount: float) -> None:

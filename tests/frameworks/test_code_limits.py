@@ -48,11 +48,12 @@ def statuses(client, *paths, **options):
 
 def test_it_answers_as_a_limit_in_the_policy_does(site):
     ruled = site(policy=PUBLIC | {"routes": {"POST /a/{id}": {"limits": {"few": "2/minute"}}}})
-    expected = [ruled.post("/a/1") for _ in range(3)]
+    same_id = {"x-request-id": "r1"}
+    expected = [ruled.post("/a/1", headers=same_id) for _ in range(3)]
     client, refused = site(limit("2/minute", name="few")), []
     client.gate.hooks.refused.append(lambda _, refusal: refused.append(refusal.figures["name"]))
     for theirs in expected:
-        ours = client.post("/a/1")
+        ours = client.post("/a/1", headers=same_id)
         assert (ours.status_code, ours.content) == (theirs.status_code, theirs.content)
         assert dict(ours.headers) == dict(theirs.headers)
     assert (ours.status_code, ours.headers["retry-after"], refused) == (429, "60", ["few"])

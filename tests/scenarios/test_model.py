@@ -103,3 +103,13 @@ def test_the_engine_agrees_with_the_model(start, edge, store_url, seed):
         remaining = [int(each.split(";")[1][2:]) for each in answer.headers["ratelimit"].split(", ")]
         got = answer.status_code, int(answer.headers.get("retry-after", 0)), remaining
         assert got == model.answer(path, key, status, int(api.clock())), (step, policy)
+
+
+def test_a_fast_rate_of_tokens_refills_at_that_rate(make_api):
+    api = make_api("""
+        plans.default.limit = "99/minute"
+        plans.default.limits.tpm = { limit = "90000000/minute", unit = "t", algorithm = "gcra" }
+        routes."/a".costs.t = 45_000_000
+    """)
+    assert api.statuses(2, "GET /a") == [200, 200]
+    assert api.call("GET /a").headers["retry-after"] == "30"

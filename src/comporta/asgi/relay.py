@@ -111,9 +111,11 @@ class Relay:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         exchange.note_hang_up()
-        if exchange.must_finish:  # frameworks cancel a streaming handler when they hear of it
+        while exchange.must_finish:  # frameworks cancel a streaming handler when they hear of it
             self._released = self._released or asyncio.Event()
-            await self._released.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._released.wait(), self._admission.policy.timeouts.upstream)
+            exchange.note_hang_up()
         return _DISCONNECT
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
@@ -131,7 +133,9 @@ class Relay:
 
         Kept alive that long, its objects would bring on full garbage collections.
         """
-        if message["type"] != "http.response.body" or message.get("more_body") or self._last:
+        if self._last:  # trailers follow it
+            await self._send_last()
+        if message["type"] != "http.response.body" or message.get("more_body"):
             return await self._send_for_app(message)
         self._last = message, asyncio.get_running_loop().call_soon(self._send_last_beside_app, message)
         return None

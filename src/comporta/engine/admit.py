@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from comporta.bodies import Spool
 from comporta.engine import cors
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.authentication import Authenticator, are_absent
-from comporta.engine.charging import check_headers, counted_for
+from comporta.engine.charging import charges_of
 from comporta.engine.claims import Claim
 from comporta.engine.decisions import Background, Decision, decide
 from comporta.engine.exchange import Exchange
@@ -20,12 +20,11 @@ from comporta.engine.hooks import Hooks
 from comporta.engine.identifying import Identify, identity_of
 from comporta.engine.origin_limit import OriginLimit, OriginRefused
 from comporta.engine.origins import Origins
-from comporta.engine.plans import ORDINARY, RoutePlans
+from comporta.engine.plans import RoutePlans
 from comporta.engine.request import Refusal, Request
 from comporta.engine.reservations import Reservation
 from comporta.engine.routing import find_route
 from comporta.engine.secret_places import take_secret
-from comporta.engine.subjects import own_subject
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.policy import Policy
@@ -38,6 +37,7 @@ Responder = Callable[[Admission, float], Flow[Answer]]
 
 _log = logging.getLogger("comporta")
 _LOG_OUTAGE_AFTER = 10
+_PAGES = "docs", "error_entry"
 
 
 class Engine:
@@ -57,11 +57,8 @@ class Engine:
         self.background, self.spool, self.hooks, self.served = background, spool, hooks, served
         self.origins = Origins(policy.origin, hooks.report_proxy)
         self.origin_limit = OriginLimit(policy, background)
-        self.verifier, self.authenticator, self.plans = (
-            verifier,
-            Authenticator(policy, verifier),
-            RoutePlans(policy),
-        )
+        self.verifier, self.authenticator = verifier, Authenticator(policy, verifier)
+        self.plans = RoutePlans(policy)
         self._outage_logged_at = -1e9
 
     def admit(self, request: Request, identify: Identify | None) -> Flow[Admission]:
@@ -70,11 +67,11 @@ class Engine:
         route, arguments = match or (policy.routes.fallback, [])
         if policy.api_key_places:
             take_secret(request, policy.api_key_places, route.public)
-        known = policy, self.now, self.hooks.refused, request, origin, route, arguments
+        known = Admission(policy, self.now, self.hooks.refused, request, origin, route, arguments)
         principal = plan = decision = claim = credentials = None
         try:
             if route.exempt:
-                return (yield from self._serve(Admission(*known)))
+                return (yield from self._serve(known))
             if not self.store.ready:
                 yield PING
             now = self.now()
@@ -83,54 +80,27 @@ class Engine:
             preflight = request.method == "OPTIONS" and request.is_preflight
             if origin.denied or origin.spent or preflight or not match or policy.origin.limit.shadow:
                 decision = yield from self.origin_limit.count(origin, now)
-                self.hooks.report_shadows(Admission(*known), decision)
+                self.hooks.report_shadows(known, decision)
                 if not match:
                     raise Refusal("ambiguous_path")
                 if preflight:
-                    return _answer_preflight(Admission(*known, None, None, decision))
+                    return _answer_preflight(replace(known, decision=decision))
 
             # 2. Authentication.
             if not route.public:
                 credentials = (yield from identity_of(request, identify)) if identify else request.secret
                 principal = self.authenticator.recall(credentials, now)
             while True:
-                if (
-                    principal is None
-                    and not route.public
-                    and not (route.anonymous and are_absent(credentials))
-                ):
+                if not (principal or route.public or (route.anonymous and are_absent(credentials, request))):
                     decision = decision or (yield from self.origin_limit.count(origin, now))
                     principal = yield from self.authenticator.look_up(credentials, now)
                 plan = self.plans[route, principal.entitlements if principal else None]
 
                 # 3 and 4. Request limits, idempotency and quotas, as one decision.
-                refusal = None
-                if (
-                    plan.checks_headers
-                    or b"idempotency-key" in request.headers
-                    or (principal and principal.suspended)
-                ):
-                    refusal, claim = check_headers(request, plan, principal, claim)
-                purpose = refusal.cause if refusal else claim.purpose if claim else ORDINARY
-                meters, own = (
-                    plan.meters_at(now, purpose),
-                    principal.subject if principal else own_subject(plan, None, origin),
-                )
-                if plan.varying:
-                    meters, subjects, unreadable = counted_for(
-                        Admission(*known, principal, plan), meters, own
-                    )
-                    refusal = refusal or unreadable
-                else:
-                    subjects = [own] * len(meters.all)
-                uncounted = decision.origin if decision else None if origin.unlimited else origin.subject
-                guard, claiming = (
-                    principal.guard if principal else None,
-                    claim.conditions(now) if claim and not refusal else (),
-                )
-                decision = yield from decide(
-                    meters, subjects, now, self.background, uncounted, guard, claiming
-                )
+                meters, subjects, claim, claiming, refusal = charges_of(known, plan, principal, claim, now)
+                lead = decision.origin if decision else None if origin.unlimited else origin.subject
+                guard = principal.guard if principal else None
+                decision = yield from decide(meters, subjects, now, self.background, lead, guard, claiming)
                 if decision.outdated:
                     principal = None
                 elif not (claim and decision.seen) or claim.read(decision.seen, now):
@@ -141,33 +111,30 @@ class Engine:
                 raise decision.refusal()
 
             # 5. The body, the application and settling.
-            key = claim.key_as_sent if claim else None
-            admission = Admission(*known, principal, plan, decision, not refusal, key)
+            admission = replace(known, principal=principal, plan=plan, decision=decision, admitted=True)
             if meters.shadows:
                 self.hooks.report_shadows(admission, decision)
             if meters.holds or claim or plan.body or route.costs:
-                admission = self._with_exchange(admission, decision, None if refusal else claim)
-            if refusal:
-                return (yield from _refuse_after_counting(admission, refusal))
-            for hook in self.hooks.admitted:
-                hook(admission)
-            return (yield from self._serve(admission)) if route.serves else admission
-        except Refusal as error:
-            if (
-                error.cause == "origin_limit"
-                and route.serves in ("docs", "error_entry")
-                and not route.limits[0]
-            ):
-                return (yield from self._serve(Admission(*known)))  # this very refusal's `type` leads here
-            decision = error.decision if isinstance(error, OriginRefused) else decision
+                admission = self._with_exchange(admission, decision, claim)
+            try:
+                if refusal:
+                    return (yield from _refuse_after_counting(replace(admission, admitted=False), refusal))
+                for hook in self.hooks.admitted:
+                    hook(admission)
+                return (yield from self._serve(admission)) if route.serves else admission
+            except BaseException:  # no edge will get it, and its leases would be renewed for ever
+                if admission.exchange:
+                    admission.exchange.close()
+                raise
+        except (Refusal, StoreUnavailable) as error:
             key = claim.key_as_sent if claim else None
-            return refused(Admission(*known, principal, plan, decision, False, key), error)
-        except StoreUnavailable as error:
-            key = claim.key_as_sent if claim else None
-            return (
-                yield from self.without_store(
-                    Admission(*known, principal, idempotency_key=key), identify, error
-                )
+            known = replace(known, principal=principal, plan=plan, decision=decision, idempotency_key=key)
+            if isinstance(error, StoreUnavailable):
+                return (yield from self.without_store(replace(known, decision=None), identify, error))
+            if route.serves in _PAGES and error.cause == "origin_limit" and not route.limits[0]:
+                return (yield from self._serve(known))  # this very refusal's `type` leads here
+            return refused(
+                replace(known, decision=error.decision) if type(error) is OriginRefused else known, error
             )
 
     def without_store(
@@ -179,9 +146,11 @@ class Engine:
     def _with_exchange(self, admission: Admission, decision: Decision, claim: Claim | None) -> Admission:
         on_used = partial(self.hooks.report_use, admission.principal) if admission.principal else None
         reservation = Reservation(decision, self.background, self.now, on_used)
-        admission = structs.replace(admission, reservation=reservation)
+        admission = replace(
+            admission, reservation=reservation, idempotency_key=claim.key_as_sent if claim else None
+        )
         exchange = Exchange(admission, claim, self.background, self.spool, self.hooks)
-        return structs.replace(admission, exchange=exchange)
+        return replace(admission, exchange=exchange)
 
     def _serve(self, admission: Admission) -> Flow[Admission]:
         if not admission.route.serves:
@@ -192,7 +161,7 @@ class Engine:
             answer = yield from self.served[admission.route.serves](admission, self.now())
         except StoreUnavailable as error:
             return refused(admission, self._outage(error))
-        return structs.replace(admission, answer=answer, exchange=None)
+        return replace(admission, answer=answer, exchange=None)
 
     def _outage(self, error: StoreUnavailable) -> Refusal:
         if time.monotonic() - self._outage_logged_at > _LOG_OUTAGE_AFTER:
@@ -202,12 +171,12 @@ class Engine:
 
 
 def refused(admission: Admission, refusal: Refusal) -> Admission:
-    return structs.replace(admission, answer=admission.refuse(refusal), exchange=None)
+    return replace(admission, answer=admission.refuse(refusal), exchange=None)
 
 
 def _answer_preflight(admission: Admission) -> Admission:
     headers = cors.preflight_headers(admission.policy, admission.request)
-    return structs.replace(admission, answer=admission.respond(204, headers)) if headers else admission
+    return replace(admission, answer=admission.respond(204, headers)) if headers else admission
 
 
 def _refuse_after_counting(admission: Admission, refusal: Refusal) -> Flow[Admission]:

@@ -23,7 +23,7 @@ from comporta.engine.principals import (
     principal_of,
 )
 from comporta.engine.records import Account, ApiKey
-from comporta.engine.request import Refusal, is_jwt
+from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Operation, Put
 from comporta.policy import Policy
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 MAX_REMEMBERED = 131_072
 MAX_NAME = 200
-_TOKEN_HEADERS = b"authorization", b"x-api-key"
 _REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
 
 Credentials = bytes | Identity | None
@@ -44,11 +43,11 @@ _decode_account = json.Decoder(Account).decode
 _decode_api_key = json.Decoder(ApiKey).decode
 
 
-def are_absent(credentials: Credentials) -> bool:
-    """As opposed to wrong. A browser sends cookies whether or not anyone is signed in."""
+def are_absent(credentials: Credentials, request: Request) -> bool:
+    """As opposed to wrong."""
     if isinstance(credentials, Identity):
-        return not (credentials.caller or credentials.failure or set(credentials.headers) - {b"cookie"})
-    return not credentials
+        return credentials.absent
+    return not (credentials or request.headers.get(b"authorization"))
 
 
 class Authenticator:
@@ -108,7 +107,7 @@ class Authenticator:
             named = self.principal_named(caller, now, on_stored_plan=verifier.rules.plan is None)
             known = self._remembered.keep(terms, (yield from named))
         caller = replace(known.caller, scopes=caller.scopes, user=caller.user)
-        principal = structs.replace(known, caller=caller, identified_by=_TOKEN_HEADERS).ending_by(until)
+        principal = structs.replace(known, caller=caller, identified_by=CREDENTIAL_HEADERS).ending_by(until)
         return self._tokens.keep(digest, (principal, generation))[0]
 
     def _require_environment(self, sandbox: bool) -> None:

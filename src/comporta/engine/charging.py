@@ -1,19 +1,54 @@
 """Steps 3 and 4 for one request: what its headers alone refuse, and whom each limit is counted for."""
 
+from collections.abc import Sequence
+
+from msgspec import structs
+
 from comporta.engine.claims import Claim
 from comporta.engine.context import Context
 from comporta.engine.decisions import Meters
-from comporta.engine.plans import RoutePlan
+from comporta.engine.plans import ORDINARY, REPLAY, RoutePlan
 from comporta.engine.principals import Principal
 from comporta.engine.request import Refusal, Request
 from comporta.engine.request_body import check_declared_body
-from comporta.engine.subjects import subject_of
+from comporta.engine.subjects import own_subject, subject_of
+from comporta.operations import Operation
 
 
-def check_headers(
+def charges_of(
+    context: Context, plan: RoutePlan, principal: Principal | None, claim: Claim | None, now: float
+) -> tuple[Meters, list[str], Claim | None, Sequence[Operation], Refusal | None]:
+    """The meters and their subjects, the idempotency key and what claims it, and a refusal that awaits.
+
+    A request that its headers alone refuse takes step 3 only. `claim` is that of an earlier try, if any.
+    """
+    request, refusal, purpose = context.request, None, ORDINARY
+    claiming: Sequence[Operation] = ()
+    if plan.checks_headers or b"idempotency-key" in request.headers or (principal and principal.suspended):
+        refusal, claim = _check_headers(request, plan, principal, claim)
+        if claim and not refusal:
+            claiming = claim.conditions(now)
+        if not (claim and claim.purpose == REPLAY):  # an answer outlasts the plan that it was made under
+            refusal = refusal or plan.refusal  # shared, so never raised: a traceback keeps requests alive
+        purpose = refusal.cause if refusal else claim.purpose if claim else ORDINARY
+    meters = plan.meters_at(now, purpose)
+    own = principal.subject if principal else own_subject(plan, None, context.origin)
+    subjects = [own] * len(meters.all)
+    if plan.varying:
+        context = structs.replace(context, principal=principal)
+        for place, limit in plan.varying:
+            try:
+                subjects[place] = subject_of(limit, context, own) or ""
+            except Refusal as error:
+                subjects[place], refusal = "", refusal or error
+        if "" in subjects:  # those limits do not apply
+            meters, subjects = meters.only(tuple(map(bool, subjects))), list(filter(None, subjects))
+    return meters, subjects, claim, claiming, refusal
+
+
+def _check_headers(
     request: Request, plan: RoutePlan, principal: Principal | None, claim: Claim | None
 ) -> tuple[Refusal | None, Claim | None]:
-    """A request that is refused here takes step 3 only. `claim` is that of an earlier try, if any."""
     route = plan.route
     try:
         if principal:
@@ -30,18 +65,4 @@ def check_headers(
             check_declared_body(request, plan)
     except Refusal as refusal:
         return refusal, claim
-    return plan.refusal, claim  # shared, so never raised: its traceback would keep requests alive
-
-
-def counted_for(context: Context, meters: Meters, own: str) -> tuple[Meters, list[str], Refusal | None]:
-    """Gives each limit its subject, and leaves out those that do not apply."""
-    assert context.plan
-    subjects, refusal = [own] * len(meters.all), None
-    for place, limit in context.plan.varying:
-        try:
-            subjects[place] = subject_of(limit, context, own) or ""
-        except Refusal as error:
-            subjects[place], refusal = "", error
-    if "" in subjects:
-        return meters.only(tuple(map(bool, subjects))), list(filter(None, subjects)), refusal
-    return meters, subjects, refusal
+    return None, claim

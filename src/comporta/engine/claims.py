@@ -126,7 +126,9 @@ class Claim:
         assert self.lease
         self._require_same_request(whole)
         put = self._put(self._expected, self.lease.owner, self._new_record(now, whole), _LONGEST_RUN)
-        still_ours = Extend(self.lease.name, self.lease.owner, now + self._plan.policy.timeouts.lease, True)
+        lease, seconds = self.lease, self._plan.policy.timeouts.lease
+        until = lease.until if lease.until - now > seconds / 2 else now + seconds  # the same writes nothing
+        still_ours = Extend(lease.name, lease.owner, until, True)
         if not (yield Change([still_ours, put], durable=True)).applied:
             raise Refusal("request_in_progress", SHORT_WAIT)
         self.started = True

@@ -12,6 +12,7 @@ from msgspec import structs
 from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
 from comporta.engine.admission import Admission, Answer
+from comporta.engine.causes import rides_out
 from comporta.engine.decisions import Background
 from comporta.engine.exchange import Exchange
 from comporta.engine.hooks import Hooks
@@ -133,7 +134,12 @@ class CodeLimit(Generic[R]):
             reservation = Reservation(admission.decision, _background_of(gate), admission.now)
             structs.force_setattr(admission, "reservation", reservation)
         try:
-            yield from self._take(limit, admission, gate, request)
+            try:
+                yield from self._take(limit, admission, gate, request)
+            except StoreUnavailable as error:
+                if not _goes_on_locally(admission, gate, error):
+                    raise
+                yield from self._take(limit, admission, gate, request)
             return True
         except Refusal as error:
             refusal = error.with_traceback(None)
@@ -201,6 +207,18 @@ def _own_name(value: object) -> str:
 def _background_of(gate: Services) -> Background:
     """During an outage that the policy rides out, limits are counted in memory."""
     return gate.fallback if gate.fallback and gate.fallback.since is not None else gate.housekeeper
+
+
+def _goes_on_locally(admission: Admission, gate: Services, error: StoreUnavailable) -> bool:
+    """This may be the first that the worker hears of an outage. What is held in the store cannot move."""
+    if not (gate.fallback and rides_out(admission.policy, admission.route)):
+        return False
+    gate.fallback.begin(error, [admission.origin.subject])
+    if admission.exchange or not admission.reservation:
+        return False
+    reservation = Reservation(admission.reservation.decision, gate.fallback, admission.now)
+    structs.force_setattr(admission, "reservation", reservation)
+    return True
 
 
 def _exchange_of(admission: Admission, gate: Services) -> Exchange:

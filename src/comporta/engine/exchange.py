@@ -69,9 +69,13 @@ class Exchange:
         return bool(self._reservation.slots)
 
     def note_hang_up(self) -> None:
+        """A stream or a long poll that nobody hears may never end, so each call looks at the time."""
         if not self.ended:
-            self._hung_up_at = self._hung_up_at or self._context.now()
-            self._unheard = self._unheard or self._is_event_stream
+            now = self._context.now()
+            self._hung_up_at = self._hung_up_at or now
+            overdue = now - self._hung_up_at > self._context.policy.timeouts.upstream
+            awaited = self._claim and not self.status  # a retry is owed its answer, however long that takes
+            self._unheard |= self._is_event_stream or (overdue and not awaited)
 
     @property
     def accept_encoding(self) -> bytes | None:
@@ -192,8 +196,8 @@ class Exchange:
         policy, metering = self._context.policy, self.metering
         self._sent += len(chunk)
         self.ended = last or (self.length is not None and self._sent >= self.length)
-        if self._hung_up_at and not self.ended:  # a stream that nobody hears may never end
-            self._unheard |= self._context.now() - self._hung_up_at > policy.timeouts.upstream
+        if self._hung_up_at:
+            self.note_hang_up()
         # Once told of a hang-up, an application may end early as if all were well.
         self._storable = (
             self._storable and self._sent <= policy.idempotency.max_response and not self._unheard
@@ -239,16 +243,12 @@ class Exchange:
         declined = status in _DID_NOT_RUN or (status == 503 and b"retry-after" in self._fields)
         if declined or "not-run" in self._codes or (not body.whole and 400 <= status < 500):
             return (yield from self._release_claim(may_have_run=False))
-        if (
-            not body.whole and not self.refusal
-        ):  # it did its work without the rest, which the fingerprint needs
-            self._draining = True
+        if not body.whole and not self.refusal:
+            self._draining = True  # it did its work without the rest, which the fingerprint needs
             with suppress(Refusal):
                 yield from body.drain()
-        change, self._claim = (
-            claim.finish(self._context.now(), body.whole, status, self._headers, answer),
-            None,
-        )
+        self._claim = None
+        change = claim.finish(self._context.now(), body.whole, status, self._headers, answer)
         for reply in (yield from self._reservation.apply([change], [claim.lease])):
             if reply.applied and (segment := claim.segment_begun(change, reply.seen)):
                 self._background.later(partial(claim.clear_old_segments, segment))

@@ -8,16 +8,22 @@ from typing import Any
 from msgspec import Struct
 
 from comporta.engine.principals import Caller
-from comporta.engine.request import Headers, Refusal, Request
+from comporta.engine.request import CREDENTIAL_HEADERS, Headers, Refusal, Request
 from comporta.flow import Blocking, Call, Flow
 
 Identify = Callable[[Mapping[str, str]], Caller | str | Awaitable[Caller | str | None] | None]
 
 # A function that copies all of the headers has read these too. They change between a caller's attempts.
 _NEVER_CREDENTIALS = (
-    b"accept", b"baggage", b"connection", b"content-", b"expect", b"idempotency-key", b"sentry-trace",
-    b"traceparent", b"tracestate", b"transfer-encoding", b"user-agent", b"x-amzn-trace-id", b"x-b3-",
-    b"x-correlation-id", b"x-datadog-", b"x-forwarded-", b"x-request-", b"x-stainless-", b"cf-ray",
+    b"accept", b"baggage", b"cf-connecting-ip", b"cf-ray", b"connection", b"content-", b"expect",
+    b"idempotency-key", b"sentry-trace", b"traceparent", b"tracestate", b"transfer-encoding", b"user-agent",
+    b"via", b"x-amz-cf-id", b"x-amzn-trace-id", b"x-b3-", b"x-cloud-trace-context", b"x-correlation-id",
+    b"x-datadog-", b"x-forwarded-for", b"x-real-ip", b"x-request-id", b"x-request-start", b"x-stainless-",
+)  # fmt: skip
+# A browser or its proxy sends these whether or not anyone is signed in.
+_SENT_BY_VISITORS = (
+    *_NEVER_CREDENTIALS, b"cookie", b"host", b"origin", b"referer", b"sec-fetch-", b"x-forwarded-host",
+    b"x-forwarded-proto",
 )  # fmt: skip
 _DJANGO_STATUSES = {"PermissionDenied": 403, "Http404": 404}
 
@@ -26,6 +32,7 @@ class Identity(Struct, frozen=True, gc=False):
     caller: Caller | None
     headers: Collection[bytes] = ()  # the names of those that it was found by
     failure: Exception | None = None
+    absent: bool = False  # there were no credentials, as opposed to wrong ones
 
 
 class Rejection(Refusal):
@@ -61,6 +68,12 @@ class _WatchedHeaders(Headers):
         self._copied = True
         return super().__iter__()
 
+    @property
+    def held_credentials(self) -> bool:
+        if self._copied:  # so which of them mattered is not known
+            return not self._headers.keys().isdisjoint(CREDENTIAL_HEADERS)
+        return not all(name.startswith(_SENT_BY_VISITORS) for name in self.read)
+
 
 @lru_cache(maxsize=64)
 def _command_for(identify: Identify) -> Callable[[Callable[[], Any]], Call | Blocking]:
@@ -83,7 +96,7 @@ def identity_of(request: Request, identify: Identify) -> Flow[Identity]:
             found = Caller(found) if found and isinstance(found, str) else found or None
     except Exception as error:
         return Identity(None, (), _as_rejection(error) or error)
-    return Identity(found, headers.read)
+    return Identity(found, headers.read, None, not (found or headers.held_credentials))
 
 
 def _as_rejection(error: Exception) -> Rejection | None:

@@ -191,42 +191,48 @@ class SlidingWindow(Meter, frozen=True):
 class GCRA(Meter, frozen=True):
     """The counter is the instant, in microseconds, at which the whole burst is free again."""
 
-    interval: int = 0
+    interval: int = 0  # the microseconds that `batch` units take
+    batch: int = 1
 
     @classmethod
     def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
-        interval = -(-limit.seconds * 1_000_000 // limit.count)
-        return cls(
-            limit, cost, cost, calendar, lease_for, -inf, inf, limit.seconds, limit.counter, 0, interval
+        period = limit.seconds * 1_000_000
+        # Rounding each unit up lets a whole burst of requests fit, but would slow a fast rate of tokens.
+        pace = (
+            (period, limit.count)
+            if limit.unit and period < limit.count * 10_000
+            else (-(-period // limit.count), 1)
         )
+        return cls(limit, cost, cost, calendar, lease_for, -inf, inf, limit.seconds, limit.counter, 0, *pace)
+
+    def _time_of(self, units: int) -> int:
+        return -(-units * self.interval // self.batch)
 
     def operations(self, subject: str, now: float) -> Sequence[Operation]:
         floor = int(now * 1_000_000)
-        ceiling = floor + self.interval * self.limit.capacity
+        ceiling = floor + self._time_of(self.limit.capacity)
         expires_at = ceiling // 1_000_000 + GRACE
         if not self.cost:
             return (Advance(subject + self.counter, 0, 0, UNBOUNDED, expires_at),)
-        return (Advance(subject + self.counter, floor, self.interval * self.step, ceiling, expires_at),)
+        return (Advance(subject + self.counter, floor, self._time_of(self.step), ceiling, expires_at),)
 
     def read(
         self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
     ) -> Reading | None:
-        interval, wait = self.interval, 0.0
-        owed, step = max(seen[place] - int(now * 1_000_000), 0), interval * self.step
-        room = interval * self.limit.capacity - owed
+        owed, step, wait = max(seen[place] - int(now * 1_000_000), 0), sent[place].step, 0.0
+        room = self._time_of(self.limit.capacity) - owed
         if taken:
             owed, room = owed + step, room - step
         elif self.cost and step > room:
             wait = (step - room) / 1e6
-        remaining = room // interval if room > 0 else 0
-        return Reading(
-            self, subject, remaining, int(now) + ceil((owed if remaining else interval - room) / 1e6), wait
-        )
+        remaining = room * self.batch // self.interval if room > 0 else 0
+        reset_after = (owed if remaining else self._time_of(1) - room) / 1e6
+        return Reading(self, subject, remaining, int(now) + ceil(reset_after), wait)
 
     def move(self, subject: str, step: int, now: float) -> list[Operation]:
         # A debt may outlast the burst, and others may add to it, so the counter is kept for long.
-        step = min(step * self.interval, USAGE_KEPT * 1_000_000)
-        return [Advance(subject + self.counter, int(now * 1_000_000), step, UNBOUNDED, int(now) + USAGE_KEPT)]
+        step, expires_at = min(self._time_of(step), USAGE_KEPT * 1_000_000), int(now) + USAGE_KEPT
+        return [Advance(subject + self.counter, int(now * 1_000_000), step, UNBOUNDED, expires_at)]
 
 
 class Concurrency(Meter, frozen=True):
@@ -330,7 +336,8 @@ class Quota(Meter, frozen=True):
             return Reading(self, subject, left, ends_at, 0, sent[place + 2], used, held)
         free, once_settled = (left - held, left) if limit.counts else (left, left + held)
         only_held = free < self.step and self.cost <= once_settled
-        wait = 0 if not self.cost or self.step <= free else SHORT_WAIT if only_held else ends_at - now
+        soon = only_held or ends_at <= now  # a body may arrive after the period in which it began
+        wait = 0 if not self.cost or self.step <= free else SHORT_WAIT if soon else ends_at - now
         return Reading(self, subject, max(left, 0), ends_at, wait, None, used, held, only_held)
 
     def move(self, subject: str, step: int, now: float) -> list[Operation]:

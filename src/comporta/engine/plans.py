@@ -87,7 +87,12 @@ def plan_for(policy: Policy, route: Route, entitlements: Entitlements | None) ->
     by_body = tuple(each for each in every if _fields_counted(each.limit))
     charges = tuple(each for each in every if each not in by_body)
     own = None, ("account",) if entitlements else ("origin",)
-    varying = tuple((place, each.limit) for place, each in enumerate(charges) if each.limit.per not in own)
+    varying = tuple(
+        (place, limit)
+        for place, (limit, _, _) in enumerate(charges)
+        # A shared limit has one count for an origin, whether or not the route is public.
+        if limit.per not in own or (limit.per == ("origin",) and limit.owner == "shared.")
+    )
     sized = {each.sized_by for each in every}
     fields = [name for each in by_body for name in _fields_counted(each.limit)]
     fields += (name for cost in route.costs if cost.unit in sized for name in cost.fields)

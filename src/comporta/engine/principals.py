@@ -1,7 +1,7 @@
 """Who is calling, and what the policy and their account entitle them to."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, tzinfo
 from functools import lru_cache
 from math import inf
@@ -32,6 +32,8 @@ class Caller:
     quotas: Mapping[str, str] | None = None
     timezone: str | None = None
     user: str | None = None  # within the account
+    # It came from a request. A job may keep it for long, so from then on it only names its account.
+    _admitted: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.scopes, str):  # or `in` would match a part of a scope
@@ -42,6 +44,11 @@ class Caller:
     @property
     def environment(self) -> str:
         return "sandbox" if self.sandbox else "live"
+
+
+def as_admitted(caller: Caller) -> Caller:
+    object.__setattr__(caller, "_admitted", True)
+    return caller
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,7 +103,8 @@ def with_extras(entitlements: Entitlements, extras: tuple[tuple[str, int], ...])
 def anonymous_entitlements(policy: Policy, plan: str) -> Entitlements:
     named = entitlements_of(policy, policy.plan(plan), False, Calendar(policy.timezone))
     limits = replace(named.limits[0], cause="origin_limit"), *named.limits[1:]
-    return replace(named, limits=limits, anonymous=True)
+    unbilled = {name: replace(each, overage=0, extra=0) for name, each in named.quotas.items()}
+    return replace(named, limits=limits, quotas=unbilled, anonymous=True)
 
 
 class Principal(Struct, frozen=True, gc=False):

@@ -11,6 +11,7 @@ from comporta.dialects.writing import Header
 LINGER_FOR = 30
 LINGER_IDLE = 1
 
+CREDENTIAL_HEADERS = b"authorization", b"x-api-key"
 SUBPROTOCOLS = b"sec-websocket-protocol"
 
 AddCors = Callable[[list[Header], "Request"], list[Header]]

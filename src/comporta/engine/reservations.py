@@ -15,6 +15,7 @@ from comporta.policy.limits import Limit
 # Until a lease is released, a refusal that it accounts for says to wait a second, not for the next period.
 # With room for this many more such requests, nobody is refused before a deferred release arrives.
 _ROOM_TO_DEFER = 1000
+_MOST_DEFERRED = 32  # for one subject: most stores read all of its leases at each request
 
 
 class Outcome(Struct, frozen=True, gc=False):
@@ -164,7 +165,9 @@ class Reservation:
 def _can_wait(hold: Reading, cost: int) -> bool:
     """Whether settling moves no count and can mislead nobody, so that the answer need not wait for it."""
     meter = hold.meter
-    return cost == meter.cost and not meter.limit.counts_later and hold.remaining >= cost * _ROOM_TO_DEFER
+    if cost != meter.cost or meter.limit.counts_later:
+        return False
+    return hold.remaining >= cost * _ROOM_TO_DEFER and hold.held < cost * _MOST_DEFERRED
 
 
 def _locks(

@@ -110,7 +110,8 @@ class Tables(ABC):
     def _write(self, operation: Operation, now: Clock) -> None:
         if type(operation) is Extend:
             holders = self.holders(operation.name)
-            if lease := holders.pop(operation.owner, None):
+            if (lease := holders.get(operation.owner)) and lease[1] != operation.until:
+                del holders[operation.owner]
                 if operation.until:
                     holders[operation.owner] = (lease[0], operation.until)
                 self.set_holders(operation.name, holders)

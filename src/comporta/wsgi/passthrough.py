@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import Admission
@@ -14,6 +15,22 @@ from comporta.wsgi.start import HeldStart
 _log = logging.getLogger("comporta")
 
 
+class _Begun:
+    """An application's answer, run up to its first chunk."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self.close = getattr(chunks, "close", lambda: None)
+        try:
+            rest = iter(chunks)
+            self._chunks = chain([next(rest, b"")], rest)
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._chunks
+
+
 class PassThrough(HeldStart):
     def __init__(self, admission: Admission, start_response: StartResponse) -> None:
         self._admission, self._start_response = admission, start_response
@@ -21,6 +38,8 @@ class PassThrough(HeldStart):
     def run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterable[bytes]:
         try:
             chunks = app(environ, self._start_for_app)
+            if not (self._start or self._write):  # a generator, whose view has not run yet
+                chunks = _Begun(chunks)
         except Refusal as refusal:  # of a body that was being measured
             return self._refuse(refusal)
         except BaseException as error:
