@@ -7,6 +7,7 @@ import resource
 import tempfile
 import time
 from collections.abc import Callable
+from statistics import mean
 
 from comporta import Gate
 from comporta.engine.context import Context
@@ -43,9 +44,7 @@ def _run(gate: Gate, clock: FakeClock, title: str, requests: int, send: Callable
         flushes.append(time.process_time() - started_at)
     stored = sum(len(each.value) for each in gate.store.dump() if isinstance(each, Put))
     print(f"\n{title}, {PER_SECOND:,} requests a second for {len(flushes)} s")
-    print(
-        f"  a second's flush: {1000 * sum(flushes) / len(flushes):.0f} ms, at most {1000 * max(flushes):.0f} ms"
-    )
+    print(f"  a second's flush: {1000 * mean(flushes):.0f} ms, at most {1000 * max(flushes):.0f} ms")
     print(
         f"  peak memory grew {_peak_mb() - before:.0f} MB, and the store's records hold {stored / 1e6:.1f} MB"
     )
@@ -58,9 +57,8 @@ def flood(gate: Gate, clock: FakeClock) -> None:
         Context(*_request(gate, address)).refuse(Refusal("unauthenticated"))
 
     _run(gate, clock, f"{ORIGINS:,} origins", ORIGINS, refuse)
-    print(
-        f"  of {ORIGINS // 1000:,} refusals of one origin, `why` has {gate.why('192.0.2.1').refusals[0].count:,}"
-    )
+    known = gate.why("192.0.2.1").refusals[0].count
+    print(f"  of {ORIGINS // 1000:,} refusals of one origin, `why` has {known:,}")
 
 
 def crowd(gate: Gate, clock: FakeClock) -> None:

@@ -57,10 +57,11 @@ class Model:
         costs = {"default": route["account_cost"], "n": route["cost"], "q": route["cost"]}
         costs = costs if path == "/a" else {"default": 1}
         charged = {name: self.allowances[name] for name in costs}
-        if any(costs[name] > (each.burst or each.count) for name, each in charged.items()):
+        fitting = {name: min(costs[name], each.burst or each.count) for name, each in charged.items()}
+        if known and known[2] > now:
+            costs, status, key = fitting | {"q": 0}, known[1] if known[0] == path else 422, None
+        elif fitting != costs:
             costs, status, key = {"default": 1, "n": 1, "q": 0}, 422, None
-        elif known and known[2] > now:
-            costs, status, key = costs | {"q": 0}, known[1] if known[0] == path else 422, None
         wait = max(each.wait(costs[name], now) for name, each in charged.items() if costs[name])
         for name, each in () if wait else charged.items():
             if costs[name] and (name != "q" or status < 400):
