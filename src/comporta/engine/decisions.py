@@ -40,27 +40,20 @@ class Background(Protocol):
 class Meters:
     """Those of one decision, for as long as none of their windows turns."""
 
-    __slots__ = (
-        "_subsets",
-        "all",
-        "allowances",
-        "ends_at",
-        "enforced",
-        "holds",
-        "origin",
-        "shadows",
-        "starts_at",
-    )
+    __slots__ = ("_subsets", "all", "allowances", "ends_at", "holds", "origin", "shadows", "starts_at")
 
     def __init__(self, meters: Iterable[Meter], origin: Meter | None = None) -> None:
         self.all, self.origin = tuple(meters), origin
-        self.enforced = tuple(each for each in self.all if not each.limit.shadow)
-        self.shadows = len(self.enforced) < len(self.all)
         self.allowances = tuple(map(allowance_of, self.all))
-        self.holds = any(map(awaits_outcome, self.all))
-        timed = (*self.all, origin) if origin else self.all
-        self.starts_at = max((each.starts_at for each in timed), default=-inf)
-        self.ends_at = min((each.ends_at for each in timed), default=inf)
+        self.shadows = self.holds = False
+        self.starts_at, self.ends_at = (origin.starts_at, origin.ends_at) if origin else (-inf, inf)
+        for each in self.all:
+            self.shadows |= each.limit.shadow
+            self.holds |= awaits_outcome(each)
+            self.starts_at, self.ends_at = (
+                max(self.starts_at, each.starts_at),
+                min(self.ends_at, each.ends_at),
+            )
         self._subsets: dict[tuple[bool, ...], Meters] = {}
 
     def only(self, applying: tuple[bool, ...]) -> "Meters":
@@ -194,12 +187,10 @@ def _decide_with_shadows(
 ) -> Flow[Decision]:
     """Each shadow limit is counted as if it were enforced, and alone, so that it refuses nothing."""
     pairs = list(zip(meters.all, subjects, strict=True))
-    enforced = (
-        Meters(meters.enforced, meters.origin),
-        [each for meter, each in pairs if not meter.limit.shadow],
-    )
+    applying = tuple(not meter.limit.shadow for meter in meters.all)
+    enforced = meters.only(applying), list(compress(subjects, applying))
     decision = yield from decide(*enforced, now, background, origin, guard, conditions, peek)
-    if len(decision.readings) < len(meters.enforced) or decision.outdated:
+    if len(decision.readings) < sum(applying) or decision.outdated:
         return decision
     readings, ready = [], iter(decision.readings)
     try:
