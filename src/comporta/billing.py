@@ -13,7 +13,7 @@ from comporta.accounts.accounts import read_account
 from comporta.accounts.names import tidy_name
 from comporta.accounts.quota_index import recorded_quotas
 from comporta.accounts.registry import in_batches
-from comporta.clock import DAY, Calendar, month_label
+from comporta.clock import DAY, month_label
 from comporta.engine import records
 from comporta.engine.ledger import catch_up, counter_name, ledger_name, open_counters, parse_ledgers
 from comporta.engine.meters import USAGE_KEPT
@@ -73,7 +73,7 @@ def statement(
 ) -> Iterator[StatementRow]:
     """For each account's month that holds `on` (by default today), or the one before. It writes nothing."""
     quotas, now = recorded_quotas(store, policy), store.now()
-    today = Calendar(policy.timezone).date_at(now)
+    today = policy.calendar.date_at(now)
     oldest = today - (USAGE_KEPT // 86400 - 62 * previous) * DAY
     if on is not None and not oldest <= on <= today + DAY:
         raise AccountError(

@@ -86,10 +86,6 @@ class Calendar(NamedTuple):
         return self._replace(billing_day=billing_day, changes=(*earlier, change))
 
 
-def period_at(now: float, zone: tzinfo, unit: str) -> Period:
-    return Calendar(zone).period_at(now, unit)
-
-
 def month_label(first: date) -> str:
     return first.isoformat()[:7] + (f"@{first.day}" if first.day > 1 else "")
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import ChainMap
 from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from msgspec import json
 
 from comporta import billing
-from comporta.accounts.accounts import Accounts, tidy_name
+from comporta.accounts.accounts import Accounts
 from comporta.accounts.blocks import Blocks, BlockWatcher
 from comporta.accounts.credits import Credits
 from comporta.accounts.idempotency import IdempotencyKeys
 from comporta.accounts.keys import Keys
+from comporta.accounts.names import tidy_name
+from comporta.accounts.policy_zone import with_closed_days
 from comporta.accounts.quota_index import QuotaIndex
 from comporta.accounts.tokens import Tokens
 from comporta.bodies import Spool
@@ -107,7 +110,7 @@ class Gate:
         self.fallback: Fallback | None = None  # likewise
         self._verifier: TokenVerifier | None = None
         self._quota_index = QuotaIndex(store)
-        self.housekeeper.jobs.append(self._quota_index.write)
+        self.housekeeper.jobs += [self._quota_index.write, self._check_zone]
         self.housekeeper.last_jobs.append(self._quota_index.write)
         self._adopt(policy)
         self.housekeeper.jobs.append(lambda: self._block_watcher.refresh(self.engine.origins))
@@ -145,6 +148,9 @@ class Gate:
         responders = ChainMap(self._page_responders(policy), self.responders)
         verifier = self._verifier_for(policy)
         self._adopt_alerts(policy)
+        self._zone_is_checked = False
+        with suppress(StoreUnavailable):  # then `_check_zone` does it
+            policy, self._zone_is_checked = with_closed_days(policy, self.store, self._serving), True
         spool, rules = self.spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy, self._verifier = policy, verifier
@@ -163,6 +169,12 @@ class Gate:
             engine = Engine(*parts)
         self._block_watcher.enforce(engine.origins)
         self.engine = engine
+
+    def _check_zone(self) -> None:
+        if not self._zone_is_checked:
+            policy, self._zone_is_checked = with_closed_days(self.policy, self.store, self._serving), True
+            if policy is not self.policy:
+                self._adopt(policy)
 
     def _reloaded(self, principal: Principal) -> Flow[Principal]:
         return self.principal(as_admitted(principal.caller), recording=True)

@@ -46,10 +46,8 @@ class Shop:
 
     def begin(self, outcome):
         """`outcome` is a cost, "error" or "cut". Returns what finishes it, or None if it is refused."""
-        environ, statuses = (
-            {"REQUEST_METHOD": "POST", "HTTP_X_API_KEY": self._secret, "test.outcome": outcome},
-            [],
-        )
+        environ = {"REQUEST_METHOD": "POST", "HTTP_X_API_KEY": self._secret, "test.outcome": outcome}
+        statuses = []
         setup_testing_defaults(environ)
         answer = self._app(environ, lambda status, *_: statuses.append(status[:3]))
         chunks = iter(answer)

@@ -1,6 +1,9 @@
 """A change of time zone never opens a day or a month again."""
 
-from comporta import Caller
+import pytest
+
+from comporta import Caller, Gate, Policy
+from tests.scenarios.test_outages import outage
 
 HOUR = 3600
 INTO_FEBRUARY = (16 * 24 + 15 + 1) * HOUR  # 01:00 in São Paulo, and 20:00 on 31 January in Los Angeles
@@ -40,3 +43,25 @@ def test_so_does_that_of_an_account_whose_zone_the_application_states(make_api, 
     }
     assert months == {"moves": [("2030-02-01", 1)], "new": [("2030-01-01", 1)]}
     assert [row.used for row in api.gate.statement("moves", previous=True)] == [1]
+
+
+@pytest.mark.parametrize("how", ["reload", "restart", "reload in an outage"])
+def test_a_month_stays_closed_when_the_policy_moves_west(make_api, clock, cleanup, tmp_path, how):
+    quotas = {"q": {"limit": "99/month", "unit": "t"}}
+    api = make_api({"timezone": "America/Sao_Paulo", "quotas": quotas}, "asgi", f"sqlite:///{tmp_path}/db")
+    gate, west = api.gate, Policy(timezone="America/Los_Angeles", quotas=quotas)
+    gate.spend("acme", "t", 60)
+    clock.advance(INTO_FEBRUARY)
+    if how == "reload":
+        gate.reload(west)
+    elif how == "restart":
+        for _ in range(2):
+            gate = cleanup.enter_context(Gate(west, store=f"sqlite:///{tmp_path}/db", clock=clock))
+    else:
+        with outage(api):
+            gate.reload(west)
+        gate.housekeeper.run_now()
+    gate.spend("acme", "t", 5)
+    used = [row.used for previous in (True, False) for row in gate.statement("acme", previous=previous)]
+    assert used == [60, 5]
+    assert gate.usage("acme").quotas[0].resets_at.isoformat() == "2030-03-01T00:00:00-08:00"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comporta.clock import period_at
+from comporta.clock import Calendar
 
 ZONES = (
     "UTC America/Sao_Paulo America/Havana America/Santiago Pacific/Apia Australia/Lord_Howe Asia/Kathmandu"
@@ -24,7 +24,7 @@ def test_periods_tile_time_and_follow_the_local_date(now, name, unit):
     def label(at):
         return datetime.fromtimestamp(at, zone).isoformat()[: 10 if unit == "day" else 7]
 
-    period = period_at(now, zone, unit)
+    period = Calendar(zone).period_at(now, unit)
     assert period.starts_at <= now < period.ends_at
     assert (
         label(period.starts_at - 1)
@@ -33,7 +33,7 @@ def test_periods_tile_time_and_follow_the_local_date(now, name, unit):
         == label(period.ends_at - 1)
         != label(period.ends_at)
     )
-    assert period_at(period.ends_at, zone, unit).starts_at == period.ends_at
+    assert Calendar(zone).period_at(period.ends_at, unit).starts_at == period.ends_at
 
 
 @pytest.mark.parametrize(
@@ -46,5 +46,5 @@ def test_periods_tile_time_and_follow_the_local_date(now, name, unit):
     ],
 )
 def test_odd_days(moment, name, label, hours):
-    period = period_at(datetime.fromisoformat(moment).timestamp(), ZoneInfo(name), "day")
+    period = Calendar(ZoneInfo(name)).period_at(datetime.fromisoformat(moment).timestamp(), "day")
     assert (period.label, period.ends_at - period.starts_at) == (label, hours * 3600)

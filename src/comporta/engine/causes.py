@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 from comporta.bodies import BodyRules
-from comporta.clock import Calendar
 from comporta.dialects.body_causes import BODY_CAUSES
 from comporta.engine.decisions import cause_when_spent
 from comporta.engine.plans import Charge, RoutePlan, plan_for
@@ -21,7 +20,7 @@ OF_ANY_REQUEST = (
 
 def plain_entitlements(policy: Policy, plan: str, sandbox: bool = False) -> Entitlements:
     """Of an account with no values of its own."""
-    return entitlements_of(policy, policy.plans[plan], sandbox, Calendar(policy.timezone))
+    return entitlements_of(policy, policy.plans[plan], sandbox, policy.calendar)
 
 
 def plans_of(policy: Policy, route: Route) -> list[RoutePlan]:

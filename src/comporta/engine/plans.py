@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from comporta.bodies import DEFAULT_MAX_JSON, BodyRules
 from comporta.bounded import BoundedCache
-from comporta.clock import Calendar
 from comporta.engine.decisions import Meters
 from comporta.engine.meters import Meter, meter_for
 from comporta.engine.principals import Entitlements, anonymous_entitlements
@@ -51,12 +50,12 @@ class RoutePlan:
             charged = [self.meter(each.limit, self._cost(each, purpose), now) for each in self.charges]
             if purpose == FIRST_ATTEMPT:
                 charged.append(self.meter(policy.idempotency.new_keys, 1, now))
-            origin = meter_for(policy.origin.limit, 1, now, Calendar(policy.timezone))
+            origin = meter_for(policy.origin.limit, 1, now, policy.calendar)
             meters = self._meters[purpose] = Meters(charged, origin)
         return meters
 
     def meter(self, limit: Limit, cost: int, now: float) -> Meter:
-        calendar = self.entitlements.calendar if self.entitlements else Calendar(self.policy.timezone)
+        calendar = self.entitlements.calendar if self.entitlements else self.policy.calendar
         return meter_for(limit, min(cost, limit.capacity), now, calendar, self.policy.timeouts.lease)
 
     def _cost(self, charge: Charge, purpose: str) -> int:

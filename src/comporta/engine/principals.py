@@ -101,7 +101,7 @@ def with_extras(entitlements: Entitlements, extras: tuple[tuple[str, int], ...])
 
 @lru_cache(maxsize=256)
 def anonymous_entitlements(policy: Policy, plan: str) -> Entitlements:
-    named = entitlements_of(policy, policy.plan(plan), False, Calendar(policy.timezone))
+    named = entitlements_of(policy, policy.plan(plan), False, policy.calendar)
     limits = replace(named.limits[0], cause="origin_limit"), *named.limits[1:]
     unbilled = {name: replace(each, overage=0, extra=0) for name, each in named.quotas.items()}
     return replace(named, limits=limits, quotas=unbilled, anonymous=True)
@@ -166,8 +166,9 @@ def as_stated(account: Account, caller: Caller, plan: str) -> Account:
 
 def calendar_of(policy: Policy, account: Account, timezone: str | None = None) -> Calendar:
     timezone = account.timezone or timezone
-    zone = values.zone(timezone) if timezone else policy.timezone
-    return Calendar(zone, account.billing_day, account.billing_changes, account.earliest_day or date.min)
+    base = Calendar(values.zone(timezone)) if timezone else policy.calendar
+    earliest = max(base.earliest, account.earliest_day or date.min)
+    return Calendar(base.zone, account.billing_day, account.billing_changes, earliest)
 
 
 def recorded_calendar(policy: Policy, account: Account) -> Calendar:

@@ -10,6 +10,7 @@ from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import Any
 
+from comporta.clock import Calendar
 from comporta.errors import PolicyError
 from comporta.policy import sections, values
 from comporta.policy.alerts import read_alerts
@@ -39,6 +40,7 @@ class Policy:
         root = Table(settings, "", _SETTINGS)
         self.dialect = sections.read_dialect(root)
         self.timezone: tzinfo = root.get("timezone", values.zone, UTC)
+        self.calendar = Calendar(self.timezone)
         self.store = root.get("store", values.text, None)
         self.on_store_down = root.get("on_store_down", values.choice("refuse", "local"), "refuse")
         self.origin = sections.read_origin(root)
@@ -78,9 +80,8 @@ class Policy:
             if "\N{NO-BREAK SPACE}" in text:
                 hint = "The file has no-break spaces, as pasted text does. Retype them as plain spaces."
             raise PolicyError(f"{name}: not valid TOML: {error}. {hint}") from None
-        except (
-            ValueError
-        ):  # Python converts no integer of over 4,300 digits, so name the setting with a shorter one
+        except ValueError:
+            # Python converts no integer of over 4,300 digits, so name the setting with a shorter one.
             shortened = _LONG_NUMBER.sub(r"\1", text)
             if shortened == text:
                 raise
