@@ -102,10 +102,8 @@ def routes(bench: Bench) -> None:
         return ours(bench, name, "Redis", policy={"routes": count + 1}, path=path, **options)
 
     few = with_routes("5 routes", 5, 5)
-    many, spread = (
-        with_routes("1,000 routes, 5 called", 1000, 5),
-        with_routes("1,000, all called", 1000, 1000),
-    )
+    many = with_routes("1,000 routes, 5 called", 1000, 5)
+    spread = with_routes("1,000, all called", 1000, 1000)
     unmonitored = with_routes("5 routes, no metrics or history", 5, 5, env={"BENCH_UNMONITORED": 1})
     bench.race("Routes and monitoring, on Redis", [few, many, spread, unmonitored], warm_up=2)
     for each in (many, spread):
@@ -115,9 +113,7 @@ def routes(bench: Bench) -> None:
 
 def workers(bench: Bench) -> None:
     for kind in ("SQLite", "Redis"):
-        one, two = (
-            ours(bench, "one worker", kind),
-            ours(bench, "two workers, on any core", kind, env={"workers": 2}),
-        )
+        one = ours(bench, "one worker", kind)
+        two = ours(bench, "two workers, on any core", kind, env={"workers": 2})
         bench.race(f"Workers, on {kind}", [one, two], warm_up=3)
         ratio("two workers, against one", two.rates, one.rates)

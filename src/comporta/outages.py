@@ -98,10 +98,8 @@ class Fallback:
         return len(self._owed) + len(self._unreported) >= MAX_OWED
 
     def note_use(self, principal: Principal, hold: Reading, used: int) -> None:
-        name, amount = (
-            (principal.subject, hold.limit.name, hold.meter.starts_at),
-            used - hold.settled - hold.held,
-        )
+        name = (principal.subject, hold.limit.name, hold.meter.starts_at)
+        amount = used - hold.settled - hold.held
         with self._lock:
             earlier = self._owed[name][3] if name in self._owed else 0
             self._owed[name] = principal, hold.limit, hold.meter.starts_at, earlier + amount

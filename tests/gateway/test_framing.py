@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from comporta.gateway.protocol import MAX_HEAD
+from comporta.gateway.parsing import MAX_HEAD
 from tests.gateway.upstreams import OK, scripted_upstream
 from tests.support.edges import code, read_until
 from tests.support.processes import eventually, free_port

@@ -239,10 +239,8 @@ def fetch(api, path):
 
 @st.composite
 def replies(draw):
-    pieces, interim = (
-        draw(bodies),
-        draw(st.sampled_from([b"", b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"])),
-    )
+    pieces = draw(bodies)
+    interim = draw(st.sampled_from([b"", b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"]))
     return interim + b"HTTP/1.1 201 Created\r\nX-A: b\r\n" + framed(pieces, draw(st.booleans())), b"".join(
         pieces
     )

@@ -85,10 +85,8 @@ def test_with_none_reachable_the_request_did_not_run(make_api):
 
 def test_an_upstream_over_tls_is_verified_and_streams_both_ways(make_api, tmp_path, monkeypatch):
     self_signed(tmp_path)
-    app, files = (
-        Application(),
-        {"ssl_certfile": tmp_path / "certificate.pem", "ssl_keyfile": tmp_path / "private.pem"},
-    )
+    app = Application()
+    files = {"ssl_certfile": tmp_path / "certificate.pem", "ssl_keyfile": tmp_path / "private.pem"}
     with asgi_serving(app.asgi, **files) as url:
         url = url.replace("http", "https")
         assert make_api(upstream=url).call("GET /a").status_code == 502

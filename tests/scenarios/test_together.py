@@ -292,10 +292,8 @@ def test_what_is_billed_is_what_ran_when_all_features_meet(make_api, empty_store
     secrets = {"live": api.secret, "sandbox": sandbox} | {each: token(org="acme", sub=each) for each in "ab"}
 
     def request(number):
-        who, (status, error) = (
-            chance.choice([*secrets]),
-            chance.choice([(200, "")] * 4 + [(422, "bad"), (401, "")]),
-        )
+        who = chance.choice([*secrets])
+        (status, error) = chance.choice([(200, "")] * 4 + [(422, "bad"), (401, "")])
         items, tokens = chance.randint(1, 5), chance.randint(0, 30)
         headers = {
             "x-status": str(status),

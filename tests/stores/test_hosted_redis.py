@@ -50,10 +50,8 @@ def redis(request, empty_store):
         url, clients = server.url + "?prefix=ours:", [redis_client(server, decode_responses=True)]
         hidden_url = url.replace("//", "//hidden:word@")
     else:
-        url, clients = (
-            empty_store("cluster"),
-            [each.client for each in request.getfixturevalue("cluster").shards],
-        )
+        url = empty_store("cluster")
+        clients = [each.client for each in request.getfixturevalue("cluster").shards]
         hidden_url = url.replace("//:", "//hidden:")
     for client in clients:
         rights = ["resetkeys", *RESTRICTED_RIGHTS, "~*", "+cluster|slots"]

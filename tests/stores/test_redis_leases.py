@@ -16,11 +16,9 @@ def lease(owner, amount, until):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_sum_is_that_of_the_memory_store(seed, empty_store, opened, clock):
-    redis, memory, chance = (
-        opened(empty_store("redis"), clock),
-        opened("memory://", clock),
-        random.Random(seed),
-    )
+    redis = opened(empty_store("redis"), clock)
+    memory = opened("memory://", clock)
+    chance = random.Random(seed)
 
     def any_change(share_of_releases):
         owner, until = chance.randrange(40), clock() + chance.choice([-0.1, 0.1, 0.7, 5, 50])

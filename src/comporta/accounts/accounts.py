@@ -10,8 +10,7 @@ from msgspec import UNSET, UnsetType, json, structs
 
 from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
-from comporta.accounts.names import MAX_NAME, folded, natural_order
-from comporta.accounts.names import tidy_name as tidy_name
+from comporta.accounts.names import MAX_NAME, folded, natural_order, tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
 from comporta.engine.principals import keeping_closed_days, principal_of
 from comporta.engine.records import (

@@ -46,15 +46,11 @@ class Credits(Registry):
     ) -> Added:
         """Add to an account's live balance, once for each `id`."""
         policy, now, stored = self._policy(), self._store.now(), read_account(self._store, account)[1]
-        quota, amount = (
-            checked("quota", values.choice(*sold_quotas(policy)), quota),
-            checked("amount", values.whole(), amount),
-        )
+        quota = checked("quota", values.choice(*sold_quotas(policy)), quota)
+        amount = checked("amount", values.whole(), amount)
         id = f"credit_{secrets.token_hex(8)}" if id is None else checked("id", _credit_id, id)
-        credit, principal = (
-            Credit(id, quota, amount, amount, now, expires_at),
-            principal_of(policy, stored, now, False),
-        )
+        credit = Credit(id, quota, amount, amount, now, expires_at)
+        principal = principal_of(policy, stored, now, False)
         receipt = Put(ledger.receipt_name(principal.subject, id), ABSENT, "added", encode(credit))
 
         def edit(ledgers: ledger.Ledgers) -> builtins.list[Operation]:

@@ -78,7 +78,7 @@ class Keys(Registry):
             part for each in ([scopes] if isinstance(scopes, str) else scopes) for part in each.split(",")
         ]
         scopes = tuple(sorted(set(checked("scope", values.each(values.scope), listed))))
-        key_id, digest = records.id_of(secret.encode()), records.digest_of(secret.encode())
+        key_id, digest = records.id_of(secret.encode()), records.secret_digest(secret.encode())
         return ApiKey(key_id, account, digest, now, scopes, sandbox, expires_at)
 
     def _add(self, action: str, new: ApiKey) -> ApiKey:

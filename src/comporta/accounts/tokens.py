@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import json, structs
 
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.records import ADMIN_TOKENS, AdminToken, digest_of
+from comporta.engine.records import ADMIN_TOKENS, AdminToken, secret_digest
 from comporta.errors import AccountExists, NotFound
 from comporta.operations import ABSENT, Operation, Put
 from comporta.policy import values
@@ -34,7 +34,7 @@ class Tokens(Registry):
                 f"There is an admin token {name!r} already. Revoke it, or choose another name."
             )
         secret = SECRET_PREFIX + secrets.token_hex(20)
-        token = AdminToken(name, role, digest_of(secret.encode()), self._store.now())
+        token = AdminToken(name, role, secret_digest(secret.encode()), self._store.now())
         self._save("token.create", [token], ABSENT)
         return NewAdminToken(secret, token)
 
@@ -51,7 +51,7 @@ class Tokens(Registry):
         return revoked[0]
 
     def authenticate(self, secret: bytes) -> AdminToken | None:
-        for value in self._store.values([ADMIN_TOKENS + digest_of(secret)]):
+        for value in self._store.values([ADMIN_TOKENS + secret_digest(secret)]):
             if (token := json.decode(value, type=AdminToken)).revoked_at is None:
                 return token
         return None

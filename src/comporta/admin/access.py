@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from comporta.accounts.tokens import ROLES, SECRET_PREFIX
 from comporta.admin.documents import Bearer
-from comporta.engine.records import digest_of
+from comporta.engine.records import secret_digest
 from comporta.engine.request import bearer_token
 from comporta.errors import ComportaError, StoreUnavailable
 from comporta.gate import Gate
@@ -28,13 +28,13 @@ class Access:
                 f"The admin API needs a token of at least {MIN_LENGTH} ASCII characters, with no spaces."
                 f" Make one with: export {_VARIABLE}=$(openssl rand -hex 32)"
             )
-        self._digest = digest_of(token.encode())  # so that the comparison hides its length too
+        self._digest = secret_digest(token.encode())  # so that the comparison hides its length too
         self._tokens = gate.tokens
         self._last_valid: dict[str, Bearer] = {}  # by digest, and no more than were ever created
 
     async def require(self, request: Request, role: str) -> Bearer:
         given = bearer_token(dict(request.headers.raw).get(b"authorization", b"")) or b""
-        if hmac.compare_digest(digest_of(given), self._digest):
+        if hmac.compare_digest(secret_digest(given), self._digest):
             return Bearer(_VARIABLE, "operator")
         named = given.startswith(SECRET_PREFIX.encode())
         bearer = await run_in_threadpool(self._named, given, role) if named else None
@@ -48,7 +48,7 @@ class Access:
         return bearer
 
     def _named(self, secret: bytes, role: str) -> Bearer | None:
-        digest = digest_of(secret)
+        digest = secret_digest(secret)
         try:
             token = self._tokens.authenticate(secret)
         except StoreUnavailable:

@@ -10,8 +10,8 @@ from comporta.bodies.values import ENCODED_NAME, field_values
 _FIELD = "_method"
 _IN_JSON = [
     re.compile(rb'"_method"'),
-    re.compile(rb"\\u00(?:5f|6[458df]|74)"),
-]  # or one of its letters, escaped
+    re.compile(rb"\\u00(?:5f|6[458df]|74)"),  # one of its letters, escaped
+]
 _IN_PARTS = [re.compile(rb"method(?<=[_.]method)(?<![a-z0-9].method)"), ENCODED_NAME]
 
 

@@ -8,8 +8,7 @@ from pkgutil import resolve_name
 from comporta.asgi.layers import own_root_path
 from comporta.errors import ComportaError
 from comporta.introspection.layers import find_framework
-from comporta.introspection.routes import AppRoute as AppRoute
-from comporta.introspection.routes import routes_of
+from comporta.introspection.routes import AppRoute, routes_of
 
 
 def load_routes(name: str) -> list[AppRoute]:

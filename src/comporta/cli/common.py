@@ -22,7 +22,7 @@ def open_gate(arguments: Namespace) -> Gate:
     gate = Gate.from_file(arguments.policy, store=arguments.store, reload=False, serving=False)
     if not gate.store.shared:
         raise ComportaError(
-            "memory:// lives inside one process, so a command cannot reach it. Use SQLite or Redis."
+            "memory:// lives inside one process, so a command cannot reach it. Use another store."
         )
     user = _user()
     gate.accounts = gate.accounts.acting_as("command", user)

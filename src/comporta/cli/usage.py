@@ -96,9 +96,7 @@ def _export(arguments: Namespace) -> None:
 def _print_csv(titles: list[str], rows: Iterable[list[object]]) -> None:
     assert isinstance(sys.stdout, io.TextIOWrapper)
     sys.stdout.reconfigure(encoding="utf-8", newline="")
-    sys.stdout.write(
-        "\N{BYTE ORDER MARK}" + ",".join(titles) + "\r\n"
-    )  # without the mark, Excel garbles accents
+    sys.stdout.write("\N{BYTE ORDER MARK}" + ",".join(titles) + "\r\n")  # or Excel garbles accents
     # The name comes first and in quotes, so it stays whole where cells are split at semicolons.
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows(

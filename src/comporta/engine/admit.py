@@ -12,7 +12,7 @@ from comporta.bodies import Spool
 from comporta.engine import cors
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.authentication import Authenticator, are_absent
-from comporta.engine.charging import charges_of
+from comporta.engine.charging import what_to_decide
 from comporta.engine.claims import Claim
 from comporta.engine.decisions import Background, Decision, decide
 from comporta.engine.exchange import Exchange
@@ -97,7 +97,9 @@ class Engine:
                 plan = self.plans[route, principal.entitlements if principal else None]
 
                 # 3 and 4. Request limits, idempotency and quotas, as one decision.
-                meters, subjects, claim, claiming, refusal = charges_of(known, plan, principal, claim, now)
+                meters, subjects, claim, claiming, refusal = what_to_decide(
+                    known, plan, principal, claim, now
+                )
                 lead = decision.origin if decision else None if origin.unlimited else origin.subject
                 guard = principal.guard if principal else None
                 decision = yield from decide(meters, subjects, now, self.background, lead, guard, claiming)

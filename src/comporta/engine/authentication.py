@@ -123,7 +123,7 @@ class Authenticator:
         reads = [*_reads_of(name), Get(records.api_keys_of(name) + api_key_id)]
         revision, account, *ledgers, record = (yield Change(reads)).seen
         api_key = _decode_api_key(record[1]) if account and record else None
-        if not api_key or not hmac.compare_digest(api_key.digest, records.digest_of(secret)):
+        if not api_key or not hmac.compare_digest(api_key.digest, records.secret_digest(secret)):
             return None
         if api_key.state(now) != "active":
             return None

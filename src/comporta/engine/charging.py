@@ -15,7 +15,7 @@ from comporta.engine.subjects import own_subject, subject_of
 from comporta.operations import Operation
 
 
-def charges_of(
+def what_to_decide(
     context: Context, plan: RoutePlan, principal: Principal | None, claim: Claim | None, now: float
 ) -> tuple[Meters, list[str], Claim | None, Sequence[Operation], Refusal | None]:
     """The meters and their subjects, the idempotency key and what claims it, and a refusal that awaits.

@@ -70,10 +70,8 @@ class Context(Struct, frozen=True):
             name = header[0].lower()
             if name not in dropped:
                 headers.append(header)
-            elif name in dialect.list_headers and header[1].startswith(
-                b'"'
-            ):  # its own allowances follow ours
-                ours.append(header)
+            elif name in dialect.list_headers and header[1].startswith(b'"'):
+                ours.append(header)  # its own allowances follow ours
         headers += ours
         if self.policy.cors is not None:
             headers += cors.response_headers(self.policy, self.request, headers)
@@ -107,16 +105,7 @@ class Context(Struct, frozen=True):
         if refusal.retry_after or status in (429, 503):
             ours.setdefault(b"retry-after", b"%d" % (refusal.retry_after or SHORT_WAIT))
         if cause == "store_unavailable":
-            shown = Context(
-                self.policy,
-                self.now,
-                [],
-                self.request,
-                self.origin,
-                self.route,
-                [],
-                idempotency_key=self.idempotency_key,
-            )
+            shown = structs.replace(shown, decision=None, reservation=None)
         decision = self.reservation.decision if self.reservation else self.decision
         as_of = decision.at if decision is not None and status == 429 else None  # as Retry-After counts from
         body = dialect.error_body(cause, tuple(refusal.figures.items()), status)

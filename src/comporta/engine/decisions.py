@@ -50,10 +50,8 @@ class Meters:
         for each in self.all:
             self.shadows |= each.limit.shadow
             self.holds |= awaits_outcome(each)
-            self.starts_at, self.ends_at = (
-                max(self.starts_at, each.starts_at),
-                min(self.ends_at, each.ends_at),
-            )
+            self.starts_at = max(self.starts_at, each.starts_at)
+            self.ends_at = min(self.ends_at, each.ends_at)
         self._subsets: dict[tuple[bool, ...], Meters] = {}
 
     def only(self, applying: tuple[bool, ...]) -> "Meters":

@@ -182,12 +182,12 @@ def new_secret(account: str, sandbox: bool) -> str:
     return f"cmp_{'test' if sandbox else 'live'}_{home_of(account)[1:4]}{secrets.token_hex(20)}"
 
 
-def digest_of(secret: bytes) -> str:
+def secret_digest(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
 
 
 def id_of(secret: bytes) -> str:
-    digest, ours = digest_of(secret), _OUR_SECRET.match(secret)
+    digest, ours = secret_digest(secret), _OUR_SECRET.match(secret)
     return f"key_{ours[1].decode() if ours else digest[-3:]}{digest[:17]}"
 
 

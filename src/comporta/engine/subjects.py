@@ -68,11 +68,9 @@ def value_of(per: Per, context: Context, fields: Mapping[str, object]) -> str | 
     if per == "account":
         return ""
     if not isinstance(per, str):
-        query, headers, address = (
-            request.query.decode("latin-1"),
-            Headers(request.headers),
-            context.origin.address,
-        )
+        query = request.query.decode("latin-1")
+        headers = Headers(request.headers)
+        address = context.origin.address
         found = per(
             RequestInfo(
                 request.method, request.path, query, headers, context.path_parameters, address, caller

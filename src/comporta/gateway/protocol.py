@@ -13,13 +13,11 @@ from comporta.engine.context import Answer, Context
 from comporta.engine.request import LINGER_FOR, LINGER_IDLE, Refusal, Request
 from comporta.gateway.batching import SMALL
 from comporta.gateway.driver import NOT_YET
-from comporta.gateway.parsing import MAX_HEAD, SLICE, Incoming, RequestParser
+from comporta.gateway.parsing import SLICE, Incoming, RequestParser
 from comporta.policy.sections import Timeouts
 
 if TYPE_CHECKING:
     from comporta.gateway.server import Server
-
-__all__ = ["MAX_HEAD", "CallerConnection"]
 
 _PAUSE_ABOVE = 64 * 1024  # bytes of a body that nobody has taken
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}

@@ -55,9 +55,8 @@ class Server:
         self.batch = Batch(self.loop)
         self.service.gate.housekeeper.start()
         self._tick(on_tick)
-        if hasattr(
-            socket, "TCP_NOTSENT_LOWAT"
-        ):  # or the kernel holds megabytes for a caller that does not read
+        # Without this, the kernel holds megabytes for a caller that does not read.
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
             with suppress(OSError):
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 * 1024)
         accepting = await self.loop.create_server(

@@ -33,12 +33,10 @@ class Node:
         self.protocol = Protocol(self.where, settings, now)
         self.has_time = False
         self.failed = False  # the last time that it was tried
-        self._address, self._settings, self._on_time, self._on_failure = (
-            address,
-            settings,
-            on_time,
-            on_failure,
-        )
+        self._address = address
+        self._settings = settings
+        self._on_time = on_time
+        self._on_failure = on_failure
         self._idle: list[tuple[Connection, float]] = []  # with when each was last used
         self.submit = Groupers(self._make_async_deliver, lanes=2).submit
 
