@@ -24,6 +24,7 @@ SECTIONS = {
     "failover": gateway.failover,
     "flood": middleware.flood,
     "features": middleware.features,
+    "wsgi-features": middleware.wsgi_features,
     "metering": metering.metering,
     "metered-stream": metering.metered_stream,
     "identity": identity.identity,

@@ -76,7 +76,7 @@ def bare_wsgi(limited=lambda app: lambda handler: handler):
 
     app = Flask(__name__)
 
-    @app.get("/v1/items/<id>")
+    @app.route("/v1/items/<id>", methods=["GET", "POST"])
     @limited(app)
     def item(id):
         return {"id": id}

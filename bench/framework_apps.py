@@ -9,7 +9,7 @@ POLICY = {"public": True, "origin": {"unlimited": ["127.0.0.1"]}}
 urlpatterns = []
 
 
-def comporta_fastapi():
+def comporta_fastapi(policy=POLICY):
     from fastapi import Depends, FastAPI, Request
     from fastapi.responses import JSONResponse
 
@@ -21,7 +21,11 @@ def comporta_fastapi():
     async def item(request: Request, id: str):
         return JSONResponse({"id": id})
 
-    return comporta.asgi.GateMiddleware(app, gate=comporta.Gate(POLICY))
+    return comporta.asgi.GateMiddleware(app, gate=comporta.Gate(policy))
+
+
+def comporta_fastapi_with_accounts():
+    return comporta_fastapi({"origin": {"limit": PLENTY}, "plans": {"default": PLENTY}})
 
 
 def slowapi_fastapi():

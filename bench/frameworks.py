@@ -16,6 +16,14 @@ def decorator(bench: Bench) -> None:
     ratio("against slowapi", ours.rates, peer.rates)
     ratio("the bare app, against slowapi", bare.rates, peer.rates)
 
+    store, secrets = bench.store("Redis")
+    server = bench.uvicorn(f"{_APPS}:comporta_fastapi_with_accounts", COMPORTA_STORE=store)
+    ours = Contender("Comporta's dependency", server, secrets)
+    server = bench.uvicorn("bench.apps:slowapi_asgi", PEERS, PEER_STORE=bench.redis())
+    peer = Contender("slowapi's three decorators", server, secrets)
+    bench.race("The same beside limits on the origin and the account", [ours, peer])
+    ratio("against slowapi", ours.rates, peer.rates)
+
 
 def django(bench: Bench) -> None:
     """Over 1,000 subjects, since DRF rewrites a list of each subject's requests and one would slow it."""

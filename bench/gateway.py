@@ -109,7 +109,11 @@ def gateway(bench: Bench) -> None:
     upstream = _fast_upstream(bench)
     pairs = [_now_and_before(bench, kind, upstream) for kind in ("SQLite", "Redis")]
     peer = Contender("nginx with limit_req", nginx_proxy(bench, upstream), pairs[0][0].secrets)
-    bench.race("Gateway", [*pairs[0], *pairs[1], peer])
+    store, secrets = bench.store("PostgreSQL")
+    server = comporta_serve(bench, _policy(bench), store, upstream)
+    on_postgres = Contender("Comporta, PostgreSQL", server, secrets)
+    bench.race("Gateway", [*pairs[0], *pairs[1], on_postgres, peer])
+    ratio(f"{on_postgres.name}, against nginx", on_postgres.rates, peer.rates)
     for now, before in pairs:
         ratio(f"{now.name}, against {BASELINE}", now.rates, before.rates)
         ratio(f"{now.name}, against nginx", now.rates, peer.rates)

@@ -25,6 +25,7 @@ from tests.support.postgres import Postgres
 from tests.support.processes import ROOT, Server, eventually, free_port, program, redis_server
 
 PEERS = ROOT / ".venv-peers/bin/python"
+STORES = "SQLite", "Redis", "PostgreSQL"
 SERVER_CORE, OTHER_CORE = (str(core) for core in sorted(os.sched_getaffinity(0))[:2])
 
 

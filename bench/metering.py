@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 
 from bench.gateway import comporta_serve
-from bench.harness import Bench, Contender, ratio, spread
+from bench.harness import STORES, Bench, Contender, ratio, spread
 from bench.metered_app import POLICY
 
 _EVENTS = 1000
@@ -16,7 +16,7 @@ _CHUNK = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1894
 
 
 def metering(bench: Bench) -> None:
-    for kind in ("SQLite", "Redis"):
+    for kind in STORES:
         store, secrets = bench.store(kind)
         server = bench.uvicorn("bench.metered_app:application", COMPORTA_STORE=store)
         names = {"plain": "plain", "fixed": "a fixed reservation", "body": "a reservation from the body"}

@@ -1,9 +1,10 @@
 """The middleware beside the bare application and the peers."""
 
 import json
+from dataclasses import replace
 
 from bench.apps import PLENTY
-from bench.harness import PEERS, Bench, Contender, ratio
+from bench.harness import PEERS, STORES, Bench, Contender, ratio
 
 
 def ours(
@@ -81,10 +82,27 @@ def features(bench: Bench) -> None:
         "a limit per API key": limited(per="api_key"),
         "a limit per path": limited(per=["account", "path.id"]),
     }
-    for kind in ("SQLite", "Redis"):
+    for kind in STORES:
         plain = ours(bench, "POST", kind, method="POST")
         others = [ours(bench, f"with {name}", kind, method="POST", **each) for name, each in kinds.items()]
         bench.race(f"Kinds of request, on {kind}", [plain, *others])
+        for each in others:
+            ratio(f"{each.name}, against a plain POST", each.rates, plain.rates)
+
+
+def wsgi_features(bench: Bench) -> None:
+    for kind in STORES:
+        store, secrets = bench.store(kind)
+        server, with_quota = (
+            bench.gunicorn("bench.apps:comporta_wsgi", COMPORTA_STORE=store, BENCH_POLICY=json.dumps(policy))
+            for policy in ({}, {"quotas": "daily"})
+        )
+        plain = Contender("POST", server, secrets, method="POST")
+        others = [
+            replace(plain, name="with a quota", server=with_quota),
+            replace(plain, name="with an idempotency key", idempotent=True),
+        ]
+        bench.race(f"Kinds of request under WSGI, on {kind}", [plain, *others], 16)
         for each in others:
             ratio(f"{each.name}, against a plain POST", each.rates, plain.rates)
 
