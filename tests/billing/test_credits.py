@@ -6,7 +6,7 @@ import pytest
 from comporta import AccountError
 from comporta.backup import load_backup, write_backup
 from comporta.testing import MemoryGate
-from tests.billing.shop import DAY, policy
+from tests.billing.shop import DAY, RESERVED, policy
 
 
 def merge(source, target):
@@ -82,3 +82,37 @@ def test_a_merge_brings_later_credits_and_gives_up_none(open_shop, clock):
         shop.gate.credits.add("acme", "tokens", 5, id="third")
         merge(copy, shop.gate)
         assert shop.balance() == 15
+
+
+@pytest.mark.parametrize(
+    ("plan", "change", "month"),
+    [
+        ("pro", lambda gate: gate.credits.add("acme", "tokens", 50), (171, 150, 21, 0)),
+        ("pro", lambda gate: gate.accounts.set("acme", quotas={"tokens": "900/month"}), (171, 171, 0, 0)),
+        ("pro", lambda gate: gate.accounts.set("acme", quotas={"tokens": "900/day"}), (171, 171, 0, 0)),
+        ("pro", lambda gate: gate.accounts.reset("acme", quotas=True), (171, 171, 0, 0)),
+        (
+            "default",
+            lambda gate: gate.accounts.set("acme", plan="pro", quotas={"tokens": None}),
+            (171, 150, 0, 21),
+        ),
+    ],
+    ids=["credit", "raised", "daily", "reset", "lowered"],
+)
+def test_what_a_reservation_gives_back_does_not_keep_the_old_terms(open_shop, plan, change, month):
+    shop = open_shop(plan=plan, quotas={"tokens": "900/month"} if plan == "default" else {})
+    assert shop.call(150)
+    finish = shop.begin(1)
+    change(shop.gate)
+    assert shop.gate.usage("acme").quotas[0].month == 160
+    finish()
+    assert shop.call(20)
+    assert shop.month() == month
+
+
+def test_a_cost_that_equals_its_reservation_keeps_the_terms_that_it_settled_under(open_shop, store_url):
+    shop = open_shop(store_url, quotas={"tokens": "unlimited"})
+    assert shop.call(200) and shop.call(RESERVED)
+    shop.gate.accounts.set("acme", plan="pro", quotas={"tokens": None})
+    assert shop.call(5)
+    assert shop.month() == (215, 210, 0, 5)

@@ -8,16 +8,17 @@ twice or left out, and requests pay nothing for it. An account with only its pla
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
+from itertools import chain
 from math import inf
 
 from msgspec import Struct, json, structs
 
 from comporta.clock import DAY, month_label
-from comporta.engine.meters import USAGE_KEPT
+from comporta.engine.meters import HELD, USAGE_KEPT
 from comporta.engine.principals import Entitlements, Principal, with_extras
 from comporta.engine.subjects import digest_of
 from comporta.flow import Flow
-from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put
+from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Lease, Operation, Put
 from comporta.stores.base import MARK_FORMAT
 
 INCLUDED, OVERAGE = "included", "overage"  # any other source is a credit's id after a `+`
@@ -207,6 +208,7 @@ def update_ledgers(
 ) -> Flow[Ledgers | None]:
     """Bring an account's ledgers up to now, starting one for each quota with overage and each in `also`.
 
+    They leave out the units that are reserved.
     `record` is the stored one, if it is at hand. None if a condition that `edit` gave does not hold.
     """
     subject, entitlements = principal.subject, principal.entitlements
@@ -220,11 +222,7 @@ def update_ledgers(
         if not (kept or ledgers):
             return ledgers
         cycles = {name: _cycle_at(entitlements, name, now) for name in kept}
-        names = open_counters(subject, ledgers) + [
-            counter_name(subject, name, cycles[name].label) for name in kept
-        ]
-        names = list(dict.fromkeys(names))
-        counters = dict(zip(names, (yield Change([Advance(name) for name in names])).seen, strict=True))
+        counters = yield from _settled_use(principal, ledgers, kept, now)
         catch_up(subject, ledgers, counters)
         changed = False
         for name, cycle in cycles.items():
@@ -242,6 +240,28 @@ def update_ledgers(
         record = reply.seen[0]
         if (record[0] if isinstance(record, list) else ABSENT) == tag:
             return None
+
+
+def _settled_use(
+    principal: Principal, ledgers: Ledgers, quotas: list[str], now: float
+) -> Flow[dict[str, int]]:
+    """The counters of the open cycles and of today, less the estimates of the requests that are running.
+
+    What an estimate gives back is used again by later requests, and must not keep the terms of its time.
+    """
+    subject, entitlements = principal.subject, principal.entitlements
+    labels = [entitlements.calendar.period_at(now, unit).label for unit in ("day", "month")]
+    current = {quota: [counter_name(subject, quota, label) for label in labels] for quota in quotas}
+    estimated = [names for quota, names in current.items() if entitlements.quotas[quota].unit]
+    counters = dict.fromkeys(chain(open_counters(subject, ledgers), *current.values()))
+    reads: list[Operation] = [Advance(name) for name in counters]
+    reads += (Lease(name + HELD, "", 0, UNBOUNDED, now) for name in chain(*estimated))
+    seen = iter((yield Change(reads)).seen)
+    used = {name: next(seen) for name in counters}
+    for names in estimated:
+        held = sum(next(seen) for _ in names)  # a request holds on one of the two, and counts in both
+        used |= {name: max(used[name] - held, 0) for name in names}
+    return used
 
 
 def with_ledgers(principal: Principal, now: float, record: list[str] | bool | None = None) -> Flow[Principal]:

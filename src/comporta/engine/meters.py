@@ -17,6 +17,7 @@ from comporta.policy.limits import Limit
 
 SHORT_WAIT = 1  # the Retry-After for what frees itself at no set time
 USAGE_KEPT = 400 * 86400
+HELD = ":held"  # after a counter's name, that of the leases of the requests that are running
 _LONGEST_MONTH = 62 * 86400  # a new billing day lengthens one
 
 
@@ -267,7 +268,7 @@ class FailureGuard(FixedWindow, frozen=True):
         return (
             Advance(name, 0, 0, UNBOUNDED, self.expires_at),
             Advance(self._lock(subject), 0, 0, int(now) if enforced else UNBOUNDED, self.expires_at),
-            self._lease(name + ":held", self.cost, self.limit.count if enforced else UNBOUNDED, now, name),
+            self._lease(name + HELD, self.cost, self.limit.count if enforced else UNBOUNDED, now, name),
         )
 
     def read(
@@ -318,12 +319,12 @@ class Quota(Meter, frozen=True):
     def operations(self, subject: str, now: float) -> Sequence[Operation]:
         name, ceiling = subject + self.counter, self.limit.capacity if self.cost else UNBOUNDED
         if self.limit.counts:
-            lease = self._lease(name + ":held", self.cost, ceiling, now, name)
+            lease = self._lease(name + HELD, self.cost, ceiling, now, name)
             return *self.move(subject, 0, now), lease
         return (
             Advance(name, 0, self.step, ceiling, self.expires_at),
             Advance(subject + self.other_counter, 0, self.step, UNBOUNDED, self.other_expires_at),
-            self._lease(name + ":held", self.cost, UNBOUNDED, now),
+            self._lease(name + HELD, self.cost, UNBOUNDED, now),
         )
 
     def read(

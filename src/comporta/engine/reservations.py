@@ -167,6 +167,8 @@ def _can_wait(hold: Reading, cost: int) -> bool:
     meter = hold.meter
     if cost != meter.cost or meter.limit.counts_later:
         return False
+    if meter.limit.unit and hold.lease:  # a ledger takes what is held for an estimate
+        return False
     return hold.remaining >= cost * _ROOM_TO_DEFER and hold.held < cost * _MOST_DEFERRED
 
 

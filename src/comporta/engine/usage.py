@@ -91,6 +91,9 @@ def read_usage(principal: Principal, now: float) -> Flow[Usage]:
     found = []
     for name, quota in quotas.items():
         day, month, unit, ledger = next(seen), next(seen), quota.rate.span.unit, ledgers.get(name)
+        used = month if unit == "month" else day
+        if ledger:
+            ledger.divide(ledger.cycles[-1], used)  # the figures include what is reserved
         credits, overage = (ledger.cycles[-1].billed[0], ledger.cycles[-1].overage_used) if ledger else (0, 0)
         ceiling = ledger.ceiling if ledger else quota.count
         found.append(
@@ -98,7 +101,7 @@ def read_usage(principal: Principal, now: float) -> Flow[Usage]:
                 name,
                 None if quota.count == UNLIMITED else quota.count,
                 unit,
-                None if ceiling >= UNLIMITED else max(ceiling - (month if unit == "month" else day), 0),
+                None if ceiling >= UNLIMITED else max(ceiling - used, 0),
                 datetime.fromtimestamp(periods[unit].ends_at, calendar.zone),
                 day,
                 month,
