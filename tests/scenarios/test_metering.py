@@ -154,6 +154,21 @@ def test_what_does_not_fit_gets_429_and_spends_nothing(on_store):
     assert left(chat(api, 1000, key="again")) == {"default": 598, "tpm": 10_000, "tokens": 0}
 
 
+@pytest.mark.parametrize(
+    ("settings", "partly", "wholly"),
+    [
+        ("", "needs 1001 and the quota tokens has only 1000 left this month", "allows 10000 per month"),
+        ('dialect = "ietf-pt-br"', "precisa de 1001 e a cota tokens só tem 1000", "permite 10000 por mês"),
+        ('errors.monthly_quota.message = "Buy {name}."', "Buy tokens.", "Buy tokens."),
+    ],
+)
+def test_a_refusal_tells_too_little_from_nothing_left(make_api, cleanup, settings, partly, wholly):
+    api = with_model(make_api, cleanup, f"{settings}\n{LLM.read_text()}", "asgi")
+    _, too_little, _, nothing = (chat(api, tokens) for tokens in (9000, 1001, 1000, 1001))
+    assert (too_little.status_code, code(too_little)) == (429, code(nothing))
+    assert partly in too_little.json()["detail"] and wholly in nothing.json()["detail"]
+
+
 def test_the_true_cost_is_recorded_past_the_allowance(on_store):
     api = on_store()
     api.model.uses(30_000)

@@ -192,3 +192,19 @@ CAUSES: dict[str, Cause] = {
     ),
     **BODY_CAUSES,
 }
+
+# The messages of these causes when some of the allowance is left, but less than the request needs.
+PARTLY_SPENT = {
+    "unit_limit": {
+        "en": "This request needs {cost} {unit} and the limit {name} has only {left} left for now.",
+        "pt": "Esta requisição precisa de {cost} {unit} e o limite {name} só tem {left} no momento.",
+    },
+    "daily_quota": {
+        "en": "This request needs {cost} and the quota {name} has only {left} left today.",
+        "pt": "Esta requisição precisa de {cost} e a cota {name} só tem {left} de saldo hoje.",
+    },
+    "monthly_quota": {
+        "en": "This request needs {cost} and the quota {name} has only {left} left this month.",
+        "pt": "Esta requisição precisa de {cost} e a cota {name} só tem {left} de saldo neste mês.",
+    },
+}

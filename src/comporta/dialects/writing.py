@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
-from comporta.dialects.causes import CAUSES
+from comporta.dialects.causes import CAUSES, PARTLY_SPENT
 from comporta.dialects.wording import Wording
 
 Header = tuple[bytes, bytes]
@@ -141,7 +141,10 @@ class Dialect:
             figure = figures.get(placeholder[1], placeholder[0])
             return figure.spoken(self.language) if isinstance(figure, Span) else str(figure)
 
-        return PLACEHOLDER.sub(fill, self.wordings[cause].message)
+        template = self.wordings[cause].message
+        if "left" in figures and template == getattr(CAUSES[cause], self.language).message:  # no override
+            template = PARTLY_SPENT[cause][self.language]
+        return PLACEHOLDER.sub(fill, template)
 
     def _error_body(self, cause: str, figures: tuple[tuple[str, Any], ...], status: int = 0) -> bytes:
         code, title, _ = self.wordings[cause]

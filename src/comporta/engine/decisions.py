@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct, structs
 
+from comporta.dialects.causes import PARTLY_SPENT
 from comporta.dialects.writing import Allowance, allowance
 from comporta.engine.meters import Meter, Reading
 from comporta.engine.request import Refusal
@@ -105,11 +106,18 @@ def cause_when_spent(limit: Limit) -> str:
 
 
 def refusal_by(reading: Reading) -> Refusal:
-    limit = reading.limit
+    meter, limit = reading.meter, reading.limit
     cause = "units_held" if limit.algorithm == "quota" and reading.only_held else cause_when_spent(limit)
-    return Refusal(
-        cause, ceil(reading.wait), name=limit.name, limit=limit.count, period=limit.rate.span, unit=limit.unit
-    )
+    figures: dict[str, Any] = {
+        "name": limit.name,
+        "limit": limit.count,
+        "period": limit.rate.span,
+        "unit": limit.unit,
+    }
+    left = reading.remaining + meter.cost - meter.step  # a refusal gives back what the request holds
+    if cause in PARTLY_SPENT and 0 < left < meter.cost:
+        figures |= {"cost": meter.cost, "left": left}
+    return Refusal(cause, ceil(reading.wait), **figures)
 
 
 def decide(
