@@ -1,5 +1,7 @@
 """Accounts that a token or `identify` names, their users, and callers with none. Mostly on saas.toml."""
 
+from dataclasses import dataclass
+
 import pytest
 from starlette.exceptions import HTTPException
 from werkzeug.exceptions import Forbidden
@@ -223,3 +225,31 @@ def test_a_quota_on_all_routes_spares_failures_public_routes_and_the_usage_path(
     assert api.call("GET /a", {"x-status": "404"}).status_code == 404
     lines = "GET /open", "GET /usage", "GET /a", "DELETE /b", "GET /c", "GET /usage", "GET /open"
     assert [api.call(line).status_code for line in lines] == [200, 200, 200, 200, 429, 200, 200]
+
+
+def test_what_a_lookup_leaves_empty_names_nobody(make_api):
+    @dataclass  # which has no hash
+    class Sessions:
+        accounts: dict
+
+        def __call__(self, headers):
+            return Caller(self.accounts.get(headers["x-session"]), user="", scopes=None)
+
+    sessions = Sessions({"ana": "globex", "bia": "globex", "new": ""})
+    api = make_api('routes."GET /a".scope = "read"', "asgi", identify=sessions)
+    answers = [api.call("POST /a", {"x-session": each}, key="k") for each in ("ana", "bia", "new", "eve")]
+    assert [each.status_code for each in answers] == [200, 422, 401, 401]
+    assert api.call("GET /a", {"x-session": "ana"}).status_code == 403
+
+
+def test_scopes_are_read_once_and_where_identify_runs():
+    assert Caller("acme", scopes=(scope for scope in "ab")).scopes == ("a", "b")
+
+
+def test_a_name_with_a_no_break_space_is_billed_and_can_be_suspended(make_api):
+    name = "Globex\N{NO-BREAK SPACE}Ltd"
+    api = make_api(PLANS, "asgi", identify=lambda _: name)
+    assert api.call("GET /").status_code == 200
+    assert {row.account: row.used for row in api.gate.statement()}[name] == 1
+    api.gate.accounts.set(name, suspended=True)
+    assert code(api.call("GET /")) == "account_suspended"

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+import re
 import secrets
 from collections.abc import Hashable
 from dataclasses import replace
@@ -32,13 +33,14 @@ if TYPE_CHECKING:
     from comporta.engine.tokens import TokenVerifier
 
 MAX_REMEMBERED = 131_072
-MAX_NAME = 200
 _REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
 
 Credentials = bytes | Identity | None
 """An API key's secret, a token, what `identify` found, or nothing."""
 
 _log = logging.getLogger("comporta")
+# A company's name may hold a no-break space or a joiner, which `isprintable` refuses.
+_is_recordable = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,200}").fullmatch
 _decode_account = json.Decoder(Account).decode
 _decode_api_key = json.Decoder(ApiKey).decode
 
@@ -163,10 +165,6 @@ def _new_account(name: str, plan: str, now: float) -> Flow[Account]:
     return Account(
         name, plan, now, external=True, billing_day=old.billing_day, billing_changes=old.billing_changes
     )
-
-
-def _is_recordable(name: str) -> bool:
-    return len(name) <= MAX_NAME and name.isprintable()
 
 
 def _reads_of(account: str) -> list[Operation]:

@@ -75,17 +75,24 @@ class _WatchedHeaders(Headers):
         return not all(name.startswith(_SENT_BY_VISITORS) for name in self.read)
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+
+
 @lru_cache(maxsize=64)
 def _command_for(identify: Identify) -> Callable[[Callable[[], Any]], Call | Blocking]:
     """A sync function may wait for a database, so it stays off the event loop."""
-    is_async = iscoroutinefunction(identify) or iscoroutinefunction(type(identify).__call__)
-    return Call if is_async else partial(Blocking, waits=True)
+    return Call if is_async(identify) else partial(Blocking, waits=True)
 
 
 def identity_of(request: Request, identify: Identify) -> Flow[Identity]:
     headers = _WatchedHeaders(request.headers)
     try:
-        found = yield _command_for(identify)(partial(identify, headers))
+        command = _command_for(identify)
+    except TypeError:  # an object with no hash, such as a dataclass
+        command = _command_for.__wrapped__(identify)
+    try:
+        found = yield command(partial(identify, headers))
         if type(found) is not Caller:
             if isawaitable(found):
                 found = yield Call(lambda: found)
@@ -96,6 +103,8 @@ def identity_of(request: Request, identify: Identify) -> Flow[Identity]:
             found = Caller(found) if found and isinstance(found, str) else found or None
     except Exception as error:
         return Identity(None, (), _as_rejection(error) or error)
+    if found and found.account in (None, ""):  # as from `Caller(accounts.get(token))`
+        found = None
     return Identity(found, headers.read, None, not (found or headers.held_credentials))
 
 

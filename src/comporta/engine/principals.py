@@ -36,8 +36,12 @@ class Caller:
     _admitted: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.scopes, str):  # or `in` would match a part of a scope
-            object.__setattr__(self, "scopes", tuple(self.scopes.split()))
+        if not isinstance(scopes := self.scopes, tuple | list | set | frozenset):
+            # `in` would match a part of a text, or run a query set on the event loop.
+            names = scopes.split() if isinstance(scopes, str) else scopes or ()
+            object.__setattr__(self, "scopes", tuple(names))
+        if self.user == "":  # or all who have no user would be one user, and share stored answers
+            object.__setattr__(self, "user", None)
         if type(self.sandbox) is not bool:
             object.__setattr__(self, "sandbox", bool(self.sandbox))
 

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
-from inspect import iscoroutinefunction
 from typing import Any
 
-from comporta.engine.identifying import Identify
+from comporta.engine.identifying import Identify, is_async
 from comporta.introspection.layers import find_framework
 
 
@@ -43,8 +42,7 @@ def with_connections_managed(identify: Identify | None, app: Any) -> Identify | 
         with in_flask_context():
             return await find(headers)
 
-    is_async = iscoroutinefunction(identify) or iscoroutinefunction(type(identify).__call__)
-    return identify_async if is_async else identify_sync
+    return identify_async if is_async(identify) else identify_sync
 
 
 def _close_old_connections() -> None:
