@@ -124,3 +124,14 @@ def test_a_replay_to_another_site_has_that_sites_cors_headers(start_on_edge):
     for site, allowed in (("a", ["https://a.test"]), ("b", ["https://b.test"]), ("c", [])):
         headers = post(api, {"origin": f"https://{site}.test"}).headers
         assert headers.get_list("access-control-allow-origin") == allowed
+
+
+@pytest.mark.parametrize(
+    ("location", "runs"),
+    [("https://api.test/a/?q=1", True), ("/a?q=1", False), ("/a/7?q=1", False), ("/a/?id=7", False)],
+)
+def test_a_routers_redirect_leaves_the_key_to_the_request_that_follows_it(start_on_edge, location, runs):
+    api = start_on_edge()
+    api.call("POST /a?q=1", {"x-status": "307", "x-header": f"Location: {location}"}, key="k")
+    assert api.statuses(2, "POST /a/?q=1", key="k") == [200 if runs else 422] * 2
+    assert len(api.app.calls) == 1 + runs

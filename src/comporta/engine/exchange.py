@@ -7,6 +7,7 @@ and `record` or its failure with `interrupt`, and always ends with `close`.
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
+from urllib.parse import unquote, urlsplit
 
 from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
@@ -19,7 +20,7 @@ from comporta.engine.hooks import Hooks
 from comporta.engine.metering import Metering
 from comporta.engine.meters import SHORT_WAIT
 from comporta.engine.plans import never_fitting
-from comporta.engine.request import CallerGone, OutcomeLost, Refusal
+from comporta.engine.request import CallerGone, OutcomeLost, Refusal, Request
 from comporta.engine.request_body import Read, RequestBody
 from comporta.engine.reservations import Outcome
 from comporta.engine.subjects import own_subject, subject_of
@@ -241,6 +242,8 @@ class Exchange:
         assert claim and claim.lease and body
         # A router sends a bare 503 once it has given up on work that still runs.
         declined = status in _DID_NOT_RUN or (status == 503 and b"retry-after" in self._fields)
+        if status in (307, 308):
+            declined = _mends_slash(self._fields.get(b"location", b""), self._context.request)
         if declined or "not-run" in self._codes or (not body.whole and 400 <= status < 500):
             return (yield from self._release_claim(may_have_run=False))
         if not body.whole and not self.refusal:
@@ -312,6 +315,17 @@ class Exchange:
             for _ in self._lost() if self._called and not self.refusal else self.not_run():
                 raise AssertionError("nothing is yielded once the store is left alone")
         self._body, self.ended = None, True  # it holds the edge, which holds this
+
+
+def _mends_slash(location: bytes, request: Request) -> bool:
+    """A router sends such a redirect before any handler runs, and clients follow it with the same key."""
+    try:
+        target = urlsplit(location.decode(errors="replace"))
+    except ValueError:
+        return False
+    mended = request.path.rstrip("/") if request.path.endswith("/") else request.path + "/"
+    same_query = unquote(target.query) == unquote(request.query)
+    return bool(mended) and same_query and unquote(target.path) in (mended, request.mounted_at + mended)
 
 
 def _as_refusal(error: Exception) -> Refusal:
