@@ -13,6 +13,6 @@ class LateRelay(Relay):
     async def finish(self) -> None:
         try:
             if not ((task := asyncio.current_task()) and task.cancelling()):
-                await self._interrupt(None)
+                await self._interrupt()
         finally:
             self._exchange.close()

@@ -81,10 +81,6 @@ class GateMiddleware:
 
         try:
             await self.app(scope, receive, send_with_headers)
-        except Refusal as refusal:  # from the gateway's proxy
-            answer = admission.refuse(refusal)
-            if not started:
-                await send_answer(answer, request, receive, send)
         except Exception:
             if not (started or admission.exchange):  # the server's own 500 would lack our headers
                 await send_answer(admission.refuse(Refusal("application_error")), request, None, send)

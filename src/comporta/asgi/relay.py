@@ -58,22 +58,22 @@ class Relay:
                 finally:
                     if self._last:
                         await self._send_last()
-            except Exception as error:
-                refusal = exchange.refusal or (error if isinstance(error, Refusal) else None)
-                await self._interrupt(refusal)
-                if refusal is None:
+            except Exception:
+                refused = exchange.refusal is not None  # then the failure is only how the application took it
+                await self._interrupt()
+                if not refused:
                     raise
             else:
                 if not exchange.ended:
-                    await self._interrupt(None)
+                    await self._interrupt()
         finally:
             if self._fetching:
                 self._fetching.cancel()
             exchange.close()
 
-    async def _interrupt(self, refusal: Refusal | None) -> None:
+    async def _interrupt(self) -> None:
         if not self._exchange.ended:
-            await self._answer(await run_async(self._exchange.interrupt(refusal), self._store))
+            await self._answer(await run_async(self._exchange.interrupt(None), self._store))
 
     async def _answer(self, answer: Answer) -> None:
         if not self._started:

@@ -2,7 +2,6 @@
 
 from comporta.asgi.messages import App, Message, Receive, Scope, Send
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.request import Refusal
 from comporta.flow import run_async
 from comporta.stores import Store
 
@@ -51,11 +50,7 @@ async def guard_websocket(
             return await refuse(answer)
         await app(scope, receive, send_with_headers)
         if (exchange := admission.exchange) and exchange.refusal and not answered:
-            raise exchange.refusal
-    except Refusal as refusal:  # from such a limit, or the gateway's proxy
-        await refuse(
-            await run_async(exchange.interrupt(refusal), store) if exchange else admission.refuse(refusal)
-        )
+            await refuse(await run_async(exchange.interrupt(None), store))
     finally:
         if exchange := admission.exchange:
             try:
