@@ -40,6 +40,13 @@ def test_a_new_billing_day_grants_no_fresh_allowance(open_shop, used, changes, m
     assert (days(shop), shop.call(1)) == (month, not used)
 
 
+def test_nor_of_a_routes_monthly_limit(make_api):
+    api = make_api('routes."POST /a".limits.few = "1/month"', "asgi")
+    assert api.statuses(2, "POST /a") == [200, 429]
+    api.gate.accounts.set("acme", billing_day=15)
+    assert api.statuses(1, "POST /a") == [429]
+
+
 def test_a_removed_quota_and_a_deleted_account_are_still_billed(open_shop, store_url, clock):
     shop = open_shop(store_url, plan="pro", billing_day=10)
     assert shop.call(170)

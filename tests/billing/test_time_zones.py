@@ -1,5 +1,7 @@
 """A change of time zone never opens a day or a month again."""
 
+from datetime import date
+
 import pytest
 
 from comporta import Caller, Gate, Policy
@@ -65,3 +67,13 @@ def test_a_month_stays_closed_when_the_policy_moves_west(make_api, clock, cleanu
     used = [row.used for previous in (True, False) for row in gate.statement("acme", previous=previous)]
     assert used == [60, 5]
     assert gate.usage("acme").quotas[0].resets_at.isoformat() == "2030-03-01T00:00:00-08:00"
+
+
+def test_a_month_stays_closed_when_a_deleted_name_returns_further_west(open_shop, clock):
+    gate = open_shop(timezone="Asia/Tokyo").gate
+    gate.spend("acme", "tokens", 5)
+    clock.set("2030-01-31T16:00:00Z")
+    gate.accounts.delete("acme")
+    gate.accounts.create("acme")
+    gate.spend("acme", "tokens", 7)
+    assert [row.used for row in gate.statement(on=date(2030, 1, 31))] == [5]

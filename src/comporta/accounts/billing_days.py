@@ -5,7 +5,8 @@ from msgspec import json, structs
 from comporta.accounts.quota_index import recorded_quotas
 from comporta.accounts.registry import checked
 from comporta.engine.ledger import counter_name
-from comporta.engine.principals import principal_of
+from comporta.engine.plans import plan_for
+from comporta.engine.principals import keeping_closed_days, principal_of
 from comporta.engine.records import DELETED_ACCOUNTS, Account
 from comporta.operations import Advance, Change, Operation
 from comporta.policy import Policy, values
@@ -23,17 +24,14 @@ def changed(store: Store, policy: Policy, account: Account, day: int) -> tuple[A
     calendar = principal.entitlements.calendar
     label = calendar.period_at(now, "month").label
     names = [counter_name(principal.subject, quota, label) for quota in recorded_quotas(store, policy)]
-    names += [
-        principal.subject + each.counter + label
-        for each in principal.limits
-        if each.rate.span.unit == "month"
-    ]
-    unused: list[Operation] = [Advance(name, ceiling=0) for name in names]
+    plans = (plan_for(policy, route, principal.entitlements) for route in policy.routes.routes)
+    limits = [*principal.limits, *(charge.limit for plan in plans for charge in plan.charges)]
+    names += [principal.subject + each.counter + label for each in limits if each.rate.span.unit == "month"]
+    unused: list[Operation] = [Advance(name, ceiling=0) for name in dict.fromkeys(names)]
     used = bool(unused) and not store.apply(Change(unused, peek=True)).applied
     changes = calendar.with_billing_day(day, calendar.date_at(now), used).changes
-    return structs.replace(
-        account, billing_day=day, billing_changes=changes[-_CHANGES_KEPT:]
-    ), [] if used else unused
+    account = structs.replace(account, billing_day=day, billing_changes=changes[-_CHANGES_KEPT:])
+    return account, [] if used else unused
 
 
 def at_creation(store: Store, policy: Policy, account: Account, day: int | None) -> Account:
@@ -41,6 +39,8 @@ def at_creation(store: Store, policy: Policy, account: Account, day: int | None)
     deleted = store.values([DELETED_ACCOUNTS + account.name])
     for old in (json.decode(value, type=Account) for value in deleted):
         account = structs.replace(account, billing_day=old.billing_day, billing_changes=old.billing_changes)
+        account = structs.replace(account, earliest_day=old.earliest_day)
+        account = keeping_closed_days(policy, old, account, store.now())
     if day is None:
         return account
     account, unused = changed(store, policy, account, day)
