@@ -19,7 +19,8 @@ from comporta.bodies.spool import DEFAULT_SPOOL_PER_ACCOUNT, DEFAULT_SPOOL_TOTAL
 
 if TYPE_CHECKING:
     from comporta.bodies.checks import check_batch, check_period, check_zip
-    from comporta.bodies.error_body import MAX_ERROR_BODY, READABLE_ENCODINGS, error_code
+    from comporta.bodies.costs.codings import READABLE_ENCODINGS
+    from comporta.bodies.error_body import MAX_ERROR_BODY, error_code
     from comporta.bodies.inspection import inspect
     from comporta.bodies.values import field_values
 
@@ -54,7 +55,7 @@ _LAZY = {
     "check_period": "checks",
     "check_zip": "checks",
     "MAX_ERROR_BODY": "error_body",
-    "READABLE_ENCODINGS": "error_body",
+    "READABLE_ENCODINGS": "costs.codings",
     "error_code": "error_body",
     "field_values": "values",
     "inspect": "inspection",

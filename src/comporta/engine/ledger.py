@@ -26,7 +26,7 @@ INCLUDED, OVERAGE = "included", "overage"  # any other source is a credit's id a
 _RECHECK_AFTER = 600
 
 
-class Credit(Struct):
+class StoredCredit(Struct):
     id: str
     amount: int
     left: int
@@ -73,7 +73,7 @@ class Cycle(Struct):
 
 
 class Ledger(Struct):
-    credits: list[Credit] = []  # soonest to expire first
+    credits: list[StoredCredit] = []  # soonest to expire first
     cycles: list[Cycle] = []  # the last two: a request that began in the earlier may still be running
     closed: dict[str, tuple[int, int]] = {}  # what was billed in older ones, by their first day
     written_at: float = 0
@@ -93,10 +93,10 @@ class Ledger(Struct):
         within = [figures for day, figures in periods if first_day <= day <= last_day]
         return sum(each[0] for each in within), sum(each[1] for each in within)
 
-    def add(self, credit: Credit) -> None:
+    def add(self, credit: StoredCredit) -> None:
         self.credits = sorted([*self.credits, credit], key=lambda each: each.expires_at or inf)
 
-    def take_over(self, credits: list[Credit], other: "Ledger") -> None:
+    def take_over(self, credits: list[StoredCredit], other: "Ledger") -> None:
         """Add credits that were sold in another store, whose counters are merged with ours."""
         for credit in credits:
             # Our cycles divide the merged counters, so what it paid there for their periods is paid afresh.

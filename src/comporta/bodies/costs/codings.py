@@ -104,3 +104,5 @@ with suppress(ImportError):
 
     _DECODERS["zstd"] = _zstd
     _FAULTS.append(zstandard.ZstdError)
+
+READABLE_ENCODINGS = frozenset(("identity", *_DECODERS))
