@@ -287,8 +287,12 @@ def test_a_hang_up_on_an_event_stream_stops_it_and_frees_its_slot(project, clean
     assert stopped.wait(30) and eventually(lambda: status() == 200)
 
 
+Page = int
+
+
 def views_of_every_kind():
     from ninja import NinjaAPI
+    from ninja.streaming import JSONL
     from rest_framework.response import Response
     from rest_framework.routers import DefaultRouter
     from rest_framework.viewsets import ViewSet
@@ -330,10 +334,21 @@ def views_of_every_kind():
     async def typed_async(request, page: int = 1):
         return page
 
+    @ninja.get("/quoted")
+    @limit("1/minute")
+    def quoted(request: "Unimported", page: "Page" = 1):  # noqa: F821
+        return page
+
+    @ninja.get("/stream", response=JSONL[int])
+    @limit("1/minute")
+    async def streamed(request):
+        yield 1
+
     classes = [path(each.__name__, each.as_view()) for each in (Whole, Inheriting, WholeAsync, Decorated)]
     return [*classes, *router.urls, path("ninja/", ninja.urls)]
 
 
+@pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
 def test_the_decorator_fits_classes_rest_framework_and_ninja(project, connect):
     configure_django()
     with override_settings(REST_FRAMEWORK={"UNAUTHENTICATED_USER": None}):
@@ -342,6 +357,8 @@ def test_the_decorator_fits_classes_rest_framework_and_ninja(project, connect):
         client = connect()
         for url in ("Whole", "Inheriting", "WholeAsync", "Decorated", "things/", "ninja/sync", "ninja/async"):
             assert [client.get(f"/{url}").status_code for _ in range(2)] == [200, 429], url
+        assert [client.get("/ninja/quoted?page=2").status_code for _ in range(2)] == [200, 429]
+        assert [client.get("/ninja/stream").status_code for _ in range(2)] == [200, 429]
         assert code(client.get("/things.json")) == "rate_limit_exceeded"
         assert client.get("/things/?team=red").status_code == 200
 

@@ -1,8 +1,11 @@
 """A limit beside a view: a function, a method or a class, sync or async."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
-from functools import wraps
+from contextlib import suppress
+from functools import partial, wraps
+from importlib import import_module
 from typing import Any, TypeVar, Unpack, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -17,10 +20,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Settings]) -> Callable[[F], F]:
-    """`@limit("5/minute")`. On a class, all its methods share the count."""
+    """`@limit("5/minute")`. On a class, the methods of one URL share the count."""
     code_limit = CodeLimit(_DJANGO, rate, settings)
 
     def decorate(view: Any) -> Any:
+        if inspect.isasyncgenfunction(view):  # Ninja runs it only after the status has been sent
+            around = partial(_limited, code_limit, is_async=True, name=qualified_name(view))
+            return import_module("ninja.decorators").decorate_view(around)(view)
         if not isinstance(view, type):
             return _limited(code_limit, view, iscoroutinefunction(view))
         is_async = cast(Any, view).view_is_async
@@ -51,7 +57,20 @@ def _limited(code_limit: CodeLimit[Any], function: Any, is_async: bool, name: st
         allowed = await (run_async if on_loop else sync_to_async(run))(flow, store)
         return await function(*arguments, **keywords) if allowed else _placeholder()
 
-    return wraps(function)(limited_async if is_async else limited)
+    wrapper: Any = wraps(function)(limited_async if is_async else limited)
+    if any(isinstance(each, str) for each in getattr(function, "__annotations__", {}).values()):
+        wrapper.__signature__ = _with_types_resolved(function)
+    return wrapper
+
+
+def _with_types_resolved(function: Any) -> inspect.Signature:
+    """Ninja looks a quoted type up in the module of the function that it is given, which is now this one."""
+    signature, names = inspect.signature(function), getattr(inspect.unwrap(function), "__globals__", {})
+    parameters = list(signature.parameters.values())
+    for place, parameter in enumerate(parameters):
+        with suppress(Exception):  # it is not quoted, or it is imported for type checkers alone
+            parameters[place] = parameter.replace(annotation=eval(parameter.annotation, names))
+    return signature.replace(parameters=parameters)
 
 
 def _request_among(arguments: tuple[Any, ...]) -> Any:
