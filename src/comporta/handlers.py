@@ -9,6 +9,7 @@ from comporta.engine.metering import checked_amount
 from comporta.engine.principals import Caller, as_admitted
 
 GATE = "comporta.gate"  # where the ASGI scope and the WSGI environ carry it
+ABANDONED = "comporta.abandoned"  # is there once the middleware will settle nothing more
 
 
 def carrier_of(request: Any) -> Any:

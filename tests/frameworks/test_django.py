@@ -22,6 +22,7 @@ from django.views import View
 
 import comporta
 from comporta.django import limit
+from comporta.handlers import ABANDONED
 from comporta.testing import MemoryGate
 from tests.frameworks.asgi_sites import configure_django
 from tests.frameworks.limited_sites import django_project, wsgi_client
@@ -258,6 +259,111 @@ def test_work_with_an_idempotency_key_is_finished_after_a_hang_up(project, clean
 
     answer = eventually(replay)
     assert answer.endswith(b"run 1") and b"idempotent-replayed" in answer.lower()
+
+
+@pytest.fixture
+def served(cleanup):
+    def start(wrapped_in=None):
+        if wrapped_in:
+            cleanup.enter_context(override_settings(MIDDLEWARE=[]))
+        app = get_asgi_application()
+        app = comporta.asgi.GateMiddleware(app, gate=wrapped_in) if wrapped_in else app
+        url = cleanup.enter_context(asgi_serving(app))
+        return cleanup.enter_context(httpx.Client(base_url=url, verify=False, trust_env=False))
+
+    return start
+
+
+def hang_up(client, once, headers=""):
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
+        connection.sendall(f"POST /a HTTP/1.1\r\nhost: x\r\n{headers}\r\n".encode())
+        eventually(once)
+
+
+def heard_of_hang_up(request):
+    return comporta.handlers.admission_of(request).exchange._hung_up_at
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_hang_up_does_not_hide_a_failure_from_a_guard(project, served, wrapped):
+    requests = []
+
+    @limit("1/hour", counts=[401])
+    async def login(request):
+        requests.append(request)
+        while "last" not in request.GET and not heard_of_hang_up(request):
+            await asyncio.sleep(0.005)
+        return HttpResponse(status=401)
+
+    gate = project([path("a", login)], {"public": True})
+    client = served(wrapped and gate)
+    hang_up(client, lambda: requests)
+    eventually(lambda: client.post("/a?last").headers["retry-after"] == "3600")
+    assert len(requests) == 1
+
+
+def test_a_sync_view_keeps_its_slot_after_a_hang_up(project, served, cleanup):
+    requests, leave = [], threading.Event()
+
+    @limit(concurrency=1)
+    def view(request):
+        requests.append(request)
+        assert len(requests) > 1 or leave.wait(30)
+        return HttpResponse()
+
+    gate, client = project([path("a", view)], {"public": True}), served()
+    cleanup.callback(leave.set)
+    hang_up(client, lambda: requests)
+    eventually(lambda: heard_of_hang_up(requests[0]))
+    assert client.get("/unknown").status_code == 404  # the server's loop has turned
+    gate.housekeeper.run_now()
+    assert client.post("/a").status_code == 429
+    leave.set()
+    eventually(lambda: client.post("/a").status_code == 200)
+
+
+def test_a_slot_that_is_taken_after_a_hang_up_is_freed(project, served):
+    requests = []
+
+    def team(request):
+        requests.append(request)
+        eventually(lambda: len(requests) > 1 or ABANDONED in request.scope)
+        return "red"
+
+    @limit(concurrency=1, per=team)
+    async def view(request):
+        return HttpResponse()
+
+    project([path("a", view)], {"public": True})
+    client = served()
+    hang_up(client, lambda: requests)
+    eventually(lambda: comporta.handlers.admission_of(requests[0]).exchange)
+    eventually(lambda: client.post("/a").status_code == 200)
+
+
+@pytest.mark.parametrize("phase", ["view", "stream"])
+def test_silent_work_hears_of_a_hang_up_in_the_end(project, served, phase):
+    waiting, stopped = threading.Event(), threading.Event()
+
+    async def silence():
+        try:
+            waiting.set()
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    async def chunks():
+        yield await silence()
+
+    async def view(request):
+        return await silence() if phase == "view" else StreamingHttpResponse(chunks())
+
+    routes = {"/a": {"quotas": ["jobs"]}}
+    gate = project([path("a", view)], POLICY | {"timeouts": {"upstream": "0.05s"}, "routes": routes})
+    hang_up(
+        served(), waiting.is_set, "cookie: session=acme\r\n" + "idempotency-key: k\r\n" * (phase == "stream")
+    )
+    eventually(lambda: gate.clock.advance(1) or stopped.is_set())
 
 
 def test_a_hang_up_on_an_event_stream_stops_it_and_frees_its_slot(project, cleanup):

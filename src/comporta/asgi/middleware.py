@@ -16,6 +16,7 @@ from comporta.gate import Gate
 from comporta.handlers import GATE
 from comporta.introspection.cors import ApplicationCors
 from comporta.introspection.databases import with_connections_managed
+from comporta.introspection.layers import find_framework
 
 
 class GateMiddleware:
@@ -26,7 +27,7 @@ class GateMiddleware:
         self.app, self.gate = app, gate
         self._identify = with_connections_managed(gate.identifying(identify), app)
         self._root_path = own_root_path(app) if root_path is None else root_path
-        self._locate = locator_for(app)
+        self._locate, self._is_django = locator_for(app), find_framework(app)[0] == "django"
         self._add_cors = ApplicationCors(app).add_to
         self._lifespan_loop: asyncio.AbstractEventLoop | None = None
         gate.housekeeper.start()
@@ -79,8 +80,16 @@ class GateMiddleware:
                 message = {**message, "headers": admission.response_headers(message.get("headers", ()))}
             return send(message)
 
+        async def receive_for_django() -> Message:
+            nonlocal late
+            message = await receive()
+            if admission.exchange and message["type"] == "http.disconnect":  # it would cancel the view
+                late = late or LateRelay(admission, admission.exchange, gate.store, receive, send)
+                await late.delay_hang_up()
+            return message
+
         try:
-            await self.app(scope, receive, send_with_headers)
+            await self.app(scope, receive_for_django if self._is_django else receive, send_with_headers)
         except Exception:
             if not (started or admission.exchange):  # the server's own 500 would lack our headers
                 await send_answer(admission.refuse(Refusal("application_error")), request, None, send)

@@ -110,13 +110,17 @@ class Relay:
             return {"type": "http.request", "body": chunk, "more_body": more}
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        await self.delay_hang_up()
+        return _DISCONNECT
+
+    async def delay_hang_up(self) -> None:
+        exchange = self._exchange
         exchange.note_hang_up()
         while exchange.must_finish:  # frameworks cancel a streaming handler when they hear of it
             self._released = self._released or asyncio.Event()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._released.wait(), self._admission.policy.timeouts.upstream)
+                await asyncio.wait_for(self._released.wait(), exchange.unheard_timeout)
             exchange.note_hang_up()
-        return _DISCONNECT
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
         flow = self._exchange.next_chunk

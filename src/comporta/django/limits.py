@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse, RawPostDataException
 
 from comporta.engine.code_limits import CodeLimit, Framework, Settings, View
 from comporta.flow import Flow, run, run_async
-from comporta.handlers import GATE, admission_in, as_form, carrier_of, qualified_name
+from comporta.handlers import ABANDONED, GATE, admission_in, as_form, carrier_of, qualified_name
 from comporta.stores import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +44,7 @@ def _limited(code_limit: CodeLimit[Any], function: Any, is_async: bool, name: st
         carrier = carrier_of(request)
         admission, gate = admission_in(carrier), carrier[GATE]
         flow = code_limit.enforce(admission, gate, carrier, _view(name, request.resolver_match), request)
-        return flow, gate.store, "type" in carrier
+        return _unless_abandoned(flow, carrier), gate.store, "type" in carrier
 
     def limited(*arguments: Any, **keywords: Any) -> Any:
         flow, store, _ = enforcing(arguments)
@@ -61,6 +61,16 @@ def _limited(code_limit: CodeLimit[Any], function: Any, is_async: bool, name: st
     if any(isinstance(each, str) for each in getattr(function, "__annotations__", {}).values()):
         wrapper.__signature__ = _with_types_resolved(function)
     return wrapper
+
+
+def _unless_abandoned(enforcing: Flow[bool], carrier: Mapping[str, Any]) -> Flow[bool]:
+    """A thread goes on after its request is cancelled, and nobody else would free what it takes then."""
+    allowed = yield from enforcing
+    if ABANDONED not in carrier:
+        return allowed
+    if exchange := admission_in(carrier).exchange:
+        exchange.close()
+    return False
 
 
 def _with_types_resolved(function: Any) -> inspect.Signature:

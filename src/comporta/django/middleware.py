@@ -20,13 +20,21 @@ from comporta.django.requests import (
     lacks_length,
     request_of,
 )
-from comporta.django.responses import AsyncStream, SyncStream, add_headers, headers_of, response_of
+from comporta.django.responses import (
+    AsyncStream,
+    SyncStream,
+    add_headers,
+    headers_of,
+    response_of,
+    wait_unheard,
+)
 from comporta.engine.admission import ADMISSION, Admission, Answer
+from comporta.engine.code_limits import CodeLimit
 from comporta.engine.exchange import Exchange
 from comporta.engine.request import Refusal
 from comporta.flow import Call, Flow, run, run_async
 from comporta.gate import Gate
-from comporta.handlers import GATE, carrier_of
+from comporta.handlers import ABANDONED, GATE, carrier_of
 from comporta.introspection.cors import ApplicationCors
 from comporta.stores import Store
 from comporta.wsgi.chunked import spool_input
@@ -54,17 +62,18 @@ class GateMiddleware:
         gate = configuration().gate
         admission = await run_async(self._admit(request), gate.store)
         responding = run_async(self._respond(request, admission, gate), gate.store)
-        if not (exchange := admission.exchange):
+        if not (admission.exchange or CodeLimit.any_awaits_outcome):
             return await responding
         task = asyncio.ensure_future(responding)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:  # how Django passes on a hang-up
-            exchange.note_hang_up()
-            if not exchange.must_finish:
+            if exchange := admission.exchange:
+                await wait_unheard(task, exchange)
+            if not (exchange and exchange.holds_slot and _has_sync_view(request)):  # its thread would go on
                 task.cancel()
             with suppress(Exception):
-                await _finish_unheard(await task, exchange)
+                await _finish_unheard(await task)
             raise
 
     def _admit(self, request: HttpRequest) -> Flow[Admission]:
@@ -105,6 +114,7 @@ class GateMiddleware:
                     response._resource_closers.append(spooled.close)
                 return response
         except BaseException as error:
+            carrier_of(request)[ABANDONED] = True
             try:
                 if not isinstance(error, Refusal):
                     raise
@@ -143,15 +153,17 @@ def _follow(response: Any, exchange: Exchange, store: Store, under_asgi: bool) -
     yield from exchange.record(b"", last=False)
     stream = (AsyncStream if response.is_async else SyncStream)(response.streaming_content, exchange, store)
     if isinstance(stream, AsyncStream):
-        stream.under_asgi = under_asgi
+        stream.under_asgi, response.comporta_stream = under_asgi, stream
     response.streaming_content = stream
     closers = response._resource_closers
     closers.insert(0, closers.pop())  # ours may have to finish the stream, so it comes before the view's
 
 
-async def _finish_unheard(response: Any, exchange: Exchange) -> None:
-    if response.streaming and response.is_async and exchange.must_finish:
-        async for _ in response:
-            if not exchange.must_finish:
-                break
+def _has_sync_view(request: HttpRequest) -> bool:
+    return request.resolver_match is not None and not iscoroutinefunction(request.resolver_match.func)
+
+
+async def _finish_unheard(response: Any) -> None:
+    if stream := getattr(response, "comporta_stream", None):
+        await stream.finish_unheard()
     await sync_to_async(response.close)()

@@ -42,6 +42,14 @@ def add_headers(response: HttpResponseBase, admission: Admission) -> None:
             response[name] = f"{text}, {known}" if known else text
 
 
+async def wait_unheard(work: "asyncio.Future[Any]", exchange: Exchange) -> None:
+    """After a hang-up: until the work is done, or may be stopped."""
+    exchange.note_hang_up()
+    while exchange.must_finish and not work.done():
+        await asyncio.wait([work], timeout=exchange.unheard_timeout)
+        exchange.note_hang_up()
+
+
 class FollowedStream:
     """Shows each chunk to the exchange before it is sent. Django closes it with the response."""
 
@@ -96,19 +104,31 @@ class AsyncStream(FollowedStream):
                     return
                 yield chunk
         except (asyncio.CancelledError, GeneratorExit):
-            exchange.note_hang_up()
-            with suppress(Exception):
-                if pending:
-                    await pending
-                while exchange.must_finish and not exchange.ended:
-                    await self._next()
+            await self.finish_unheard(pending)
             raise
         finally:
-            try:
-                if not exchange.ended:
-                    await self._run(exchange.break_off())
-            finally:
-                exchange.close()
+            await self._end()
+
+    async def finish_unheard(self, pending: "asyncio.Future[bytes | None] | None" = None) -> None:
+        exchange = self._exchange
+        exchange.note_hang_up()
+        with suppress(Exception):
+            while pending or (exchange.must_finish and not exchange.ended):
+                pending = pending or asyncio.ensure_future(self._next())
+                await wait_unheard(pending, exchange)
+                if pending.cancel():
+                    await asyncio.wait([pending])
+                    break
+                pending.result()
+                pending = None
+        await self._end()
+
+    async def _end(self) -> None:
+        try:
+            if not self._exchange.ended:
+                await self._run(self._exchange.break_off())
+        finally:
+            self._exchange.close()
 
     async def _next(self) -> bytes | None:
         chunk: bytes | None = await anext(self._chunks, None)

@@ -88,6 +88,8 @@ class LateExchange(Exchange):
 
 
 class CodeLimit(Generic[R]):
+    any_awaits_outcome = False  # among those that this process has made
+
     def __init__(
         self, framework: Framework[R], rate: str | Mapping[str, str] | None, settings: Settings
     ) -> None:
@@ -104,6 +106,8 @@ class CodeLimit(Generic[R]):
             )
         if isinstance(self._cost, int) and self._cost > limit.capacity:
             table.fail("cost", f"can never fit in {limit}.")
+        if limit.algorithm == "concurrency" or limit.statuses or limit.unit:
+            CodeLimit.any_awaits_outcome = True
         self._per = limit.per or ()
         self._fields = tuple(per[5:] for per in self._per if isinstance(per, str) and per.startswith("body."))
         self.calls_application = any(map(callable, (*self._per, self._cost))) or bool(self._fields)

@@ -69,12 +69,17 @@ class Exchange:
     def holds_slot(self) -> bool:
         return bool(self._reservation.slots)
 
+    @property
+    def unheard_timeout(self) -> float:
+        """How long work that must finish may go on after a hang-up."""
+        return self._context.policy.timeouts.upstream
+
     def note_hang_up(self) -> None:
         """A stream or a long poll that nobody hears may never end, so each call looks at the time."""
         if not self.ended:
             now = self._context.now()
             self._hung_up_at = self._hung_up_at or now
-            overdue = now - self._hung_up_at > self._context.policy.timeouts.upstream
+            overdue = now - self._hung_up_at > self.unheard_timeout
             awaited = self._claim and not self.status  # a retry is owed its answer, however long that takes
             self._unheard |= self._is_event_stream or (overdue and not awaited)
 
