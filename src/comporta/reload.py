@@ -13,7 +13,7 @@ _log = logging.getLogger("comporta")
 class PolicyWatcher:
     def __init__(self, path: Path, text: str, adopt: Callable[[Policy], None]) -> None:
         self._path, self._adopt = path, adopt
-        self._handled = self._last_seen = text
+        self.in_force = self._handled = self._last_seen = text
 
     def __call__(self) -> None:
         try:
@@ -32,4 +32,5 @@ class PolicyWatcher:
         except PolicyError as error:
             _log.error("The running policy stays in force. %s", error)
         else:
+            self.in_force = text
             _log.info("Reloaded the policy from %s.", self._path)

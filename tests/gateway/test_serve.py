@@ -133,3 +133,17 @@ def test_workers_stop_when_their_supervisor_is_killed(serve):
     assert httpx.get(server.url, timeout=60).is_success
     server.process.kill()
     assert eventually(lambda: not is_listening(server.port))
+
+
+def test_a_replaced_worker_has_the_policy_in_force_and_not_one_that_was_refused(serve, tmp_path):
+    gate, server = serve("public = true", 2)
+    headers, policy = {"x-api-key": gate.keys.create("acme").secret}, tmp_path / "comporta.toml"
+    policy.write_text('routes."/admin".scope = "admin"')
+    eventually(lambda: server.log.read_text().count("Reloaded") == 2)
+    policy.write_text('store = "sqlite:///another.db"')
+    eventually(lambda: server.log.read_text().count("stays in force") == 2)
+    workers = [each for each in psutil.Process(server.process.pid).children() if each.net_connections()]
+    for worker in workers:
+        worker.kill()
+    assert not psutil.wait_procs(workers, 30)[1]
+    assert httpx.get(server.url + "/admin", headers=headers, timeout=60).status_code == 403

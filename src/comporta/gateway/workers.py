@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from comporta.errors import ComportaError, PolicyError
+from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.gateway.background import listen, url_of
 from comporta.gateway.decide import Decider, DecidingGate
 from comporta.gateway.proxy import Proxy
 from comporta.gateway.server import Server, Service
 from comporta.policy import Policy, read_policy_file
+from comporta.reload import PolicyWatcher
 
 _log = logging.getLogger("comporta")
 
@@ -48,13 +49,15 @@ class Settings:
     upstreams: tuple[str, ...]
     decide: bool = False
 
-    def open_gate(self, text: str) -> Gate:
+    def open_gate(self, text: str) -> tuple[Gate, PolicyWatcher]:
+        """The gate starts with the policy in `text`, and then follows the file."""
         policy = Policy.from_toml(text, str(self.policy_file))
         gate = (DecidingGate if self.decide else Gate)(
             policy, store=self.store, beside=self.policy_file.parent
         )
-        gate.follow(self.policy_file, text)
-        return gate
+        watcher = PolicyWatcher(self.policy_file.absolute(), text, gate.reload)
+        gate.housekeeper.jobs.append(watcher)
+        return gate, watcher
 
     def service(self, gate: Gate) -> Service:
         return Decider(gate) if self.decide else Proxy(gate, self.upstreams)
@@ -70,7 +73,8 @@ def serve(
     """`alongside` is entered with this process's gate for as long as the gateway runs."""
     text = read_policy_file(settings.policy_file)
     logging.config.dictConfig(_LOGGING)
-    with settings.open_gate(text) as gate:  # a bad store stops us here, once
+    gate, _ = settings.open_gate(text)  # a bad store stops us here, once
+    with gate:
         if not (settings.decide or settings.upstreams):
             _check_named_upstreams(gate.policy)
         if workers > 1 and not gate.store.shared:
@@ -116,7 +120,10 @@ def _calm_the_collector() -> None:
 
 
 class _Worker:
-    def __init__(self, settings: Settings, text: str, listener: socket.socket) -> None:
+    def __init__(
+        self, settings: Settings, text: str, listener: socket.socket, on_reload: Callable[[str], None]
+    ) -> None:
+        self._on_reload = on_reload
         context = multiprocessing.get_context("spawn")
         self.ticks, theirs = context.Pipe(duplex=False)
         self.process = context.Process(target=_work, args=(settings, text, listener, theirs))
@@ -129,7 +136,8 @@ class _Worker:
         self.silent_for += _WATCH_AFTER  # not the clock, which runs on while the machine sleeps
         with suppress(EOFError, OSError):
             while self.ticks.poll():
-                self.ticks.recv_bytes()
+                if text := self.ticks.recv_bytes():
+                    self._on_reload(text.decode())
                 self.silent_for = 0
         if self.silent_for > _HUNG_AFTER:
             self.process.kill()
@@ -145,10 +153,17 @@ class _Supervisor:
     def stop(self, at_once: bool) -> None:
         self._stopping = True  # Ctrl-C reaches the workers by itself
 
+    def _start_worker(self, listener: socket.socket) -> _Worker:
+        """With the policy in force. The file may hold one that the other workers have refused."""
+        return _Worker(self._settings, self._text, listener, self._note_reload)
+
+    def _note_reload(self, text: str) -> None:
+        self._text = text
+
     def run(self, listener: socket.socket) -> None:
         workers: list[_Worker] = []
         try:
-            workers += (_Worker(self._settings, self._text, listener) for _ in range(self._count))
+            workers += (self._start_worker(listener) for _ in range(self._count))
             while not self._stopping:
                 for place, worker in enumerate(workers):
                     if worker.is_gone() and time.monotonic() - worker.started_at > _RESTART_AFTER:
@@ -156,7 +171,7 @@ class _Supervisor:
                             "A worker ended with status %s. Starting another.", worker.process.exitcode
                         )
                         worker.ticks.close()
-                        workers[place] = _Worker(self._settings, self._text, listener)
+                        workers[place] = self._start_worker(listener)
                 time.sleep(_WATCH_AFTER)
         finally:
             listener.close()
@@ -169,18 +184,17 @@ class _Supervisor:
 def _work(settings: Settings, text: str, listener: socket.socket, ticks: Connection) -> None:
     logging.config.dictConfig(_LOGGING)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C while it starts
-    try:
-        gate = settings.open_gate(read_policy_file(settings.policy_file))
-    except PolicyError as error:  # a worker that replaces a dead one must start, whatever the file holds now
-        _log.error("This worker uses the policy that the gateway started with. %s", error)
-        gate = settings.open_gate(text)
+    gate, watcher = settings.open_gate(text)
     with gate:
         server = Server(settings.service(gate))
         _stop_on_signals(server.stop)
 
         def tell_the_supervisor() -> None:
+            """That this worker lives, and the policy's text if it has changed."""
+            nonlocal text
+            told, text = text, watcher.in_force
             try:
-                ticks.send_bytes(b"")
+                ticks.send_bytes(b"" if text == told else text.encode())
             except OSError:  # it is gone, and the next one will need the port
                 server.stop()
 
