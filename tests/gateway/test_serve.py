@@ -1,5 +1,6 @@
 """`comporta serve`, as a process with several workers."""
 
+import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.processes import (
+    COMPORTA,
     comporta_command,
     eventually,
     free_port,
@@ -147,3 +149,28 @@ def test_a_replaced_worker_has_the_policy_in_force_and_not_one_that_was_refused(
         worker.kill()
     assert not psutil.wait_procs(workers, 30)[1]
     assert httpx.get(server.url + "/admin", headers=headers, timeout=60).status_code == 403
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sighup_stops_nothing(serve, tmp_path, workers):
+    _, server = serve("public = true", workers)
+    for reloads in (1, 2):
+        (tmp_path / "comporta.toml").write_text("public = true" + "\n" * reloads)
+        eventually(lambda count=reloads * workers: server.log.read_text().count("Reloaded") == count)
+        os.killpg(server.process.pid, signal.SIGHUP)
+    assert httpx.get(server.url, timeout=60).is_success
+    assert "ERROR" not in server.log.read_text()
+
+
+def test_the_gateway_stops_when_its_terminal_closes(tmp_path, cleanup):
+    (tmp_path / "comporta.toml").write_text("public = true")
+    window, terminal = os.openpty()
+    command = [*COMPORTA, "serve", "--decide", "--port", str(port := free_port())]
+    process = subprocess.Popen(command, stderr=terminal, cwd=tmp_path)
+    cleanup.callback(process.kill)
+    eventually(lambda: is_listening(port))
+    os.close(terminal)
+    os.close(window)
+    process.send_signal(signal.SIGHUP)
+    process.wait(30)
+    assert process.returncode != -signal.SIGHUP  # it shut down in order

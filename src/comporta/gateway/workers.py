@@ -3,8 +3,10 @@
 import gc
 import logging.config
 import multiprocessing
+import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -23,6 +25,7 @@ from comporta.reload import PolicyWatcher
 
 _log = logging.getLogger("comporta")
 
+_STANDARD_ERROR = 2
 _WATCH_AFTER = 0.1
 _HUNG_AFTER = 30  # seconds with no tick
 _RESTART_AFTER = 0.5  # since a worker's start, so that one that cannot start does not spin
@@ -104,13 +107,21 @@ def _check_named_upstreams(policy: Policy) -> None:
 def _stop_on_signals(stop: Callable[[bool], None]) -> None:
     """A second Ctrl-C waits for no request."""
     heard: list[int] = []
+    had_terminal = os.isatty(_STANDARD_ERROR)
 
     def handle(number: int, _: object) -> None:
         heard.append(number)
         stop(heard.count(signal.SIGINT) > 1)
 
+    def handle_hang_up(*_: object) -> None:
+        """Scripts send it to ask for a reload, which needs no signal."""
+        if had_terminal and not os.isatty(_STANDARD_ERROR):
+            stop(False)
+
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, handle_hang_up)
 
 
 def _calm_the_collector() -> None:
