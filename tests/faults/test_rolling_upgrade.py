@@ -142,5 +142,4 @@ def test_both_versions_share_a_store(kind, released, empty_store, receiver, clea
     gate.credits.add("acme", "work", 5)
     assert "has format 2" in old_command("usage", "acme").stderr
     assert call(1, "POST /work").status_code == 200
-    if kind == "redis":  # on SQLite it looks only when it starts
-        eventually(lambda: call(0, "GET /").status_code == 503)
+    eventually(lambda: call(0, "GET /").status_code == 503)

@@ -295,10 +295,11 @@ def test_the_servers_own_defaults_change_nothing(opened, url):
 
 
 def test_a_newer_format_is_refused(opened, url, postgres, name):
-    opened(url).check()
+    (running := opened(url)).check()
     postgres.sql(f'UPDATE "{name}".format SET version = 99')
-    with pytest.raises(StoreUnfit, match="format 99"):
-        opened(url).check()
+    for use in (opened(url).check, running.tend, lambda: running.apply(COUNT)):
+        with pytest.raises(StoreUnfit, match="format 99"):
+            use()
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,15 @@ def test_a_newer_format_is_refused_and_left_as_it_is(path):
     assert path.read_bytes() == before
 
 
+def test_a_running_worker_stops_at_a_newer_format(path, opened):
+    (running := opened(f"sqlite:///{path}")).check()
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 3")
+    for use in (running.tend, running.check):
+        with pytest.raises(StoreUnfit, match="format 3"):
+            use()
+
+
 def test_another_kind_of_file_is_refused(path):
     path.write_text("some notes\n" * 100)
     with pytest.raises(StoreUnfit, match="not a database"):

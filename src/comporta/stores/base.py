@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,10 @@ MAX_DEFERRED = 50_000
 PING = Change([Get(SHARED + "ping")])
 
 _CONNECTING = ("apply", "apply_each", "check", "require_durability")
+
+
+class _FormatTooNew(StoreUnfit):
+    pass
 
 
 class Store(ABC):
@@ -91,6 +95,15 @@ class Store(ABC):
     def close(self) -> None:  # noqa: B027
         """Drop the connections. They open again when needed."""
 
+    @contextmanager
+    def _closing_if_too_new(self) -> Iterator[None]:
+        """The format can change under open connections. New ones check it for themselves."""
+        try:
+            yield
+        except _FormatTooNew:
+            self.close()
+            raise
+
     def before_fork(self) -> None:  # noqa: B027
         pass
 
@@ -119,6 +132,6 @@ def take_from(queue: deque[Change], most: int) -> list[Change]:
 
 def require_known_format(version: int, where: str) -> None:
     if version > FORMAT_VERSION:
-        raise StoreUnfit(
+        raise _FormatTooNew(
             f"{where} has format {version}, and this Comporta reads up to {FORMAT_VERSION}. Upgrade Comporta."
         )

@@ -204,6 +204,7 @@ class SQLiteStore(Store):
             raise StoreUnavailable(f"Cannot copy {self.path} to a temporary file: {error}.") from error
 
     def tend(self) -> None:
+        self._check_format()
         self._checkpoint()
         stops_at, first = time.monotonic() + _SWEEP_FOR, True
         while time.monotonic() < stops_at:
@@ -216,6 +217,11 @@ class SQLiteStore(Store):
                 _insist(self._attempt, step)
                 self._checkpoint(only_if_scarce=True)
                 time.sleep(_PAUSE)
+
+    def _check_format(self) -> None:
+        with self._closing_if_too_new(), self._background() as checkpointer:
+            ((version,),) = checkpointer.reader.execute("PRAGMA user_version").fetchall()
+            require_known_format(version, str(self.path))
 
     def _checkpoint(self, only_if_scarce: bool = False) -> None:
         with self._background() as checkpointer:

@@ -169,6 +169,9 @@ class SQLiteTables(Tables):
         if mark := self._puts.pop(FORMAT_RECORD, None):
             (version,) = self._execute("PRAGMA user_version").fetchone()
             self._execute(f"PRAGMA user_version = {max(version, int(mark.value))}")
+            # A worker of 0.1.0 reads the format only as it connects, but every counter through the function
+            # `json_each`. A table of that name hides the function, so that such a worker answers 503.
+            self._execute("CREATE TABLE IF NOT EXISTS json_each (unused)")
         puts, self._puts = self._puts.values(), {}
         self._write_rows(
             "DELETE FROM records WHERE name = ?", [(put.name,) for put in puts if put.tag == ABSENT]

@@ -93,9 +93,7 @@ class PostgresStore(Store):
             (status,) = session.run(self._schema.describe())  # another worker may have come first
             creating = "" if _is_true(status, 3) else self._schema.create(not _is_true(status, 2))
             session.run(f"{creating}; COMMIT")
-        self._require_known_format(session.run(self._schema.read_format())[0])
-
-    def _require_known_format(self, version: PGresult) -> None:
+        (version,) = session.run(self._schema.read_format())
         require_known_format(int(cell(version)), self._settings.where)
 
     def _set_clock(self, status: PGresult, sent_at: float) -> None:
@@ -119,10 +117,10 @@ class PostgresStore(Store):
         if abs(now - self._swept_at) < _SWEEP_AFTER:
             return
         connection, stops_at = self._lane(durable=True).connection, time.monotonic() + _SWEEP_FOR
-        with connection.session(TIMEOUT) as session:
+        with self._closing_if_too_new(), connection.session(TIMEOUT) as session:
             questions = self._schema.read_format(), self._schema.needs_vacuum(), self._schema.end_abandoned()
             version, needs_vacuum, _ = connection.begin(session, "; ".join(questions))
-        self._require_known_format(version)
+            require_known_format(int(cell(version)), self._settings.where)
         if needs_vacuum.ntuples and not (self._vacuuming and self._vacuuming.is_alive()):
             self._vacuuming = threading.Thread(target=self._vacuum, name="comporta-vacuum", daemon=True)
             self._vacuuming.start()
