@@ -18,6 +18,7 @@ from comporta.backup import load_backup, write_backup
 from comporta.errors import StoreReadOnly, StoreUnfit
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get, Lease, Names, Put
 from comporta.stores import open_store
+from comporta.stores.base import PING
 from comporta.stores.postgres import schema
 from tests.stores.sample import POLICY, fill
 from tests.support.edges import as_policy
@@ -357,6 +358,16 @@ def test_a_read_only_server_decides_nothing_and_can_be_exported(opened, url):
         with pytest.raises(StoreUnavailable, match="read-only"):
             gate.store.apply(READ)
         assert write_backup(gate.store, io.BytesIO()).counters == 1
+
+
+def test_a_table_that_can_be_read_but_not_written_is_not_ready(opened, url, postgres, name):
+    (store := opened(url)).apply(PING)
+    with postgres.connect() as neighbour:
+        neighbour.execute(f'BEGIN; LOCK TABLE "{name}".entries IN SHARE MODE')  # as CREATE INDEX does
+        store.check()
+        with pytest.raises(StoreUnavailable):
+            store.apply(PING)
+    assert store.apply(PING).applied
 
 
 def test_a_standby_stops_the_start_unless_the_url_has_the_primary_too(opened):

@@ -106,7 +106,7 @@ class PostgresStore(Store):
         try:
             with self._lane(durable=False).connection.session(2 * CONNECT_TIMEOUT):
                 pass  # a distant or sleeping server may take longer to connect than a request can wait
-            super().check()
+            self.apply(Change(PING.operations))  # only reads, so that a user who may only read can export
         except _Standby as error:  # with several hosts, libpq passes over standbys
             raise StoreReadOnly(str(error)) from None
 

@@ -6,6 +6,7 @@ from msgspec import json
 from psycopg.pq.abc import PGresult
 
 from comporta.operations import ABSENT, Advance, Change, Get, Lease, Names, Put
+from comporta.stores.base import PING
 from comporta.stores.postgres.schema import (
     COUNTER,
     LEASE,
@@ -61,6 +62,9 @@ class Transaction(Tables):
         if self._has_puts and Names in map(type, change.operations):
             return False
         self.changes.append(change)
+        if change is PING:  # a store that cannot write is not ready, and deleting nothing leaves no dead row
+            self.put(Put(name := change.operations[0].name, None, ABSENT))
+            self.writable.add(RECORD + name)
         for each in change.operations:
             if type(each) is Advance:
                 entry, writes = COUNTER + each.name, bool(each.step or each.floor)
