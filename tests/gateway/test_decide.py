@@ -41,6 +41,7 @@ def test_an_admitted_request_gets_the_limit_and_account_headers(decider):
         {"x-forwarded-uri": "/a"},
         {"x-forwarded-method": "GET"},
         about("GET /a b"),
+        about("GET /a#/../b"),
         about("G:T /a"),
         [*about("GET /a").items(), ("x-forwarded-uri", "/b")],
     ],

@@ -136,6 +136,8 @@ class Decider:
         method = question.single(b"x-forwarded-method")
         if method is None or not _is_method(method):
             raise Refusal("invalid_header", header="X-Forwarded-Method")
+        if b"#" in (target or b""):  # the proxy passes it on, and some servers read past it
+            raise Refusal("invalid_header", header="X-Forwarded-Uri")
         given = incoming.headers
         if not question.headers.keys().isdisjoint(_UNSEEN):
             given = [header for header in given if header[0] not in _UNSEEN]
