@@ -170,6 +170,15 @@ def test_an_export_that_fails_leaves_the_old_backup_and_no_other_file(folder, mo
     assert (Path("backup").read_text(), set(folder.iterdir())) == ("old", before)
 
 
+def test_a_mistyped_store_does_not_replace_a_backup(folder):
+    main(["export", "backup"])
+    with pytest.raises(SystemExit, match="The store is empty"):
+        main(["export", "backup", "--store", "sqlite:///mistyped.db"])
+    assert "acme" in Path("backup").read_text()
+    for _ in range(2):  # an empty backup may be made, and made again
+        main(["export", "empty", "--store", "sqlite:///mistyped.db"])
+
+
 @pytest.mark.parametrize("name", ["comporta.db", "comporta.db-wal", "comporta.toml"])
 def test_an_export_never_replaces_the_store_or_the_policy(folder, name):
     with pytest.raises(SystemExit, match="Name another file"):

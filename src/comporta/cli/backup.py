@@ -26,6 +26,10 @@ def export_store(arguments: Namespace) -> None:
             raise BackupError(f"{path} is the policy or the store itself. Name another file.")
         with _replacing(path) if path else nullcontext(sys.stdout.buffer) as file:
             contents = write_backup(gate.store, file)
+            if contents == Contents() and path and path.is_file() and path.stat().st_size > file.tell():
+                raise BackupError(
+                    f"The store is empty, so {path} is left as it is. Check --store and COMPORTA_STORE."
+                )
     _report("Exported", contents, as_json=arguments.json and path is not None)
 
 
