@@ -156,7 +156,14 @@ class _LocalAuthenticator(Authenticator):
             raise Refusal("store_unavailable")
         if now >= principal.expires_at:
             return None
-        return self._unguarded(principal, principal.caller).ending_by(seen_at + VOUCHED_FOR)
+        # Another API key may have met a later state of the account, such as a suspension.
+        latest, _ = self.fallback.seen.get(principal.subject) or (principal, 0)
+        caller = principal.caller
+        if latest.caller.api_key_id:  # a token's plan and overrides may be its own
+            caller = replace(latest.caller, scopes=caller.scopes, api_key_id=caller.api_key_id)
+            principal = structs.replace(principal, entitlements=latest.entitlements)
+        principal = structs.replace(principal, suspended=latest.suspended)
+        return self._unguarded(principal, caller).ending_by(seen_at + VOUCHED_FOR)
 
     def principal_named(self, caller: Caller, now: float, on_stored_plan: bool = False) -> Flow[Principal]:
         yield from ()

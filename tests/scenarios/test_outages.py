@@ -88,6 +88,19 @@ def test_what_was_known_to_be_ended_stays_ended(start_on_edge):
     assert statuses == [503, 403, 401]
 
 
+@pytest.mark.parametrize(
+    ("change", "statuses"), [({"suspended": True}, [403, 403]), ({"limit": "1/minute"}, [200, 429])]
+)
+def test_a_change_that_one_api_key_has_met_holds_for_the_others(make_api, change, statuses):
+    api = make_api(POLICY)
+    other = api.gate.keys.create("acme").secret
+    api.call("GET /x")
+    api.gate.accounts.set("acme", **change)
+    api.call("GET /x", secret=other)
+    with outage(api):
+        assert api.statuses(2, "GET /x") == statuses
+
+
 def test_accounts_of_the_application_need_not_have_been_seen(start_on_edge):
     api = start_on_edge(POLICY, identify=lambda headers: Caller(headers["x-org"], user="ana"))
     api.gate.accounts.set("acme", limit="1/minute")
