@@ -52,7 +52,7 @@ class Housekeeper:
         self._deferred = self._store.deferred
         self._deferred.clear()
         self._flows: deque[Callable[[], Flow[None]]] = deque(maxlen=MAX_FLOWS)
-        self._stopped = threading.Event()
+        self.stopped = threading.Event()
 
     def renew(self, lease: Lease, seconds: float) -> None:
         self._leases[lease.owner] = lease, seconds
@@ -87,8 +87,8 @@ class Housekeeper:
             if self._held_back:  # nobody has followed the policy's file since the master read it
                 self._held_back = False
                 self._run_jobs([*self.jobs, partial(time.sleep, _FILE_RESTS_AFTER), *self.jobs])
-            self.running, self._stopped = True, threading.Event()
-            arguments = weakref.ref(self), self._stopped  # a gate that is dropped takes its thread along
+            self.running, self.stopped = True, threading.Event()
+            arguments = weakref.ref(self), self.stopped  # a gate that is dropped takes its thread along
             threading.Thread(target=_keep, args=arguments, name="comporta-housekeeper", daemon=True).start()
 
     def stop(self) -> None:
@@ -96,7 +96,7 @@ class Housekeeper:
         notice_fork()
         with self._starting:
             was_running, self.running = self.running, False
-            self._stopped.set()
+            self.stopped.set()
         with self._working:
             failure = self._catch_up()
             self._run_jobs(self.last_jobs if was_running else [])
@@ -167,4 +167,5 @@ _housekeepers = after_each_fork(Housekeeper.after_fork)
 @atexit.register
 def _stop_all() -> None:
     for housekeeper in list(_housekeepers):
-        housekeeper.stop()
+        if not housekeeper.stopped.is_set():  # or it would wait for a dead store and log its losses twice
+            housekeeper.stop()

@@ -57,7 +57,7 @@ class Fallback:
         hooks.admitted.append(self.note_valid)
         hooks.refused.append(self.note_valid)
         housekeeper.jobs.append(self.tend)
-        housekeeper.last_jobs.append(self.report)
+        housekeeper.last_jobs.append(self._report_or_log)
         _fallbacks.add(self)
 
     def start_afresh(self) -> None:
@@ -132,6 +132,16 @@ class Fallback:
         while self._unreported and time.monotonic() < stops_at:
             run(self._report(*self._unreported[0]), self._store)
             self._unreported.popleft()
+
+    def _report_or_log(self) -> None:
+        """On stopping. What the store cannot take is logged, so that it can still be billed."""
+        with suppress(StoreUnavailable):
+            self.report()
+        for _, (principal, quota, _, amount) in self._unreported:
+            if amount:
+                caller = principal.caller
+                lost = amount, quota.name, caller.account, caller.environment
+                _log.error("The store is still down, so it lacks %d of the quota %s for %r (%s).", *lost)
 
     def _report(self, receipt: str, owed: Owed) -> Flow[None]:
         """The receipt makes it safe to repeat. The account is read afresh, for its true billing day."""

@@ -123,3 +123,13 @@ def test_one_route_alone_may_ride_it_out(start_on_edge):
             assert api.call("GET /a").status_code == 429
     api.gate.housekeeper.run_now()
     assert api.call("GET /b").status_code == 200
+
+
+def test_a_worker_that_stops_in_an_outage_logs_the_use_that_it_could_not_add(make_api, caplog):
+    api = make_api(POLICY)
+    api.call("GET /x")
+    api.gate.housekeeper.start()
+    with outage(api):
+        api.statuses(3, "POST /a")
+        api.gate.housekeeper.stop()
+    assert "it lacks 3 of the quota q for 'acme' (live)" in caplog.text
