@@ -116,3 +116,16 @@ def test_a_cost_that_equals_its_reservation_keeps_the_terms_that_it_settled_unde
     shop.gate.accounts.set("acme", plan="pro", quotas={"tokens": None})
     assert shop.call(5)
     assert shop.month() == (215, 210, 0, 5)
+
+
+def test_credits_that_last_months_request_gives_back_can_soon_be_spent(open_shop, clock):
+    shop = open_shop(quotas={"tokens": "0/month"})
+    shop.gate.credits.add("acme", "tokens", 15)
+    clock.set("2030-02-01T02:59:59Z")
+    finish = shop.begin(1)
+    clock.advance(1)
+    assert not shop.call(1)
+    finish()
+    clock.advance(1)
+    assert shop.call(2)
+    assert (shop.month(previous=True), shop.month(), shop.balance()) == ((1, 0, 1, 0), (2, 0, 2, 0), 12)

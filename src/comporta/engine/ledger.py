@@ -271,7 +271,11 @@ def with_ledgers(principal: Principal, now: float, record: list[str] | bool | No
     for name, ledger in ledgers.items():
         if quota := entitlements.quotas.get(name):
             ends += (credit.expires_at for credit in ledger.credits if credit.expires_at)
-            ends.append(entitlements.calendar.period_at(now, quota.rate.span.unit).ends_at)
+            period = entitlements.calendar.period_at(now, quota.rate.span.unit)
+            ends.append(period.ends_at)
+            # A request that began in the last period may still give back the credits that it reserved.
+            if any(cycle.billed[0] for cycle in ledger.cycles[:-1]):
+                ends.append(now + 1 + (now - period.starts_at) / 10)
             extras.append((name, ledger.ceiling - quota.count))
     if not extras:
         return principal
