@@ -215,6 +215,13 @@ def test_a_visitor_is_anonymous_unless_it_sends_credentials(project):
     assert Client().get("/me", headers={"authorization": "Bearer wrong"}).status_code == 401
 
 
+def test_a_preflight_shows_nothing_of_a_view_that_takes_any_method(project, connect):
+    project()
+    asking = {"origin": "https://a.test", "access-control-request-method": "GET", "cookie": ""}
+    answer = connect().options("/jobs", headers=asking)
+    assert (answer.status_code, answer.content) == (200, b"")
+
+
 def test_an_api_key_in_the_query_is_hidden_from_the_view(project, connect):
     secret = project(identify=None).api_key("acme")
     assert connect().get(f"/me?api_key={secret}&page=2").json() == {"query": {"page": "2"}, "account": "acme"}

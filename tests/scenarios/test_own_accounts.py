@@ -253,3 +253,14 @@ def test_a_name_with_a_no_break_space_is_billed_and_can_be_suspended(make_api):
     assert {row.account: row.used for row in api.gate.statement()}[name] == 1
     api.gate.accounts.set(name, suspended=True)
     assert code(api.call("GET /")) == "account_suspended"
+
+
+@pytest.mark.parametrize("edge", ["asgi", "wsgi"])
+@pytest.mark.parametrize("more", [{}, {"x-stream": "1"}])
+def test_a_preflight_shows_nothing_of_a_handler_that_takes_any_method(make_api, edge, more):
+    api = make_api('routes."/open".public = true', edge)
+    asking = {"origin": "https://a.test", "access-control-request-method": "GET", **more}
+    answer = api.call("OPTIONS /a", asking | {"x-header": "Access-Control-Allow-Origin: *"}, secret=None)
+    assert (answer.status_code, answer.content) == (200, b"")
+    assert answer.headers["access-control-allow-origin"] == "*"
+    assert api.call("OPTIONS /open", asking, secret=None).content and api.call("OPTIONS /a").content

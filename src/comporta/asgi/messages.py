@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from comporta.engine.admission import Answer
+from comporta.engine.authentication import bodiless_headers
 from comporta.engine.request import LINGER_FOR, LINGER_IDLE, SUBPROTOCOLS, Removal, Request
 
 Scope = MutableMapping[str, Any]
@@ -33,6 +34,16 @@ async def send_answer(answer: Answer, request: Request, receive: Receive | None,
                         more = (await receive()).get("more_body", False)
         with suppress(OSError):
             await send({"type": "http.response.body"})
+
+
+def without_body(send: Send) -> Send:
+    async def send_head(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = bodiless_headers(message["status"], message.get("headers", ()))
+            await send({"type": message["type"], "status": message["status"], "headers": headers})
+            await send({"type": "http.response.body"})
+
+    return send_head
 
 
 def remove_secret(scope: Scope, removal: Removal, query: bytes) -> None:

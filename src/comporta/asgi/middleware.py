@@ -5,10 +5,20 @@ from typing import Any
 
 from comporta.asgi.late_relay import LateRelay
 from comporta.asgi.layers import locator_for, own_root_path
-from comporta.asgi.messages import App, Message, Receive, Scope, Send, remove_secret, send_answer
+from comporta.asgi.messages import (
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    remove_secret,
+    send_answer,
+    without_body,
+)
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
 from comporta.engine.admission import ADMISSION
+from comporta.engine.authentication import withholds_body
 from comporta.engine.identifying import Identify
 from comporta.engine.request import Refusal, Request
 from comporta.flow import run_async
@@ -68,6 +78,8 @@ class GateMiddleware:
         if admission.exchange:
             return await Relay(admission, admission.exchange, gate.store, receive, send).run(self.app, scope)
 
+        if method == "OPTIONS" and withholds_body(admission):
+            send = without_body(send)
         started, late = False, None
 
         def send_with_headers(message: Message) -> Any:

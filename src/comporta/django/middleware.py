@@ -24,11 +24,13 @@ from comporta.django.responses import (
     AsyncStream,
     SyncStream,
     add_headers,
+    drop_body,
     headers_of,
     response_of,
     wait_unheard,
 )
 from comporta.engine.admission import ADMISSION, Admission, Answer
+from comporta.engine.authentication import withholds_body
 from comporta.engine.code_limits import CodeLimit
 from comporta.engine.exchange import Exchange
 from comporta.engine.request import Refusal
@@ -109,6 +111,8 @@ class GateMiddleware:
                     if exchange.refusal:
                         raise exchange.refusal
                     yield from _follow(response, exchange, gate.store, hasattr(request, "scope"))
+                elif request.method == "OPTIONS" and withholds_body(admission):
+                    drop_body(response)
                 add_headers(response, admission)
                 if spooled:
                     response._resource_closers.append(spooled.close)

@@ -42,6 +42,11 @@ def add_headers(response: HttpResponseBase, admission: Admission) -> None:
             response[name] = f"{text}, {known}" if known else text
 
 
+def drop_body(response: Any) -> None:
+    setattr(response, "streaming_content" if response.streaming else "content", b"")
+    del response["Content-Length"], response["Content-Encoding"]
+
+
 async def wait_unheard(work: "asyncio.Future[Any]", exchange: Exchange) -> None:
     """After a hang-up: until the work is done, or may be stopped."""
     exchange.note_hang_up()

@@ -4,7 +4,7 @@ import hmac
 import logging
 import re
 import secrets
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from hashlib import blake2s
 from typing import TYPE_CHECKING
@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 from msgspec import json, structs
 
 from comporta.bounded import BoundedCache
+from comporta.dialects.writing import Header
 from comporta.engine import records
+from comporta.engine.context import Context
 from comporta.engine.identifying import Identity
 from comporta.engine.ledger import ledger_name, with_ledgers
 from comporta.engine.principals import (
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 MAX_REMEMBERED = 131_072
 _REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
+_OF_THE_BODY = (b"content-length", b"content-encoding", b"transfer-encoding")
 
 Credentials = bytes | Identity | None
 """An API key's secret, a token, what `identify` found, or nothing."""
@@ -50,6 +53,16 @@ def are_absent(credentials: Credentials, request: Request) -> bool:
     if isinstance(credentials, Identity):
         return credentials.absent
     return not (credentials or request.headers.get(b"authorization"))
+
+
+def withholds_body(admitted: Context) -> bool:
+    """A CORS preflight passes with no credentials, and a handler may take it for a GET."""
+    return admitted.plan is None and not admitted.route.public
+
+
+def bodiless_headers(status: int, headers: Iterable[Header]) -> list[Header]:
+    kept = [header for header in headers if header[0].lower() not in _OF_THE_BODY]
+    return kept if status in (204, 304) else [*kept, (b"content-length", b"0")]
 
 
 class Authenticator:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import ADMISSION
+from comporta.engine.authentication import withholds_body
 from comporta.engine.identifying import Identify
 from comporta.flow import run
 from comporta.gate import Gate
@@ -20,7 +21,7 @@ from comporta.wsgi.environ import (
     request_of,
     start_answer,
 )
-from comporta.wsgi.passthrough import PassThrough
+from comporta.wsgi.passthrough import PassThrough, without_body
 from comporta.wsgi.relay import Relay
 from comporta.wsgi.start import with_write
 
@@ -49,4 +50,7 @@ class GateMiddleware:
             start_response = with_write(start_response)
         if admission.exchange:
             return Relay(self._app, admission, admission.exchange, gate.store, environ, start_response)
-        return PassThrough(admission, start_response).run(self._app, environ)
+        app = self._app
+        if request.method == "OPTIONS" and withholds_body(admission):
+            app = without_body(app)
+        return PassThrough(admission, start_response).run(app, environ)

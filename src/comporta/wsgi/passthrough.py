@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import Admission
+from comporta.engine.authentication import bodiless_headers
 from comporta.engine.request import Refusal
 from comporta.handlers import GATE
 from comporta.wsgi.environ import answer_body, decoded, encoded, is_granian, start_answer
@@ -29,6 +31,18 @@ class _Begun:
 
     def __iter__(self) -> Iterator[bytes]:
         return self._chunks
+
+
+def without_body(app: WSGIApplication) -> WSGIApplication:
+    def head_only(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
+            start_response(status, decoded(bodiless_headers(int(status[:3]), encoded(headers))), exc_info)
+            return lambda _: None
+
+        _Begun(app(environ, start)).close()
+        return [b""]
+
+    return head_only
 
 
 class PassThrough(HeldStart):
