@@ -15,9 +15,11 @@ from comporta.handlers import GATE, admission_in, as_form, caller_of, qualified_
 __all__ = ["caller", "limit"]
 
 
-async def caller(request: HTTPConnection) -> Caller:
-    """`Depends(caller)` gives who is calling."""
-    return caller_of(request.scope)
+async def caller(request: HTTPConnection) -> Caller | None:
+    """`Depends(caller)` gives who is calling, or None for a visitor on an `anonymous` route."""
+    admission = admission_in(request.scope)
+    is_visitor = admission.route.anonymous and admission.principal is None
+    return None if is_visitor else caller_of(request.scope)
 
 
 def limit(

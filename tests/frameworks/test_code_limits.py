@@ -208,6 +208,19 @@ def test_fastapi_routers_forms_callers_and_websockets():
             assert (denied.value.status_code, denied.value.headers["retry-after"]) == (429, "1")
 
 
+def test_fastapis_caller_is_none_for_a_visitor():
+    api = FastAPI()
+
+    @api.get("/a")
+    def search(who: Annotated[object, Depends(comporta.fastapi.caller)]):
+        return who and who.account
+
+    with MemoryGate({"plans": {"default": "9/hour"}, "routes": {"/a": {"anonymous": "default"}}}) as gate:
+        client = TestClient(comporta.asgi.GateMiddleware(api, gate=gate))
+        assert client.get("/a").json() is None
+        assert client.get("/a", headers={"x-api-key": gate.api_key("acme")}).json() == "acme"
+
+
 def test_identify_runs_in_a_flask_context_that_is_torn_down():
     app, events = flask.Flask("shop"), []
     app.teardown_appcontext(lambda error: events.append(type(error).__name__))
