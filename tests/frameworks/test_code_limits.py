@@ -221,6 +221,21 @@ def test_fastapis_caller_is_none_for_a_visitor():
         assert client.get("/a", headers={"x-api-key": gate.api_key("acme")}).json() == "acme"
 
 
+@pytest.mark.parametrize("mode", ["debug", "testing"])
+def test_flasks_exceptions_reach_its_debugger_and_its_tests(mode):
+    app = flask.Flask("shop")
+    setattr(app, mode, True)
+    app.post("/a", endpoint="a")(lambda: 1 / 0)
+    app.post("/b", endpoint="b")(comporta.flask.limit(concurrency=1)(lambda: 1 / 0))
+    with MemoryGate(identify=lambda _: "acme") as gate:
+        app.wsgi_app = comporta.wsgi.GateMiddleware(app.wsgi_app, gate=gate)
+        client, keyed = app.test_client(), {"idempotency-key": "one"}
+        for path, headers in (("/a", {}), ("/a", keyed), ("/b", {}), ("/b", {})):
+            with pytest.raises(ZeroDivisionError):
+                client.post(path, headers=headers)
+        assert client.post("/a", headers=keyed).json["code"] == "internal_error"
+
+
 def test_identify_runs_in_a_flask_context_that_is_torn_down():
     app, events = flask.Flask("shop"), []
     app.teardown_appcontext(lambda error: events.append(type(error).__name__))

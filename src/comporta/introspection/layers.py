@@ -38,3 +38,9 @@ def find_framework(app: Any) -> tuple[str, Any]:
             if name := _FRAMEWORKS.get(kind):
                 return name, layer
     return "", app
+
+
+def wants_exceptions(app: Any) -> bool:
+    """Flask raises them on purpose to its debugger, and to a test."""
+    framework, inner = find_framework(app)
+    return framework == "flask" and bool(inner.debug or inner.testing)

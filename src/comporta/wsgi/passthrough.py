@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import wraps
 from itertools import chain
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -10,6 +11,7 @@ from comporta.engine.admission import Admission
 from comporta.engine.authentication import bodiless_headers
 from comporta.engine.request import Refusal
 from comporta.handlers import GATE
+from comporta.introspection.layers import wants_exceptions
 from comporta.wsgi.environ import answer_body, decoded, encoded, is_granian, start_answer
 from comporta.wsgi.relay import Relay
 from comporta.wsgi.start import HeldStart
@@ -58,12 +60,12 @@ class PassThrough(HeldStart):
             return self._refuse(refusal)
         except BaseException as error:
             if self._admission.exchange and not self._write:
-                return self._hand_over(error, environ)
-            if self._write or not isinstance(error, Exception):
+                return self._hand_over(app, error, environ)
+            if self._write or not isinstance(error, Exception) or wants_exceptions(app):
                 raise
             return self._fail()
         if self._admission.exchange and not self._write:
-            return self._hand_over(chunks, environ)
+            return self._hand_over(app, chunks, environ)
         for name, _ in self._start[1] if self._start else ():
             if name.lower() == "content-length":  # no stream: the server gets it as it is, for sendfile
                 self._begin()
@@ -73,9 +75,12 @@ class PassThrough(HeldStart):
         self._chunks = chunks
         return self
 
-    def _hand_over(self, result: Iterable[bytes] | BaseException, environ: WSGIEnvironment) -> Relay:
+    def _hand_over(
+        self, app: WSGIApplication, result: Iterable[bytes] | BaseException, environ: WSGIEnvironment
+    ) -> Relay:
         """A limit beside the code has refused, or holds something until the outcome is known."""
 
+        @wraps(app, (), ())  # so that its framework can be found
         def resume(_: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             if isinstance(result, BaseException):
                 raise result

@@ -11,6 +11,7 @@ from comporta.engine.admission import Admission
 from comporta.engine.exchange import Exchange
 from comporta.engine.request import Refusal
 from comporta.flow import run
+from comporta.introspection.layers import wants_exceptions
 from comporta.stores import Store
 from comporta.wsgi.environ import CallerInput, answer_body, decoded, encoded, start_answer
 from comporta.wsgi.start import HeldStart
@@ -91,6 +92,9 @@ class Relay(HeldStart):
                         raise
                     refusal = error if isinstance(error, Refusal) else None
                     if not (exchange.refusal or refusal):
+                        if wants_exceptions(app):
+                            run(exchange.interrupt(None), self._store)
+                            raise
                         _log.exception("The application failed.")
                 if self._write:
                     return
