@@ -210,3 +210,23 @@ def test_credits_and_a_statement_in_pages(api, admin):
     }
     rest = admin.get("/api/statement", params={"after": first["next"]}).json()
     assert ([each["account"] for each in rest["rows"]], rest["next"]) == (["gone"], None)
+
+
+def test_looking_at_the_nearest_accounts_changes_none_of_them(make_api, store, clock):
+    api = make_api(POLICY, "asgi", store, identify=lambda headers: Caller("theirs", headers["x-plan"]))
+    accounts, admin = api.gate.accounts, TestClient(admin_app(api.gate, TOKEN), headers=AUTHORIZED)
+
+    def nearest():
+        return [each["allowance"]["rate"] for each in admin.get("/api/nearest").json()["accounts"]]
+
+    api.call("GET /", {"x-plan": "default"})
+    accounts.set("theirs", limit="3/minute")
+    api.call("GET /", {"x-plan": "default"})
+    accounts.set("theirs", limit=None)
+    assert (nearest(), accounts.get("theirs").stated) == (["4/minute"], None)
+    api.call("GET /", {"x-plan": "business"})
+    clock.advance(20)
+    assert (nearest(), accounts.get("theirs").plan) == ([], "business")
+    accounts.delete("theirs")
+    nearest()
+    assert list(accounts.find("theirs")) == []

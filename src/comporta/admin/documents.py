@@ -243,7 +243,7 @@ class Usage(Struct):
 
 
 class NearAccount(Struct):
-    """`stored` is false for an account that the application keeps itself."""
+    """`stored` is false if the application or a token named the account, and not an API key."""
 
     account: str
     plan: str

@@ -1,14 +1,16 @@
 """The endpoints that show plans, usage and traffic."""
 
-from contextlib import suppress
 from datetime import datetime, timedelta
+
+from msgspec import structs
 
 from comporta.accounts.credits import sold_quotas
 from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
 from comporta.engine import usage
-from comporta.engine.principals import Caller, Principal, named_principal
+from comporta.engine.ledger import with_ledgers
+from comporta.engine.principals import Caller, Principal, named_principal, principal_of
 from comporta.engine.usage import account_limits, read_days, read_limits
 from comporta.errors import NotFound
 from comporta.flow import run
@@ -71,12 +73,10 @@ def list_nearest(gate: Gate, query: docs.NearestQuery) -> docs.Nearest:
     candidates = read_candidates(gate.store)[1].values()
     found = []
     for caller in {(each.caller.account, each.caller.sandbox): each.caller for each in candidates}.values():
-        stored = caller.api_key_id is not None
-        with suppress(NotFound):
-            principal = run(gate.principal(caller.account if stored else caller, caller.sandbox), gate.store)
+        if principal := _as_it_stands(gate, caller):
             fullest = max(_allowances(gate, principal), key=_share)
             if _share(fullest) >= 0.5:
-                plan = principal.plan.name
+                plan, stored = principal.plan.name, caller.api_key_id is not None
                 found.append(docs.NearAccount(caller.account, plan, caller.environment, stored, fullest))
     found.sort(key=lambda each: (-_share(each.allowance), each.account))
     return docs.Nearest(found[: query.limit])
@@ -91,6 +91,18 @@ def list_notices(gate: Gate) -> docs.Notices:
 
 def _principal(gate: Gate, query: docs.NamedEnvironment) -> Principal:
     return run(gate.principal(query.name, query.environment == "sandbox"), gate.store)
+
+
+def _as_it_stands(gate: Gate, seen: Caller) -> Principal | None:
+    """`seen` may be days old, so the account's record wins and nothing is written."""
+    try:
+        account = gate.accounts.get(seen.account)
+    except NotFound:
+        return named_principal(gate.policy, seen) if gate.has_own_accounts or not seen.api_key_id else None
+    if not (account.external or seen.api_key_id):  # its record does not follow the application's plan
+        account = structs.replace(account, plan=seen.plan)
+    now = gate.store.now()
+    return run(with_ledgers(principal_of(gate.policy, account, now, seen.sandbox), now), gate.store)
 
 
 def _share(allowance: docs.Allowance) -> float:

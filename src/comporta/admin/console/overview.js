@@ -8,8 +8,8 @@ import { refusalsTable } from "./refusals.js";
 
 export function overview({ span = "10m" }) {
   const [warnings, chart, nearest, refused] = [h("div.warnings"), h("div"), h("div"), h("div")];
-  const row = ({ account, plan, environment, stored, allowance }) => [
-    [stored ? accountLink(account, { environment }) : h("bdi", {}, account), environment === "sandbox" && badge("sandbox")],
+  const row = ({ account, plan, environment, allowance }) => [
+    [accountLink(account, { environment }), environment === "sandbox" && badge("sandbox")],
     plan,
     allowanceName(allowance),
     gauge(allowance),
