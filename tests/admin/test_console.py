@@ -70,12 +70,12 @@ def test_from_signing_in_to_a_raised_limit(store_url, api, console, page):
     expect(total(page, "Traffic", "Limited (429)")).to_have_text("2")
     page.get_by_role("row").filter(has_text="4 of 4").get_by_role("link", name="Blue Harbor").click()
 
-    press(override_row(page, "Requests"), "Override")
+    press(override_row(page, "default"), "Override")
     page.get_by_label("Rate", exact=True).fill("1.200/minute")
     press(page.get_by_role("dialog"), "Override")
     expect(page.get_by_text("is ambiguous")).to_be_visible()
     confirm(page, "Cancel")
-    override(page, "Requests", "120/minute", "2030-01-15T10:00")
+    override(page, "default", "120/minute", "2030-01-15T10:00")
     expect(page.get_by_text("4 of 120")).to_be_visible()
     assert api.statuses(3, "GET /", secret=secret) == [200] * 3
     assert api.gate.accounts.get("Blue Harbor").overrides_at(api.clock()).change_at == api.clock() + 3600
@@ -154,13 +154,13 @@ def test_each_override_has_its_own_end_and_the_audit_log_tells_the_story(api, co
     api.account("other")
     open_account(page, console)
     for change in (
-        ("Requests", "500/hour"),
+        ("default", "500/hour"),
         ("reports", "9/day", "2030-01-22T09:00"),
-        ("Requests", "900/hour", "2030-01-16T09:00"),
+        ("default", "900/hour", "2030-01-16T09:00"),
     ):
         clock.advance(1)
         override(page, *change)
-    expect(override_row(page, "Requests")).to_contain_text("900/hour until 16 Jan 2030, 09:00, then 500/hour")
+    expect(override_row(page, "default")).to_contain_text("900/hour until 16 Jan 2030, 09:00, then 500/hour")
     clock.advance(86400)
     press(override_row(page, "reports"), "Remove")
     confirm(page, "Remove")

@@ -88,4 +88,4 @@ export function gauge({ name, used, capacity, remaining }) {
 }
 
 export const allowanceName = ({ name, rate, unit }) =>
-  [name === "default" ? "Requests" : name, " ", h("span.note", {}, unit ? `${rate}, in ${unit}` : rate)];
+  [name, " ", h("span.note", {}, unit ? `${rate}, in ${unit}` : rate)];

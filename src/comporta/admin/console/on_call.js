@@ -22,7 +22,7 @@ export function otherLimitsCard(query) {
   const element = card("Other limits that apply", null, list);
   const row = (limit) => [
     allowanceName(limit),
-    limit.routes.map((route) => h("div", {}, route === "*" ? "unlisted" : route)).concat(!limit.routes.length && "all"),
+    limit.routes.map((route) => h("div", {}, route)).concat(!limit.routes.length && "all"),
     limit.used === null ? `counted per ${limit.per.join(" and ")}` : gauge(limit),
   ];
   const refresh = drawing(() => get("account/limits", query), ({ limits }) => {

@@ -9,22 +9,21 @@ const stated = ({ rate, ends_at }) => (ends_at ? `${rate} until ${moment(ends_at
 export function overridesTable(account, plans, change) {
   const plan = plans.find(({ name }) => name === account.plan) ?? plans.find(({ name }) => name === "default");
   const row = (kind, member, offered) => (name) => {
-    const title = kind === "limit" && name === "default" ? "Requests" : name;
     const stack = account.overrides.filter((each) => each.kind === kind && each.name === name).reverse();
     const send = async (rate, more) => { await change({ [member]: { [name]: rate }, ...more }); };
     const applies = offered.includes(name);
     return [
-      title,
+      name,
       applies ? plan[member][name] : "not in this plan, so it has no effect",
       stack.map(stated).join(", then "),
       h("div.actions", {},
-        applies && ask("Override", `Give this account its own ${kind} for ${title}. What an override with an end covers comes back.`,
+        applies && ask("Override", `Give this account its own ${kind} for ${name}. What an override with an end covers comes back.`,
           (values) => send(values.get("rate"), { overrides_end_at: endOf(values) }),
           () => [
             field("Rate", input("rate", { value: stack[0]?.rate ?? "", required: true, placeholder: `such as ${kind === "limit" ? "120/minute" : "200/day"}` })),
             endField("Ends", stack[0]?.ends_at),
           ]),
-        stack.length > 0 && ask("Remove", `Go back to the plan's ${kind} for ${title}?`, () => send(null))),
+        stack.length > 0 && ask("Remove", `Go back to the plan's ${kind} for ${name}?`, () => send(null))),
     ];
   };
   const rows = (kind, member, offered) =>

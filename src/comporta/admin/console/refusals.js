@@ -13,8 +13,8 @@ const caller = ({ account, environment, origin }) => [
 export function refusalsTable({ refusals, complete }, withCaller = true) {
   const row = (each) => [
     caller(each),
-    [each.limit === "default" ? "Requests" : each.limit ?? "none", each.shadow && badge("shadow")],
-    each.route === "*" ? "unlisted" : each.route,
+    [each.limit ?? "none", each.shadow && badge("shadow")],
+    each.route,
     [each.status, " ", h("span.note", {}, each.code)],
     number(each.count),
     timeOfDay(each.first_at, "short"),
@@ -22,6 +22,8 @@ export function refusalsTable({ refusals, complete }, withCaller = true) {
   ].slice(withCaller ? 0 : 1);
   const titles = ["Caller", "Limit", "Route", "Answer", "Count", "Since", "Last"].slice(withCaller ? 0 : 1);
   return h("div", {}, table(titles, refusals.map(row), "No refusals in the last hour."),
+    refusals.some(({ limit, route }) => limit === "default" || route === "*")
+      && note("The limit “default” is the account's own, and the route “*” is any request that no route matches."),
     !complete && note("So many callers were refused that only the largest counts were kept. These may be too low."));
 }
 
