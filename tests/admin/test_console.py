@@ -327,6 +327,7 @@ def test_credits_and_a_billing_day(api, console, page):
     press(page.get_by_role("dialog"), "Add credits")
     expect(page.get_by_role("dialog")).to_contain_text("no separators")
     page.get_by_label("Amount").fill("1000")
+    page.get_by_label("Id, such as").fill("paid 2030-01-02T03:04:05Z")
     confirm(page, "Add credits")
     assert api.statuses(3, "POST /reports") == [200] * 3
     page.get_by_label("Billing day").fill("17")
@@ -336,3 +337,5 @@ def test_credits_and_a_billing_day(api, console, page):
         ["1 Jan to 16 Feb", "3", "2", "1", "0", "999 of 1,000"]
     )
     expect(page.get_by_text("999 left, 999 in credits")).to_be_visible()
+    page.get_by_role("link", name="Its changes").click()
+    expect(page.get_by_role("region", name="Audit log")).to_contain_text("id: paid 2030-01-02T03:04:05Z")

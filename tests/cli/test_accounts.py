@@ -275,3 +275,10 @@ def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"comporta {version('comporta')}\n"
+
+
+def test_the_audit_log_takes_any_name_of_a_quota_and_any_spelling_of_an_account(run):
+    Path("comporta.toml").write_text('quotas.send_at = "5/day"')
+    run("accounts create João --quota send_at=9/day")
+    (entry,) = run("audit Joa\N{COMBINING TILDE}o --json")
+    assert entry["details"]["quota send_at"] == "9/day"

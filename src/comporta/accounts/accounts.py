@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType, json, structs
 
 from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
-from comporta.accounts.names import MAX_NAME, folded, natural_order, tidy_name
+from comporta.accounts.names import MAX_NAME, folded, natural_order, spellings, tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
 from comporta.engine.principals import keeping_closed_days, principal_of
 from comporta.engine.records import (
@@ -33,8 +33,7 @@ from comporta.stores import Store
 
 def read_account(store: Store, name: str) -> tuple[str, Account]:
     """An account, and the tag that a change to it must expect."""
-    # An application may name its accounts with spaces that ours never have.
-    for spelling in dict.fromkeys([name, tidy_name(name)]):
+    for spelling in spellings(name):
         (record,) = store.apply(Change([Get(record_name(spelling))])).seen
         if record:
             return record[0], json.decode(record[1], type=Account)

@@ -1,9 +1,11 @@
 """Reading the audit log."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from msgspec import json
 
+from comporta.accounts.names import spellings
 from comporta.accounts.registry import audit_mark, in_batches
 from comporta.engine.records import AUDIT_LOG, AuditEntry
 from comporta.operations import Change, Get
@@ -16,11 +18,19 @@ def read_audit_log(
     """Newest first, each entry with the `after` that continues from it."""
     names = store.names(AUDIT_LOG, after, 200 if account is None else 5000)
     if account is not None:
-        mark = audit_mark(account)
-        names = (name for name in names if name.endswith(mark) or "." not in name)  # the oldest have no mark
+        marks = tuple(map(audit_mark, spellings(account)))
+        names = (name for name in names if name.endswith(marks) or "." not in name)  # the oldest have no mark
     for some in in_batches(names, 100):
         seen = store.apply(Change([Get(AUDIT_LOG + name) for name in some])).seen
         for name, record in zip(some, seen, strict=True):
             entry = record and json.decode(record[1], type=AuditEntry)
-            if entry and account in (None, entry.account):
+            if entry and (account is None or entry.account in spellings(account)):
                 yield name, entry
+
+
+def with_instants(members: Mapping[str, Any], write: Callable[[float], object]) -> dict[str, Any]:
+    """Rewrites the instants. An override's name may end in `_at` too, but its value is text."""
+    return {
+        name: write(value) if name.endswith("_at") and isinstance(value, int | float) else value
+        for name, value in members.items()
+    }

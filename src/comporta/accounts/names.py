@@ -14,6 +14,11 @@ def tidy_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
+def spellings(name: str) -> list[str]:
+    """As given, and then tidied: an application may name its accounts with spaces that ours never have."""
+    return list(dict.fromkeys([name, tidy_name(name)]))
+
+
 def folded(name: str) -> str:
     """The same for names that differ only in letter case, accents or spacing."""
     if not name.isascii():

@@ -1,9 +1,12 @@
 """What the admin API reads and writes. The OpenAPI document is made from these types."""
 
+from collections.abc import Mapping
 from datetime import UTC, date, datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
+
+from comporta.accounts.audit import with_instants
 
 Instant = Annotated[datetime, Meta(tz=True)]
 Rate = Annotated[str, Meta(description="COUNT/PERIOD", examples=["120/minute"])]
@@ -15,6 +18,10 @@ Role = Literal["metrics", "viewer", "operator"]
 
 def instant_of(at: float | None) -> datetime | None:
     return None if at is None else datetime.fromtimestamp(int(at), UTC)
+
+
+def dated(members: Mapping[str, Any]) -> dict[str, Any]:
+    return with_instants(members, instant_of)
 
 
 class Given(Struct, forbid_unknown_fields=True):

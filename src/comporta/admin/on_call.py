@@ -24,21 +24,11 @@ class RefusalsQuery(docs.Given):
     limit: docs.PageSize = 100
 
 
-class RefusalCount(Struct):
+class RefusalCount(why.Refusals, kw_only=True):
     """Of one caller, for one reason. `first_at` and `last_at` are the starts of minutes."""
 
-    limit: str | None
-    route: str
-    code: str
-    count: int
-    status: int | None
-    cause: str
-    shadow: bool
-    account: str | None
-    environment: str | None
-    origin: str | None
-    first_at: datetime | None
-    last_at: datetime | None
+    first_at: datetime  # type: ignore[assignment]
+    last_at: datetime  # type: ignore[assignment]
 
 
 class Refusals(Struct):
@@ -87,17 +77,10 @@ class NamedIdempotencyKey(docs.NamedEnvironment, kw_only=True):
     user: str | None = None
 
 
-class IdempotencyKey(Struct):
+class IdempotencyKey(idempotency.IdempotencyKey, frozen=True):
     """`status` and `location` are those of the first answer."""
 
-    account: str
-    environment: str
-    user: str | None
-    idempotency_key: str
-    state: Literal["running", "finished", "outcome_unknown"]
-    status: int | None
-    location: str | None
-    expires_at: datetime | None
+    expires_at: datetime | None  # type: ignore[assignment]
 
 
 @endpoint("GET /api/refusals")
@@ -151,8 +134,7 @@ def forget_idempotency_key(gate: Gate, bearer: docs.Bearer, query: NamedIdempote
 
 
 def _count(found: why.Refusals) -> RefusalCount:
-    count = RefusalCount(**structs.asdict(found))
-    return structs.replace(count, first_at=instant_of(found.first_at), last_at=instant_of(found.last_at))
+    return RefusalCount(**docs.dated(structs.asdict(found)))
 
 
 def _block(block: blocks.Block) -> Block:
@@ -160,4 +142,4 @@ def _block(block: blocks.Block) -> Block:
 
 
 def _key(found: idempotency.IdempotencyKey) -> IdempotencyKey:
-    return structs.replace(IdempotencyKey(**structs.asdict(found)), expires_at=instant_of(found.expires_at))
+    return IdempotencyKey(**docs.dated(structs.asdict(found)))

@@ -1,7 +1,5 @@
 """The endpoints for who may act, and for who did."""
 
-from typing import Any
-
 from msgspec import structs
 
 from comporta.admin import documents as docs
@@ -50,16 +48,12 @@ def read_audit_log(gate: Gate, query: docs.AuditQuery) -> docs.AuditLog:
             each.who,
             each.action,
             each.account,
-            _dated(each.details),
-            _dated(each.before),
+            docs.dated(each.details),
+            docs.dated(each.before),
         )
         for _, each in found[: query.limit]
     ]
     return docs.AuditLog(entries, found[query.limit - 1][0] if len(found) > query.limit else None)
-
-
-def _dated(details: dict[str, Any]) -> dict[str, object]:
-    return {name: instant_of(value) if name.endswith("_at") else value for name, value in details.items()}
 
 
 def _token(token: records.AdminToken) -> docs.AdminToken:

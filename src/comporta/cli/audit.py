@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from comporta.accounts.audit import read_audit_log
+from comporta.accounts.audit import read_audit_log, with_instants
 from comporta.cli.common import iso, open_gate, print_json, print_table
 from comporta.engine.records import AuditEntry
 
@@ -22,13 +22,10 @@ def show_audit_log(arguments: Namespace) -> None:
 
 
 def _document(entry: AuditEntry) -> dict[str, Any]:
-    def dated(settings: dict[str, Any]) -> dict[str, Any]:
-        return {name: iso(value) if name.endswith("_at") else value for name, value in settings.items()}
-
     return structs.asdict(entry) | {
         "at": iso(entry.at),
-        "details": dated(entry.details),
-        "before": dated(entry.before),
+        "details": with_instants(entry.details, iso),
+        "before": with_instants(entry.before, iso),
     }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
+from comporta.accounts.audit import with_instants
 from comporta.accounts.blocks import Block
 from comporta.accounts.idempotency import IdempotencyKey
 from comporta.cli.common import iso, open_gate, print_json, print_table, tell
@@ -31,7 +32,7 @@ def why(arguments: Namespace) -> None:
             gate.blocks.covering(found.name) if found.kind == "origin" and found.name != "unknown" else []
         )
     if arguments.json:
-        print_json([_dated(each, "first_at", "last_at") for each in found.refusals])
+        print_json([_document(each) for each in found.refusals])
     elif found.refusals:
         print_table(["caller", "limit", "route", "code", "count", "since", "last"], map(_row, found.refusals))
     if not found.refusals:
@@ -90,7 +91,7 @@ def show_idempotency_key(arguments: Namespace) -> None:
             arguments.account, arguments.key, user=arguments.user, sandbox=arguments.sandbox
         )
     if arguments.json:
-        return print_json(_dated(found, "expires_at"))
+        return print_json(_document(found))
     row = [found.state, found.status, found.location, iso(found.expires_at)]
     print_table(["state", "status", "location", "expires"], [row])
     return tell(_STATES[found.state])
@@ -102,12 +103,12 @@ def forget_idempotency_key(arguments: Namespace) -> None:
             arguments.account, arguments.key, user=arguments.user, sandbox=arguments.sandbox
         )
     if arguments.json:
-        print_json(_dated(found, "expires_at"))
+        print_json(_document(found))
     else:
         print(
             f"Forgot the idempotency key, whose state was {found.state}. The next request with it will run."
         )
 
 
-def _dated(found: Refusals | IdempotencyKey, *instants: str) -> dict[str, Any]:
-    return structs.asdict(found) | {name: iso(getattr(found, name)) for name in instants}
+def _document(found: Refusals | IdempotencyKey) -> dict[str, Any]:
+    return with_instants(structs.asdict(found), iso)

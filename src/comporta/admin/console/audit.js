@@ -26,16 +26,18 @@ const ACTIONS = {
 const WAYS = { admin: "console or admin API", command: "command", python: "Python", import: "import" };
 const SETTINGS = { ends_at: "until", idempotency_key: "idempotency key", billing_day: "billing day", timezone: "time zone", expires_at: "expires", old_expires_at: "old one expires", revoked_at: "revoked", overrides_end_at: "until" };
 const INSTANT = /\d{4}-\d\d-\d\dT[\d:]{8}Z/g;
+const HOLDS_INSTANTS = /_at$|^limit|^quota/;  // an id that looks like one stays as it was typed
 
-function shown(value) {
+function shown(name, value) {
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (Array.isArray(value)) return value.join(" ") || "none";
-  if (value instanceof Object) return Object.entries(value).map(([name, each]) => `${name} ${shown(each)}`).join(", ");
-  return String(value ?? "none").replace(INSTANT, moment);
+  if (value instanceof Object) return Object.entries(value).map(([name, each]) => `${name} ${shown(name, each)}`).join(", ");
+  const text = String(value ?? "none");
+  return HOLDS_INSTANTS.test(name) ? text.replace(INSTANT, moment) : text;
 }
 
 const changes = ({ before, details }) => Object.keys({ ...details, ...before }).map((name) => h("div", {},
-  h("span.note", {}, `${SETTINGS[name] ?? name}: `), name in before && `${shown(before[name])} → `, shown(details[name])));
+  h("span.note", {}, `${SETTINGS[name] ?? name}: `), name in before && `${shown(name, before[name])} → `, shown(name, details[name])));
 
 const row = (entry) => [
   moment(entry.at),
