@@ -208,3 +208,8 @@ def test_a_caller_with_no_credentials(rules, file):
     assert list(found) == ["origin", "access", "default", "terms", "outage"]
     assert found["default"] == ("3/hour per origin", "plan", "visitor")
     assert "counting 401, then locked for 2h" in rules("POST /login", account=None)["failures"][0]
+
+
+def test_a_method_in_the_query_brings_its_rules(explain, file):
+    file.write_text('routes."DELETE /items/{id}".scope = "delete"')
+    assert explain("POST /items/1?_method=DELETE", "--json")["route"] == "DELETE /items/{id}"

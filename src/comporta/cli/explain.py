@@ -13,6 +13,8 @@ from comporta.engine.causes import charges_of, holds_body, honours_idempotency_k
 from comporta.engine.plans import Charge, RoutePlan, plan_for
 from comporta.engine.principals import anonymous_entitlements
 from comporta.engine.records import Account, Override
+from comporta.engine.request import Request
+from comporta.engine.routing import find_route
 from comporta.errors import ComportaError
 from comporta.flow import run
 from comporta.gate import Gate
@@ -36,13 +38,14 @@ class Rule(NamedTuple):
 
 
 def explain(arguments: Namespace) -> None:
-    method, path = _read_request(arguments.request)
+    request = _read_request(arguments.request)
+    method, target = request.method, arguments.request.split(maxsplit=1)[1].strip()
     account, overrides, credits = None, [], []
     if arguments.account is None:
         policy = Policy.from_file(arguments.policy)
-        route = _route_of(policy, method, path)
+        route = _route_of(policy, request)
         if not (route.public or route.anonymous):
-            raise ComportaError(f"{method} {path} gets 401 with no credentials. Name an account before it.")
+            raise ComportaError(f"{method} {target} gets 401 with no credentials. Name an account before it.")
         live = entitlements = anonymous_entitlements(policy, route.anonymous) if route.anonymous else None
     else:
         with open_gate(arguments) as gate:
@@ -55,7 +58,7 @@ def explain(arguments: Namespace) -> None:
             )
             overrides = account.overrides_in_force(gate.store.now())
             credits = [] if arguments.sandbox else list(_credits(gate, account))
-        route = _route_of(policy, method, path)
+        route = _route_of(policy, request)
     live_plan, plan = (
         plan_for(policy, route, None if route.public else each) for each in (live, entitlements)
     )
@@ -78,26 +81,27 @@ def explain(arguments: Namespace) -> None:
     on_plan = f"plan {about['plan']}" if entitlements else "no plan"
     months = f", billing day {about['billing_day']}" * (about["billing_day"] != 1)
     print(f"{caller}: {on_plan}, {about['environment']}, {about['timezone']}{months}")
-    print(f"{method} {path} matches {f'the route {name}' if name else 'no route of the policy'}.\n")
+    print(f"{method} {target} matches {f'the route {name}' if name else 'no route of the policy'}.\n")
     print_table(["kind", "name", "rule", "from"], ([*rule[:3], rule.origin_of_number] for rule in rules))
     for note in notes:
         print(f"\n{note}")
     return None
 
 
-def _read_request(text: str) -> tuple[str, str]:
+def _read_request(text: str) -> Request:
     words = text.split(maxsplit=1)
     if len(words) != 2 or not words[0].isalpha() or not words[1].startswith("/"):
         raise ComportaError(
             f'Write the request as a method and a path, such as "POST /v1/items", not {text!r}.'
         )
-    return words[0].upper(), words[1].strip().partition("?")[0]
+    path, _, query = words[1].strip().partition("?")
+    return Request(words[0].upper(), unquote(path), path.encode(), query.encode(), [], "")
 
 
-def _route_of(policy: Policy, method: str, path: str) -> Route:
-    match = policy.routes.match(method, unquote(path), path.encode())
+def _route_of(policy: Policy, request: Request) -> Route:
+    match = find_route(policy.routes, request)
     if match is None:
-        raise ComportaError(f"{method} {path} gets 400: this path can be read in more than one way.")
+        raise ComportaError("This request gets 400: it can be read in more than one way.")
     return match[0]
 
 
