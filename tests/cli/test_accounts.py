@@ -101,6 +101,8 @@ def test_secrets_that_callers_hold_are_imported(run):
         ("accounts set acme --limit tpm=5/minute", "'tpm' is not known"),
         ("accounts set acme --limit 5/minute --limit 6/minute", "given twice"),
         ("accounts delete acne", "no account 'acne'"),
+        ("credits add acme empresas_dia 1 --id a\udce7", "Use UTF-8"),
+        ("tokens create comporta_admin_token --role viewer", "audit log"),
         ("tokens create a/b --role viewer", "letters, digits"),
         ("tokens revoke nobody", "no active admin token"),
         ("accounts list --store memory://", "inside one process"),

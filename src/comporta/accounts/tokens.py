@@ -8,12 +8,13 @@ from msgspec import json, structs
 
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
 from comporta.engine.records import ADMIN_TOKENS, AdminToken, secret_digest
-from comporta.errors import AccountExists, NotFound
+from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.operations import ABSENT, Operation, Put
 from comporta.policy import values
 
 ROLES = ("metrics", "viewer", "operator")  # each may do all that those before it may
 SECRET_PREFIX = "cmp_admin_"
+TOKEN_VARIABLE = "COMPORTA_ADMIN_TOKEN"
 
 _token_name = values.matching(r"[\w.@+-]{1,64}", "have up to 64 letters, digits or any of _ . @ + -")
 
@@ -29,6 +30,8 @@ class NewAdminToken(NamedTuple):
 class Tokens(Registry):
     def create(self, name: str, role: str) -> NewAdminToken:
         name, role = checked("name", _token_name, name), checked("role", values.choice(*ROLES), role)
+        if name.upper() == TOKEN_VARIABLE:
+            raise AccountError(f"The audit log names the token in {TOKEN_VARIABLE} so. Choose another name.")
         if self._active(name):
             raise AccountExists(
                 f"There is an admin token {name!r} already. Revoke it, or choose another name."

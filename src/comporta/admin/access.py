@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from comporta.accounts.tokens import ROLES, SECRET_PREFIX
+from comporta.accounts.tokens import ROLES, SECRET_PREFIX, TOKEN_VARIABLE
 from comporta.admin.documents import Bearer
 from comporta.engine.records import secret_digest
 from comporta.engine.request import bearer_token
@@ -17,16 +17,14 @@ from comporta.gate import Gate
 
 MIN_LENGTH = 24
 
-_VARIABLE = "COMPORTA_ADMIN_TOKEN"
-
 
 class Access:
     def __init__(self, gate: Gate, token: str | None) -> None:
-        token = (os.environ.get(_VARIABLE, "") if token is None else token).strip()
+        token = (os.environ.get(TOKEN_VARIABLE, "") if token is None else token).strip()
         if not re.fullmatch(f"[!-~]{{{MIN_LENGTH},}}", token):
             raise ComportaError(
                 f"The admin API needs a token of at least {MIN_LENGTH} ASCII characters, with no spaces."
-                f" Make one with: export {_VARIABLE}=$(openssl rand -hex 32)"
+                f" Make one with: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
             )
         self._digest = secret_digest(token.encode())  # so that the comparison hides its length too
         self._tokens = gate.tokens
@@ -35,7 +33,7 @@ class Access:
     async def require(self, request: Request, role: str) -> Bearer:
         given = bearer_token(dict(request.headers.raw).get(b"authorization", b"")) or b""
         if hmac.compare_digest(secret_digest(given), self._digest):
-            return Bearer(_VARIABLE, "operator")
+            return Bearer(TOKEN_VARIABLE, "operator")
         named = given.startswith(SECRET_PREFIX.encode())
         bearer = await run_in_threadpool(self._named, given, role) if named else None
         if not bearer:

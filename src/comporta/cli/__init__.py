@@ -28,5 +28,8 @@ def main(argv: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
     except OSError as error:
         sys.exit(f"comporta: {error}")
+    except UnicodeEncodeError as error:
+        text = error.object[error.start : error.end]
+        sys.exit(f"comporta: cannot write {text!a} in {error.encoding}. Use UTF-8 in the terminal.")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -43,8 +43,7 @@ def _document(event: Event) -> dict[str, Any]:
 
 def _rows(document: dict[str, Any]) -> Iterator[list[object]]:
     data = document["data"]
-    # An app's own account names are not checked, and may hold what a terminal would obey.
-    about = [data[name] if data[name].isprintable() else ascii(data[name]) for name in _ABOUT]
+    about = [data[name] for name in _ABOUT]
     reached = "refusal" if data["threshold"] is None else f"{data['threshold']}%"
     for endpoint, delivery in document["deliveries"].items():
         progress = [delivery[name] for name in ("state", "attempts", "result", "due_at")]
