@@ -148,3 +148,14 @@ def test_an_account_that_the_application_names_is_managed_like_any_other(make_ap
     api.gate.accounts.delete("theirs")
     assert api.call("GET /").status_code == 200
     assert api.gate.accounts.get("theirs").external
+
+
+def test_an_own_value_for_a_routes_limit_holds_unless_other_accounts_share_its_count(make_api):
+    api = make_api(
+        'routes."GET /search".limits = { searches = "1/hour", all = { limit = "9/hour", per = [] } }', "asgi"
+    )
+    api.gate.accounts.set("acme", limits={"searches": "3/hour"})
+    assert api.statuses(4, "GET /search") == [200] * 3 + [429]
+    assert api.statuses(2, "GET /search", secret=api.account("other")) == [200, 429]
+    with pytest.raises(AccountError, match="'all' is not known"):
+        api.gate.accounts.set("acme", limits={"all": "99/hour"})

@@ -60,11 +60,23 @@ def _given(account: Account, settings: Mapping[str, Any], policy: Policy) -> Ite
             yield kind, name, None if rate is None else str(checked(what, parse, rate))
 
     limits = {"default": settings["limit"]} if "limit" in settings else {}
-    yield from read("limit", limits | settings.get("limits", {}), limits_of(account, policy), values.rate)
+    known = plan_limits_of(account, policy) + route_limits_of(policy)
+    yield from read("limit", limits | settings.get("limits", {}), known, values.rate)
     yield from read("quota", settings.get("quotas", {}), policy.quotas, values.calendar_rate)
 
 
-def limits_of(account: Account, policy: Policy) -> list[str]:
-    """The limits that an account can have its own rate for."""
+def plan_limits_of(account: Account, policy: Policy) -> list[str]:
+    """Those that an account can have its own rate for, like the next."""
     live = policy.plan(account.plan).limits[False]
     return [limit.name for limit in live if limit.algorithm != "concurrency"]
+
+
+def route_limits_of(policy: Policy) -> list[str]:
+    """A rate holds for every limit of its name, so none of them may have a count that accounts share."""
+    limits = [limit for route in policy.routes.routes if not route.public for limit in route.limits[False]]
+    barred = {
+        each.name
+        for each in limits
+        if each.algorithm == "concurrency" or {"account", "user", "api_key"}.isdisjoint(each.per or ())
+    }
+    return list(dict.fromkeys(each.name for each in limits if each.name not in barred))

@@ -172,6 +172,7 @@ class Account(Struct):
     overrides_end_at: datetime | None
     overrides: list[Override]
     overridable_limits: list[str]
+    overridable_route_limits: list[str]
     timezone: str | None
     suspended: bool
     external: bool

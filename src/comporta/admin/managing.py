@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import UNSET, structs
 
 from comporta.accounts import keys
-from comporta.accounts.overrides import limits_of
+from comporta.accounts.overrides import plan_limits_of, route_limits_of
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
@@ -163,7 +163,8 @@ def _account(gate: Gate, account: records.Account) -> docs.Account:
             docs.Override(each.kind, each.name, each.rate, instant_of(each.ends_at))
             for each in account.living_overrides(now)
         ],
-        overridable_limits=limits_of(account, gate.policy),
+        overridable_limits=plan_limits_of(account, gate.policy),
+        overridable_route_limits=route_limits_of(gate.policy),
         timezone=account.timezone,
         suspended=account.suspended,
         external=account.external,

@@ -14,7 +14,7 @@ export function overridesTable(account, plans, change) {
     const applies = offered.includes(name);
     return [
       name,
-      applies ? plan[member][name] : "not in this plan, so it has no effect",
+      applies ? plan[member][name] ?? "each route's own" : "not in this plan, so it has no effect",
       stack.map(stated).join(", then "),
       h("div.actions", {},
         applies && ask("Override", `Give this account its own ${kind} for ${name}. What an override with an end covers comes back.`,
@@ -28,6 +28,7 @@ export function overridesTable(account, plans, change) {
   };
   const rows = (kind, member, offered) =>
     [...new Set([...offered, ...Object.keys(account[member])])].map(row(kind, member, offered));
+  const limits = [...account.overridable_limits, ...account.overridable_route_limits];
   return table(["Allowance", "Plan's", "Override", "Actions"],
-    [...rows("limit", "limits", account.overridable_limits), ...rows("quota", "quotas", Object.keys(plan.quotas))]);
+    [...rows("limit", "limits", limits), ...rows("quota", "quotas", Object.keys(plan.quotas))]);
 }
