@@ -284,3 +284,14 @@ def test_the_audit_log_takes_any_name_of_a_quota_and_any_spelling_of_an_account(
     run("accounts create João --quota send_at=9/day")
     (entry,) = run("audit Joa\N{COMBINING TILDE}o --json")
     assert entry["details"]["quota send_at"] == "9/day"
+
+
+def test_a_reset_names_the_limits_that_it_leaves(run, capsys):
+    limits = 'limits = { burst = "5/s", each_user = { limit = "1/hour", per = "user" } }'
+    Path("comporta.toml").write_text(f'[plans.default]\nlimit = "9/hour"\n{limits}')
+    run("accounts create acme")
+    main(["accounts", "reset", "acme"])
+    assert capsys.readouterr().err.splitlines() == [
+        "Reset the limits (default, burst) of acme.",
+        "Its other limits keep their counts: each_user.",
+    ]

@@ -10,8 +10,11 @@ from comporta.accounts.accounts import stated_overrides
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
 from comporta.engine.principals import principal_of, recorded_calendar
 from comporta.engine.records import Account
+from comporta.engine.usage import account_limits
 from comporta.errors import ComportaError
+from comporta.flow import run
 from comporta.gate import Gate
+from comporta.monitoring.allowances import other_limits
 
 
 def create_account(arguments: Namespace) -> None:
@@ -45,7 +48,11 @@ def list_accounts(arguments: Namespace) -> None:
 def reset_account(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
         gate.accounts.reset(arguments.name, sandbox=arguments.sandbox, quotas=arguments.quotas)
-    tell(f"Reset the limits{' and quotas' * arguments.quotas} of {arguments.name}.")
+        principal = run(gate.principal(arguments.name, arguments.sandbox), gate.store)
+    names = ", ".join(limit.name for limit in account_limits(principal))
+    tell(f"Reset the limits ({names}){' and the quotas' * arguments.quotas} of {arguments.name}.")
+    if kept := dict.fromkeys(limit.name for limit, _ in other_limits(principal)):
+        tell(f"Its other limits keep their counts: {', '.join(kept)}.")
 
 
 def delete_account(arguments: Namespace) -> None:

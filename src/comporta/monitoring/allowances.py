@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from comporta.engine.causes import charges_of
 from comporta.engine.meters import Reading
 from comporta.engine.plans import plan_for
 from comporta.engine.principals import Principal
@@ -17,7 +18,8 @@ class OtherLimit(NamedTuple):
     reading: Reading | None  # of that one count
 
 
-def read_other_limits(principal: Principal, now: float) -> Flow[list[OtherLimit]]:
+def other_limits(principal: Principal) -> list[tuple[Limit, list[str]]]:
+    """Each with the names of its routes."""
     policy, whole = principal.policy, account_limits(principal)
     found: dict[str, tuple[Limit, list[str]]] = {
         limit.counter: (limit, []) for limit in principal.limits if limit not in whole
@@ -26,14 +28,17 @@ def read_other_limits(principal: Principal, now: float) -> Flow[list[OtherLimit]
         if route.public or route.exempt:
             continue
         plan = plan_for(policy, route, principal.entitlements)
-        for limit, _, _ in (*plan.charges, *plan.charges_by_body):
+        for limit, _, _ in charges_of(plan):
             if limit.algorithm != "quota" and limit not in principal.limits:
                 found.setdefault(limit.counter, (limit, []))[1].append(route.name)
-    own = [limit for limit, _ in found.values() if not _per(limit)]
+    return list(found.values())
+
+
+def read_other_limits(principal: Principal, now: float) -> Flow[list[OtherLimit]]:
+    found = other_limits(principal)
+    own = [limit for limit, _ in found if not _per(limit)]
     readings = {each.limit.counter: each for each in (yield from read_limits(principal, own, now))}
-    return [
-        OtherLimit(limit, routes, _per(limit), readings.get(name)) for name, (limit, routes) in found.items()
-    ]
+    return [OtherLimit(limit, routes, _per(limit), readings.get(limit.counter)) for limit, routes in found]
 
 
 def _per(limit: Limit) -> list[str]:

@@ -48,7 +48,7 @@ export async function account({ name: asked = "", environment = "live" }) {
   const billing = environment === "live" ? billingCard(name, policy) : null;  // the sandbox is not billed
   const settings = accountSettings(policy.plans, change);
 
-  const reset = ask("Reset", "Give back what this account has used of its request limits?", async (values) => {
+  const reset = ask("Reset", "Give back what this account has used of the limits in this card? Its other limits keep their counts.", async (values) => {
     await call("POST", "account/reset", query, { quotas: values.has("quotas") });
     await refresh();
   }, () => days.childElementCount > 0 && check("And of its quotas in the current period", { name: "quotas" }));
