@@ -71,7 +71,7 @@ def test_names_are_kept_apart_and_shown_whole():
     admit(gate, None, peer="2001:db8:0:7::1")
     for count, name in enumerate(names, 1):
         assert [(each.account, each.count) for each in gate.why(name).refusals] == [(name, count)]
-    for spelling in ("2001:DB8:0:7::ff", "2001:db8:0:7::/64"):
+    for spelling in ("2001:DB8:0:7::ff", "2001:db8:0:7::/64", "2001:db8:0:7::1/128"):
         assert [each.origin for each in gate.why(spelling).refusals] == ["2001:db8:0:7::/64"]
     assert gate.why("2001:db8:0:8::1").refusals == []
     for unknown in ("nobody", "\n", "192.0.2.0/24"):

@@ -57,9 +57,8 @@ def why(store: Store, policy: Policy, asked: str = "", limit: int | None = None)
     # The console names an IPv6 origin by its network.
     address, slash, length = name.partition("/")
     origin = Origin(address, policy.origin)
-    if (origin.known or name == "unknown") and (
-        not slash or addresses_of(origin.subject).endswith(f"/{length}")
-    ):
+    alone = not slash or length == ("128" if ":" in address else "32")  # as `blocks` and firewalls write it
+    if (origin.known or name == "unknown") and (alone or addresses_of(origin.subject).endswith(f"/{length}")):
         reads = [(tables.OF_ORIGINS, origin.subject + SEPARATOR)]
         return Why("origin", addresses_of(origin.subject), *read(reads))
     if SEPARATOR not in name:

@@ -59,7 +59,10 @@ async function load(current) {
 function report(error, { page, updatedAt }) {
   if (error instanceof Unauthorized) leave();
   else if (page) main.classList.add("stale");
-  else fill(main, card("This page could not be loaded", null, note("It will appear as soon as it can be read.")));
+  else {
+    fill(updated);
+    fill(main, card("This page could not be loaded", null, error.status !== 404 && note("It will appear as soon as it can be read.")));
+  }
   const text = page && session.token ? `${error.message} What is shown is from ${updatedAt}.` : error.message;
   if (trouble.firstChild?.textContent === text) return;  // or it would be announced again
   fill(trouble, h("span", {}, text), session.token && h("button.quiet", { onclick: update }, "Retry"));
