@@ -85,6 +85,8 @@ def test_every_rule_is_shown(check):
             'routes."POST /x" = {}\nplans.big = { limit = "9/hour", routes."POST /x".max_body = "1TB" }',
             "under [spool] for the plan big",
         ),
+        ('plans.Default = "5/minute"', "'Default' is not the plan default"),
+        ('routes."POST /x".max_json = "1MB"', "cap nothing"),
         ('upstreams.spare.urls = ["http://127.0.0.1:1"]', "no route goes to the upstream spare"),
         ('routes."POST /x" = { on_store_down = "local", idempotency = "required" }', "an outage refuses it"),
     ],

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from comporta.bodies import BodyRules
 from comporta.engine.causes import charges_of, plans_of
 from comporta.engine.plans import RoutePlan, never_fitting
 from comporta.policy import Policy
+
+_JSON_CAPS = BodyRules().max_json, BodyRules().max_depth
 
 
 def warnings_of(policy: Policy) -> Iterator[str]:
@@ -19,6 +22,8 @@ def warnings_of(policy: Policy) -> Iterator[str]:
                 f"one IP address cannot use up the plan {name} ({limit}), because the origin"
                 f" limit is {origin}. Raise `limit` under [origin], or list that caller in `unlimited`."
             )
+        if name != "default" and name.strip().lower() == "default":
+            yield f"the plan {name!r} is not the plan default, which new accounts get. Spell it so."
     spent = {each.limit.name for found in plans.values() for plan in found for each in charges_of(plan)}
     for name, (quota, _) in policy.quotas.items():
         if name not in spent and not quota.unit:
@@ -54,6 +59,8 @@ def _callers(plan: RoutePlan) -> str:
 def _faults(plan: RoutePlan) -> Iterator[tuple[str, str]]:
     if plan.body and (plan.body.max_body or 0) > plan.policy.spool.per_account:
         yield "allows a body larger than `per_account` under [spool]", "Raise that."
+    if (body := plan.body) and not body.parses and (body.max_json, body.max_depth) != _JSON_CAPS:
+        yield "has no `batch` or `period`, so `max_json` and `max_depth` cap nothing", "Use `max_body`."
     if plan.route.on_store_down == "local" and plan.route.idempotency == "required":
         yield "requires an idempotency key, so an outage refuses it all the same", "Remove `on_store_down`."
     defaults = {cost.unit: cost.amount for cost in plan.route.costs}
