@@ -94,6 +94,7 @@ def test_a_policy_saved_on_windows_loads_the_same(path, tmp_path):
         ('routes."GET /a/:id".public = true', 'routes."GET /a/:id"', "{id}"),
         ('routes."GET /a/<int:id>".public = true', 'routes."GET /a/<int:id>"', "{id}"),
         ('routes."GET /{a}".public = true\nroutes."get /{b}/".scope = "s"', 'routes."get /{b}/"', "Merge"),
+        ('routes."/x".period = { from = "", to = "b", max_months = 1 }', "period.from", "empty"),
         ('cors.origins = ["https://app.test/login"]', "cors.origins", "https://app.example"),
         ('errors.rate_limit_exceded.code = "x"', "errors.rate_limit_exceded", "Did you mean"),
         ('errors.account_limit.message = "{limt}"', "errors.account_limit.message", "Did you mean 'limit'"),
@@ -172,3 +173,8 @@ def test_a_unit_has_one_spelling(misspelt):
     quotas = {name: {"limit": "9/day", "unit": unit} for name, unit in (("a", "tokens"), ("b", misspelt))}
     with pytest.raises(PolicyError, match="Spell them alike"):
         Policy(quotas=quotas)
+
+
+def test_a_site_is_read_as_browsers_send_it():
+    cors = Policy(cors={"origins": ["HTTPS://a.test:443/", "http://b.test:80", "http://c.test:443"]}).cors
+    assert cors.origins == {b"https://a.test", b"http://b.test", b"http://c.test:443"}

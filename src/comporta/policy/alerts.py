@@ -1,8 +1,6 @@
 """The `[alerts]` table: when to tell whom that a quota is running out."""
 
-import re
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from comporta.policy import values
 from comporta.policy.table import Table
@@ -37,22 +35,11 @@ def read_alerts(root: Table) -> AlertRules | None:
     listed, endpoints = table.table("endpoints", None), []
     for name in listed:
         endpoint = listed.table(name, "url secret_env")
-        url, secret_env = endpoint.need("url", _url), endpoint.need("secret_env", _variable)
+        url, secret_env = (
+            endpoint.need("url", values.plain_url),
+            endpoint.need("secret_env", values.variable_name),
+        )
         endpoints.append(Endpoint(listed.read(name, name, values.name), url, secret_env, timeout))
     if not endpoints:
         table.fail("endpoints", "there is none. Add [alerts.endpoints.NAME] with `url` and `secret_env`.")
     return AlertRules(tuple(sorted(set(thresholds))), tuple(endpoints))
-
-
-def _url(value: object) -> str:
-    url = values.url(value)
-    if "@" in urlsplit(url).netloc or not re.fullmatch(r"[!-~]+", url):
-        raise ValueError("must be an ASCII URL, with no spaces, user name or password.")
-    return url
-
-
-def _variable(value: object) -> str:
-    # The value is not repeated: it may be the secret itself, pasted by mistake.
-    if not isinstance(value, str) or not re.fullmatch(r"[A-Z_][A-Z0-9_]*", value):
-        raise ValueError('must name an environment variable in upper case, such as "ALERTS_SECRET".')
-    return value

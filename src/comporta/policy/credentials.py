@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 
 from comporta.policy import values
-from comporta.policy.alerts import _url as plain_url
-from comporta.policy.alerts import _variable as variable_name
 from comporta.policy.table import Table
 
 
@@ -33,26 +31,20 @@ def read_jwt(root: Table) -> JwtRules | None:
     elif "secret_env" not in table:
         table.fail("jwks_url", "this setting is missing. Add it, or `secret_env` for a shared secret.")
     return JwtRules(
-        jwks_url=table.get("jwks_url", plain_url, None),
-        secret_env=table.get("secret_env", variable_name, None),
+        jwks_url=table.get("jwks_url", values.plain_url, None),
+        secret_env=table.get("secret_env", values.variable_name, None),
         algorithm=table.get("algorithm", values.choice("HS256", "HS384", "HS512"), "HS256"),
         issuers=table.need("issuer", _one_or_more),
         audiences=table.need("audience", _one_or_more),
-        account=table.get("account", _filled, "sub"),
-        user=table.get("user", _filled, None),
-        plan=table.get("plan", _filled, None),
-        scopes=table.get("scopes", _filled, "scope"),
+        account=table.get("account", values.filled, "sub"),
+        user=table.get("user", values.filled, None),
+        plan=table.get("plan", values.filled, None),
+        scopes=table.get("scopes", values.filled, "scope"),
     )
 
 
-def _filled(value: object) -> str:
-    if not (text := values.text(value)):
-        raise ValueError("must not be empty.")
-    return text
-
-
 def _one_or_more(value: object) -> tuple[str, ...]:
-    return values.each(_filled)(value or "")
+    return values.each(values.filled)(value or "")
 
 
 @dataclass(frozen=True)

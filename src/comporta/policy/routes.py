@@ -168,7 +168,7 @@ def _read_body_rules(table: Table) -> Both[BodyRules] | None:
         if "period" in table:
             most = period.both("max_months", values.whole())[sandbox]
             found["period"] = PeriodRule(
-                period.need("from", values.text), period.need("to", values.text), most
+                period.need("from", values.filled), period.need("to", values.filled), most
             )
         return found
 

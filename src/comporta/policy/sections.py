@@ -75,13 +75,16 @@ def read_cors(root: Table) -> CorsRules | None:
     site = values.matching(
         r"\*|[A-Za-z][\w+.-]*://[!-)+-.0-~]+/?", 'be "*" or a site such as "https://app.example"'
     )
-    origins = frozenset(
-        each.lower().rstrip("/").encode() for each in table.need("origins", values.each(site))
-    )
+    origins = frozenset(map(_as_browsers_send, table.need("origins", values.each(site))))
     credentials = table.get("credentials", values.flag, False)
     if credentials and b"*" in origins:
         table.fail("credentials", "would let any site act for a signed-in user. List the origins.")
     return CorsRules(origins, credentials)
+
+
+def _as_browsers_send(site: str) -> bytes:
+    site = site.lower().rstrip("/")
+    return site.removesuffix({"http": ":80", "https": ":443"}.get(site.partition(":")[0], "")).encode()
 
 
 @dataclass(frozen=True)

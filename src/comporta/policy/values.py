@@ -147,6 +147,12 @@ def text(value: object) -> str:
     return value.strip()
 
 
+def filled(value: object) -> str:
+    if not (found := text(value)):
+        raise ValueError("must not be empty.")
+    return found
+
+
 def matching(pattern: str, rule: str) -> Callable[[object], str]:
     def read(value: object) -> str:
         if not re.fullmatch(pattern, text(value)):
@@ -224,3 +230,17 @@ def upstream(value: object) -> str:
     if parts.username or parts.query or parts.fragment or not parts.geturl().isascii():
         raise ValueError("must be a plain ASCII URL, with no credentials or query.")
     return url(value)
+
+
+def plain_url(value: object) -> str:
+    found = url(value)
+    if "@" in urlsplit(found).netloc or not re.fullmatch(r"[!-~]+", found):
+        raise ValueError("must be an ASCII URL, with no spaces, user name or password.")
+    return found
+
+
+def variable_name(value: object) -> str:
+    # The value is not repeated: it may be the secret itself, pasted by mistake.
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Z_][A-Z0-9_]*", value):
+        raise ValueError('must name an environment variable in upper case, such as "ALERTS_SECRET".')
+    return value
