@@ -5,6 +5,7 @@ import os
 from collections import ChainMap
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -273,8 +274,13 @@ class Gate:
             yield PING
         now = self.store.now()
         caller = account if isinstance(account, Caller) else Caller(account, sandbox=sandbox)
+        if sandbox and not caller.sandbox:  # or work that was said to be a trial would be billed
+            trial = replace(caller, sandbox=True)
+            account = caller = as_admitted(trial) if caller._admitted else trial
         if caller is account and not caller._admitted:
-            return (yield from self.engine.authenticator.principal_named(caller, now))
+            # Where tokens state no plan, a Caller that leaves it out must not undo the stored one.
+            unstated = bool(self.policy.jwt and self.policy.jwt.plan is None and caller.plan == "default")
+            return (yield from self.engine.authenticator.principal_named(caller, now, unstated))
         name = str(caller.account)
         for spelling in dict.fromkeys([name] if caller is account else [name, tidy_name(name)]):
             (record,) = (yield Change([Get(record_name(spelling))])).seen

@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from comporta import AccountError, Caller
+from comporta import AccountError, Caller, Gate
 from tests.billing.shop import DAY, policy
 
 
@@ -91,3 +91,13 @@ def test_mistakes(open_shop):
         gate.statement(on=date(2020, 1, 1))
     with pytest.raises(AccountError, match="no account"):
         gate.statement("nobody")
+
+
+def test_a_caller_with_no_plan_leaves_the_stored_one_where_tokens_state_none(clock):
+    jwt = {"secret_env": "JWT_SECRET", "issuer": "https://id.example.com", "audience": "api"}
+    policy = {"jwt": jwt, "plans": {"team": "9/minute"}, "quotas": {"q": {"limit": "9/month", "unit": "t"}}}
+    with Gate(policy, store="memory://", clock=clock, serving=False) as gate:
+        gate.spend(Caller("acme"), "t", 1)
+        gate.accounts.set("acme", plan="team")
+        gate.spend(Caller("acme"), "t", 1)
+        assert gate.usage(Caller("acme")).plan == gate.accounts.get("acme").plan == "team"

@@ -408,6 +408,12 @@ def test_spend_counts_once_for_each_id(on_store):
     assert (api.used("tokens"), api.call(EMBED).status_code) == (12_601, 429)
 
 
+def test_spend_in_the_sandbox_is_not_billed_when_a_caller_names_the_account():
+    with Gate(LLM, store="memory://") as gate:
+        gate.spend(comporta.Caller("acme"), "tokens", 5, sandbox=True)
+        assert [gate.usage("acme", sandbox=each).quotas[0].month for each in (False, True)] == [0, 5]
+
+
 def test_spend_refuses_what_it_cannot_record():
     with Gate(LLM, store="memory://") as gate:
         gate.accounts.create("acme")
