@@ -133,5 +133,6 @@ def test_a_replay_to_another_site_has_that_sites_cors_headers(start_on_edge):
 def test_a_routers_redirect_leaves_the_key_to_the_request_that_follows_it(start_on_edge, location, runs):
     api = start_on_edge()
     api.call("POST /a?q=1", {"x-status": "307", "x-header": f"Location: {location}"}, key="k")
-    assert api.statuses(2, "POST /a/?q=1", key="k") == [200 if runs else 422] * 2
+    statuses = [api.call(f"POST {path}?q=1", key="k").status_code for path in ("/a/", "/a", "/a/")]
+    assert statuses == [200 if runs else 307] * 3
     assert len(api.app.calls) == 1 + runs

@@ -78,6 +78,14 @@ def _credentials_digest(request: Request, principal: Principal) -> bytes:
     return blake2b(b"\n".join(lines), digest_size=16).digest()
 
 
+def _fingerprint(request: Request, path: str) -> Fingerprint:
+    return Fingerprint(request.method, path, request.query, request.content_type)
+
+
+def slash_toggled(path: str) -> str:
+    return path.removesuffix("/") if path.endswith("/") else path + "/"
+
+
 class Claim:
     record: Record | None = None  # of an earlier attempt
     lease: Lease | None = None
@@ -90,7 +98,8 @@ class Claim:
         self._plan, self._rules, self._subject = plan, plan.policy.idempotency, principal.subject
         self._name = claim_name(principal.subject, parse_key(given).decode(), principal.caller.user)
         self._caller, self.key_as_sent = _credentials_digest(request, principal), given.strip()
-        self.fingerprint = Fingerprint(request.method, request.path, request.query, request.content_type)
+        self._request = request
+        self.fingerprint = _fingerprint(request, request.path)
 
     def conditions(self, now: float) -> Sequence[Operation]:
         """What claims the key, if it is as it was last seen."""
@@ -110,6 +119,10 @@ class Claim:
         assumed, self._expected = self._expected, stored[0] if stored else ABSENT
         record = _decode_record(stored[1]) if stored else None
         self.busy, self.record = held > 0, record if record and now < record.expires_at else None
+        if self.record and self.record.head != self.fingerprint.head:
+            # The first attempt may have followed a router's redirect, which this one has yet to meet.
+            redirected = _fingerprint(self._request, slash_toggled(self._request.path))
+            self.fingerprint = redirected if redirected.head == self.record.head else self.fingerprint
         if self.busy or self.record:
             lost = not self.busy and self.record is not None and self.record.status is None
             self.purpose = RERUN if lost and self._plan.route.on_unknown == "rerun" else REPLAY

@@ -13,7 +13,7 @@ from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
-from comporta.engine.claims import Claim
+from comporta.engine.claims import Claim, slash_toggled
 from comporta.engine.context import Answer, Context
 from comporta.engine.decisions import Background
 from comporta.engine.hooks import Hooks
@@ -328,7 +328,7 @@ def _mends_slash(location: bytes, request: Request) -> bool:
         target = urlsplit(location.decode(errors="replace"))
     except ValueError:
         return False
-    mended = request.path.rstrip("/") if request.path.endswith("/") else request.path + "/"
+    mended = slash_toggled(request.path)
     same_query = unquote(target.query) == unquote(request.query)
     return bool(mended) and same_query and unquote(target.path) in (mended, request.mounted_at + mended)
 
