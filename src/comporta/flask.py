@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import wraps
+from io import BytesIO
 from typing import Any, TypeVar, Unpack, cast
 
 import flask
@@ -37,6 +38,8 @@ def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Set
 
 
 def _body(request: flask.Request) -> tuple[str, bytes]:
+    if request.mimetype != "multipart/form-data":  # an upload stays out of memory
+        request.stream = BytesIO(request.get_data())  # the view may still want the bytes, for a signature
     if request.mimetype in ("application/x-www-form-urlencoded", "multipart/form-data"):
         return as_form(request.form.items(multi=True))
     return request.content_type or "", request.get_data()

@@ -221,6 +221,19 @@ def test_fastapis_caller_is_none_for_a_visitor():
         assert client.get("/a", headers={"x-api-key": gate.api_key("acme")}).json() == "acme"
 
 
+def test_a_flask_view_still_gets_the_bytes_that_a_limit_has_read():
+    site = flask.Flask("shop")
+    for name, read in {
+        "a": lambda: flask.request.get_data(),
+        "b": lambda: flask.request.stream.read(),
+    }.items():
+        site.post(f"/{name}", endpoint=name)(comporta.flask.limit("9/minute", per="body.email")(read))
+    with MemoryGate(PUBLIC) as gate:
+        site.wsgi_app = comporta.wsgi.GateMiddleware(site.wsgi_app, gate=gate)
+        assert site.test_client().post("/a", data={"email": "ana"}).data == b"email=ana"
+        assert site.test_client().post("/b", json={"email": "ana"}).data == b'{"email": "ana"}'
+
+
 @pytest.mark.parametrize("mode", ["debug", "testing"])
 def test_flasks_exceptions_reach_its_debugger_and_its_tests(mode):
     app = flask.Flask("shop")
