@@ -234,6 +234,15 @@ def test_a_flask_view_still_gets_the_bytes_that_a_limit_has_read():
         assert site.test_client().post("/b", json={"email": "ana"}).data == b'{"email": "ana"}'
 
 
+def test_flasks_test_client_follows_a_redirect_with_its_body_and_its_key():
+    app, orders = flask.Flask("shop"), []
+    app.post("/orders/")(lambda: orders.append(flask.request.json) or orders)
+    with MemoryGate(identify=lambda _: "acme") as gate:
+        app.wsgi_app = comporta.wsgi.GateMiddleware(app.wsgi_app, gate=gate)
+        options = {"json": "tea", "headers": {"idempotency-key": "one"}, "follow_redirects": True}
+        assert [app.test_client().post("/orders", **options).json for _ in range(2)] == [["tea"]] * 2
+
+
 @pytest.mark.parametrize("mode", ["debug", "testing"])
 def test_flasks_exceptions_reach_its_debugger_and_its_tests(mode):
     app = flask.Flask("shop")

@@ -74,6 +74,7 @@ class Relay(HeldStart):
 
     def _run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Generator[bytes, None, None]:
         exchange, caller_input, refusal = self._exchange, CallerInput(environ), None
+        sent = environ["wsgi.input"]
         try:
             answer = run(exchange.prepare(caller_input.read), self._store)
             if answer is None:
@@ -103,6 +104,8 @@ class Relay(HeldStart):
             yield from answer_body(answer, self._admission.request, caller_input)
         finally:
             exchange.close()
+            if exchange.status in (307, 308) and isinstance(sent, io.BytesIO):
+                sent.seek(0)  # Flask's test client sends on only what is unread
 
     def _call(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterator[bytes]:
         chunks = app(environ, self._start_for_app)
