@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import psutil
@@ -137,6 +139,13 @@ def test_workers_stop_when_their_supervisor_is_killed(serve):
     assert eventually(lambda: not is_listening(server.port))
 
 
+def kill_workers(server):
+    workers = [each for each in psutil.Process(server.process.pid).children() if each.net_connections()]
+    for worker in workers:
+        worker.kill()
+    assert not psutil.wait_procs(workers, 30)[1]
+
+
 def test_a_replaced_worker_has_the_policy_in_force_and_not_one_that_was_refused(serve, tmp_path):
     gate, server = serve("public = true", 2)
     headers, policy = {"x-api-key": gate.keys.create("acme").secret}, tmp_path / "comporta.toml"
@@ -144,10 +153,7 @@ def test_a_replaced_worker_has_the_policy_in_force_and_not_one_that_was_refused(
     eventually(lambda: server.log.read_text().count("Reloaded") == 2)
     policy.write_text('store = "sqlite:///another.db"')
     eventually(lambda: server.log.read_text().count("stays in force") == 2)
-    workers = [each for each in psutil.Process(server.process.pid).children() if each.net_connections()]
-    for worker in workers:
-        worker.kill()
-    assert not psutil.wait_procs(workers, 30)[1]
+    kill_workers(server)
     assert httpx.get(server.url + "/admin", headers=headers, timeout=60).status_code == 403
 
 
@@ -174,3 +180,15 @@ def test_the_gateway_stops_when_its_terminal_closes(tmp_path, cleanup):
     process.send_signal(signal.SIGHUP)
     process.wait(30)
     assert process.returncode != -signal.SIGHUP  # it shut down in order
+
+
+def test_a_worker_that_cannot_start_says_why_and_is_tried_again(serve, tmp_path):
+    _, server = serve("public = true", 2)
+    assert httpx.get(server.url, timeout=60).is_success
+    with closing(sqlite3.connect(tmp_path / "comporta.db")) as database:
+        database.execute("PRAGMA user_version = 99")
+        kill_workers(server)
+        eventually(lambda: "A worker cannot start" in server.log.read_text())
+        database.execute("PRAGMA user_version = 1")
+    assert httpx.get(server.url, timeout=60).is_success
+    assert "Traceback" not in server.log.read_text()

@@ -47,6 +47,11 @@ def test_a_route_chooses_its_upstream(make_api, pair):
     assert (targets(sandbox), targets(api.app)) == (["/reports/2"], ["/other"])
 
 
+def test_a_mistyped_host_is_passed_over_like_any_that_cannot_be_reached(make_api, pair):
+    api = make_api(upstream=[pair[0].url.replace(".0.", "..", 1), pair[1].url])
+    assert api.statuses(2, "GET /a") == [200, 200]
+
+
 def test_upstreams_take_turns_and_a_busy_one_is_spared(make_api, pair):
     api = make_api(upstream=[app.url for app in pair])
     api.statuses(6, "GET /a")

@@ -67,7 +67,7 @@ class Upstream:
                 _, connection = await self._loop.create_connection(
                     self._new_connection, self.host, self.port, ssl=self.tls
                 )
-        except OSError as error:
+        except (OSError, UnicodeError) as error:  # the second is for a name that DNS cannot spell
             self.load -= 1
             self._connections.to_upstreams -= 1
             if not self.left_out_until:

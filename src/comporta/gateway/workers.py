@@ -195,7 +195,11 @@ class _Supervisor:
 def _work(settings: Settings, text: str, listener: socket.socket, ticks: Connection) -> None:
     logging.config.dictConfig(_LOGGING)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C while it starts
-    gate, watcher = settings.open_gate(text)
+    try:
+        gate, watcher = settings.open_gate(text)
+    except ComportaError as error:  # the supervisor keeps trying, until the store is mended
+        _log.error("A worker cannot start. %s", error)
+        sys.exit(1)
     with gate:
         server = Server(settings.service(gate))
         _stop_on_signals(server.stop)
