@@ -79,7 +79,7 @@ def write_backup(store: Store, file: IO[bytes]) -> Contents:
 
     write(_Header("comporta", FORMAT_VERSION))
     entries = (_as_entry(each) for each in store.dump() if each.name != FORMAT_RECORD)
-    for entry in _living(entries, store, contents):
+    for entry in _unexpired(entries, store, contents):
         write(entry)
     write(_End(digest.hexdigest()))
     return contents
@@ -110,7 +110,7 @@ def load_backup(store: Store, file: IO[bytes], *, merge: bool = False) -> Conten
             others = (entry for entry in _read(copy) if entry.name not in receipts)
             known = merging.Receipts(lambda name: bool(store.values([name])), receipts.__contains__)
             entries = filter(deletions.spares, chain(others, receipts.values()))
-            for batch in _batches(_living(entries, store, contents)):
+            for batch in _batches(_unexpired(entries, store, contents)):
                 _add(store, batch, merge, known)
             store.apply(Change(PING.operations, durable=True))  # one sync for all
         except StoreUnavailable as error:
@@ -175,7 +175,7 @@ def _as_entry(dumped: Advance | Put) -> _Entry:
     return _Record(dumped.name, dumped.tag, dumped.value, dumped.expires_at)
 
 
-def _living(entries: Iterable[_Entry], store: Store, contents: Contents) -> Iterator[_Entry]:
+def _unexpired(entries: Iterable[_Entry], store: Store, contents: Contents) -> Iterator[_Entry]:
     """Those that have not expired, counted in `contents` as they pass."""
     for entry in entries:
         if not FOREVER < entry.expires_at <= store.now():

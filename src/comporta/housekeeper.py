@@ -89,7 +89,9 @@ class Housekeeper:
                 self._run_jobs([*self.jobs, partial(time.sleep, _FILE_RESTS_AFTER), *self.jobs])
             self.running, self.stopped = True, threading.Event()
             arguments = weakref.ref(self), self.stopped  # a gate that is dropped takes its thread along
-            threading.Thread(target=_keep, args=arguments, name="comporta-housekeeper", daemon=True).start()
+            threading.Thread(
+                target=_run_rounds, args=arguments, name="comporta-housekeeper", daemon=True
+            ).start()
 
     def stop(self) -> None:
         """Stop the thread, after one more try at what is unsettled."""
@@ -155,7 +157,7 @@ class Housekeeper:
                 _log.exception("Background work failed.")
 
 
-def _keep(reference: "weakref.ref[Housekeeper]", stopped: threading.Event) -> None:
+def _run_rounds(reference: "weakref.ref[Housekeeper]", stopped: threading.Event) -> None:
     while not stopped.wait(ROUND_AFTER) and (housekeeper := reference()):
         housekeeper.run_now()
         del housekeeper

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from hashlib import blake2s
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -44,8 +44,16 @@ _RECEIPT_KEPT = 7 * 86400
 
 _log = logging.getLogger("comporta")
 
-Owed = tuple[Principal, Limit, float, int]  # with an instant of the day, and the amount
 Load = Callable[[Principal], Flow[Principal]]
+
+
+class QuotaUse(NamedTuple):
+    """What an account used of a quota on one day of an outage."""
+
+    principal: Principal
+    quota: Limit
+    at: float  # an instant of that day
+    amount: int
 
 
 class Fallback:
@@ -66,8 +74,8 @@ class Fallback:
         self.memory = MemoryStore(lambda: self._store.now() if self._store.ready else time.time())
         self.local = self.memory.apply
         self.seen: BoundedCache[bytes | str, tuple[Principal, float]] = BoundedCache(MAX_REMEMBERED)
-        self._owed: dict[tuple[str, str, float], Owed] = {}
-        self._unreported: deque[tuple[str, Owed]] = deque()
+        self._owed: dict[tuple[str, str, float], QuotaUse] = {}
+        self._unreported: deque[tuple[str, QuotaUse]] = deque()
 
     def renew(self, lease: Lease, seconds: float) -> None:
         self.local(Change([Extend(lease.name, lease.owner, lease.until + 86400)]))  # it dies with the worker
@@ -101,8 +109,8 @@ class Fallback:
         name = (principal.subject, hold.limit.name, hold.meter.starts_at)
         amount = used - hold.settled - hold.held
         with self._lock:
-            earlier = self._owed[name][3] if name in self._owed else 0
-            self._owed[name] = principal, hold.limit, hold.meter.starts_at, earlier + amount
+            earlier = self._owed[name].amount if name in self._owed else 0
+            self._owed[name] = QuotaUse(principal, hold.limit, hold.meter.starts_at, earlier + amount)
 
     def begin(self, error: StoreUnavailable, names: list[str]) -> None:
         """`names` are of what the request needed. On a Cluster, only their shards may be down."""
@@ -143,7 +151,7 @@ class Fallback:
                 lost = amount, quota.name, caller.account, caller.environment
                 _log.error("The store is still down, so it lacks %d of the quota %s for %r (%s).", *lost)
 
-    def _report(self, receipt: str, owed: Owed) -> Flow[None]:
+    def _report(self, receipt: str, owed: QuotaUse) -> Flow[None]:
         """The receipt makes it safe to repeat. The account is read afresh, for its true billing day."""
         principal, quota, at, amount = owed
         with suppress(NotFound):  # a deleted account is still billed

@@ -91,7 +91,7 @@ def serve(
             _stop_on_signals(runner.stop)
             with listen(host, port) as listener:
                 _log.info("Serving on %s with %d worker%s.", url_of(listener), workers, "s" * (workers > 1))
-                _calm_the_collector()
+                _tune_garbage_collector()
                 runner.run(listener)
 
 
@@ -124,7 +124,7 @@ def _stop_on_signals(stop: Callable[[bool], None]) -> None:
         signal.signal(signal.SIGHUP, handle_hang_up)
 
 
-def _calm_the_collector() -> None:
+def _tune_garbage_collector() -> None:
     """The process is ours. By default the collector would walk every request in flight many times over."""
     gc.freeze()
     gc.set_threshold(10_000)
@@ -213,5 +213,5 @@ def _work(settings: Settings, text: str, listener: socket.socket, ticks: Connect
             except OSError:  # it is gone, and the next one will need the port
                 server.stop()
 
-        _calm_the_collector()
+        _tune_garbage_collector()
         server.run(listener, tell_the_supervisor)

@@ -33,7 +33,7 @@ class _Busy(StoreUnavailable):
     """Another thread or process is writing. Nothing was done, so trying again is safe."""
 
 
-def _insist(attempt: Callable[[A], T], argument: A) -> T:
+def _retry_while_busy(attempt: Callable[[A], T], argument: A) -> T:
     gives_up_at = time.monotonic() + TIMEOUT
     while True:
         try:
@@ -85,7 +85,7 @@ class SQLiteStore(Store):
         return results
 
     def _apply_together(self, changes: list[Change]) -> list[Reply]:
-        replies = _insist(self._attempt, partial(self._carry_out, changes))
+        replies = _retry_while_busy(self._attempt, partial(self._carry_out, changes))
         for change, reply in zip(changes, replies, strict=True):
             if change.durable and reply.applied:
                 sync_log(self.path)
@@ -214,7 +214,7 @@ class SQLiteStore(Store):
                 return
             first = False
             for step in steps:
-                _insist(self._attempt, step)
+                _retry_while_busy(self._attempt, step)
                 self._checkpoint(only_if_scarce=True)
                 time.sleep(_PAUSE)
 
@@ -228,7 +228,7 @@ class SQLiteStore(Store):
             shrink = self._room.scarce()
             if (only_if_scarce and not shrink) or not checkpointer.catch_up(shrink):
                 return
-        _insist(self._restart_log, shrink)
+        _retry_while_busy(self._restart_log, shrink)
 
     def _restart_log(self, shrink: bool) -> None:
         with self._background() as checkpointer:
