@@ -295,3 +295,11 @@ def test_a_reset_names_the_limits_that_it_leaves(run, capsys):
         "Reset the limits (default, burst) of acme.",
         "Its other limits keep their counts: each_user.",
     ]
+
+
+def test_a_plan_that_tokens_state_is_confirmed_for_api_keys_only(run, capsys):
+    jwt = 'jwt = { secret_env = "S", issuer = "i", audience = "a", plan = "plan" }'
+    Path("comporta.toml").write_text(f'{jwt}\nplans.pro = "9/hour"')
+    run("accounts create acme")
+    main(["accounts", "set", "acme", "--plan", "pro"])
+    assert "holds for its API keys" in capsys.readouterr().err

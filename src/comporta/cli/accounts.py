@@ -31,6 +31,8 @@ def set_account(arguments: Namespace) -> None:
             raise ComportaError("Say what to change, such as --plan, --limit or --quota.")
         account = gate.accounts.set(arguments.name, **settings)
         _show_one(gate, account, arguments)
+        if arguments.plan and gate.policy.jwt and gate.policy.jwt.plan:
+            tell("This plan holds for its API keys. A request with a token has the token's plan.")
         if arguments.billing_day:
             calendar = recorded_calendar(gate.policy, account)
             tell(f"Its next month starts on {calendar.month_of(calendar.date_at(gate.store.now()))[1]}.")
