@@ -102,18 +102,22 @@ class Site(Server):
         return (self.directory / "runs").read_text().split().count(idempotency_key)
 
 
-def statuses(count, call):
+def statuses(count, site, caller, method, path, **options):
+    def call(_):
+        with site.new_caller() as own:  # a shared pool may close a connection that another thread has taken
+            return own.send(caller.build_request(method, path, **options)).status_code
+
     with ThreadPoolExecutor(8) as threads:
-        return sorted(threads.map(lambda _: call().status_code, range(count)))
+        return sorted(threads.map(call, range(count)))
 
 
 def limits_are_exact(site, caller):
-    assert statuses(24, lambda: caller.get("/limited")) == [200] * 10 + [429] * 14
+    assert statuses(24, site, caller, "GET", "/limited") == [200] * 10 + [429] * 14
 
 
 def quotas_count_successes(site, caller):
     assert caller.post("/reports?status=400").status_code == 400
-    assert statuses(12, lambda: caller.post("/reports")) == [200] * 5 + [429] * 7
+    assert statuses(12, site, caller, "POST", "/reports") == [200] * 5 + [429] * 7
 
 
 def an_answer_is_replayed(site, caller):
@@ -151,7 +155,7 @@ def a_stream_is_not_buffered(site, caller):
 
 
 def identify_may_be_async(site, caller):
-    assert statuses(8, lambda: caller.get("/any", headers={"x-async": "acme"})) == [200] * 8
+    assert statuses(8, site, caller, "GET", "/any", headers={"x-async": "acme"}) == [200] * 8
 
 
 SCENARIOS = [
