@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from comporta.engine.admission import ADMISSION, Admission
-from comporta.engine.metering import checked_amount
+from comporta.engine.metering import exact_amount
 from comporta.engine.principals import Caller, as_admitted
 
 GATE = "comporta.gate"  # where the ASGI scope and the WSGI environ carry it
@@ -57,4 +57,4 @@ def charge(request: Any, unit: str, amount: float) -> None:
     exchange = admission.exchange
     if exchange is None or exchange.metering is None or unit not in exchange.metering.reserved:
         raise ValueError(f"The route {admission.route.name!r} has no cost in {unit!r}. State `costs.{unit}`.")
-    exchange.charge(unit, checked_amount(amount))
+    exchange.charge(unit, exact_amount(amount))

@@ -228,5 +228,4 @@ def test_looking_at_the_nearest_accounts_changes_none_of_them(make_api, store, c
     clock.advance(20)
     assert (nearest(), accounts.get("theirs").plan) == ([], "business")
     accounts.delete("theirs")
-    nearest()
-    assert list(accounts.find("theirs")) == []
+    assert (nearest(), list(accounts.find("theirs"))) == ([], [])

@@ -129,3 +129,11 @@ def test_credits_that_last_months_request_gives_back_can_soon_be_spent(open_shop
     clock.advance(1)
     assert shop.call(2)
     assert (shop.month(previous=True), shop.month(), shop.balance()) == ((1, 0, 1, 0), (2, 0, 2, 0), 12)
+
+
+def test_a_job_that_is_repeated_after_a_deletion_is_billed_once(open_shop):
+    shop = open_shop()
+    assert shop.gate.spend("acme", "tokens", 5, id="job-7")
+    shop.gate.accounts.delete("acme")
+    shop.gate.accounts.create("acme")
+    assert (shop.gate.spend("acme", "tokens", 5, id="job-7"), shop.month()) == (False, (5, 5, 0, 0))

@@ -77,3 +77,12 @@ def test_a_month_stays_closed_when_a_deleted_name_returns_further_west(open_shop
     gate.accounts.create("acme")
     gate.spend("acme", "tokens", 7)
     assert [row.used for row in gate.statement(on=date(2030, 1, 31))] == [5]
+
+
+def test_and_when_the_application_brings_it_back(open_shop, clock):
+    gate = open_shop(timezone="Asia/Tokyo").gate
+    gate.spend("acme", "tokens", 5)
+    clock.set("2030-01-31T16:00:00Z")
+    gate.accounts.delete("acme")
+    gate.spend(Caller("acme"), "tokens", 7)
+    assert [row.used for row in gate.statement(on=date(2030, 1, 31))] == [5]

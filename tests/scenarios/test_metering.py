@@ -296,6 +296,11 @@ def test_charges_add_up_until_the_answer_ends_and_win(on_edge):
     assert (api.call(EMBED).status_code, api.used("tokens")) == (500, 900)
 
 
+def test_charges_are_rounded_up_once(api):
+    api.model.uses(5000, *[Charge("tokens", 0.1)] * 30)
+    assert left(api.call(EMBED))["tokens"] == 9997
+
+
 def test_a_bad_or_late_charge_raises_and_frees_nothing(make_api):
     outcomes, answered = [], threading.Event()
 

@@ -255,7 +255,6 @@ def test_a_name_with_a_no_break_space_is_billed_and_can_be_suspended(make_api):
     assert code(api.call("GET /")) == "account_suspended"
 
 
-@pytest.mark.parametrize("edge", ["asgi", "wsgi"])
 @pytest.mark.parametrize("more", [{}, {"x-stream": "1"}])
 def test_a_preflight_shows_nothing_of_a_handler_that_takes_any_method(make_api, edge, more):
     api = make_api('routes."/open".public = true', edge)

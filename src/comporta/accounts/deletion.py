@@ -15,7 +15,7 @@ _AT_ONCE = 100  # few enough that requests never wait long for the store
 
 def outlives_account(record: str) -> bool:
     """Takes a record's name without its account's home."""
-    return "ledger" in record or "credit" in record
+    return "ledger" in record or "credit" in record or record.startswith(("live:spent:", "sandbox:spent:"))
 
 
 def deleted_accounts(store: Store) -> Iterator[Account]:

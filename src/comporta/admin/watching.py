@@ -11,6 +11,7 @@ from comporta.admin.endpoints import Endpoints
 from comporta.engine import usage
 from comporta.engine.ledger import with_ledgers
 from comporta.engine.principals import Caller, Principal, named_principal, principal_of
+from comporta.engine.records import DELETED_ACCOUNTS
 from comporta.engine.usage import account_limits, read_days, read_limits
 from comporta.errors import NotFound
 from comporta.flow import run
@@ -94,11 +95,12 @@ def _principal(gate: Gate, query: docs.NamedEnvironment) -> Principal:
 
 
 def _as_it_stands(gate: Gate, seen: Caller) -> Principal | None:
-    """`seen` may be days old, so the account's record wins and nothing is written."""
+    """`seen` may be days old, so the account's record wins and nothing is written. None if it was deleted."""
     try:
         account = gate.accounts.get(seen.account)
     except NotFound:
-        return named_principal(gate.policy, seen) if gate.has_own_accounts or not seen.api_key_id else None
+        deleted = seen.api_key_id or gate.store.values([DELETED_ACCOUNTS + seen.account])
+        return None if deleted else named_principal(gate.policy, seen)
     if not (account.external or seen.api_key_id):  # its record does not follow the application's plan
         account = structs.replace(account, plan=seen.plan)
     now = gate.store.now()

@@ -24,6 +24,7 @@ from comporta.engine.principals import (
     keeping_closed_days,
     named_principal,
     principal_of,
+    recorded_calendar,
 )
 from comporta.engine.records import Account, ApiKey
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
@@ -155,7 +156,11 @@ class Authenticator:
         terms = _terms_of(caller)
         while True:
             revision, record, *ledgers = (yield Change(_reads_of(name))).seen
-            account = _decode_account(record[1]) if record else (yield from _new_account(name, plan, now))
+            account = (
+                _decode_account(record[1])
+                if record
+                else (yield from _new_account(self._policy, name, plan, now))
+            )
             if on_stored_plan:
                 plan, caller = account.plan, replace(caller, plan=self._policy.plan(account.plan).name)
             stated = as_stated(account, caller, plan)
@@ -171,12 +176,17 @@ class Authenticator:
         return _guarded(principal, revision).ending_by(rewrite_at if behind and now < rewrite_at else None)
 
 
-def _new_account(name: str, plan: str, now: float) -> Flow[Account]:
+def _new_account(policy: Policy, name: str, plan: str, now: float) -> Flow[Account]:
     """A name that was deleted keeps its months, so that no day's use is billed twice."""
     deleted = _is_recordable(name) and (yield Change([Get(records.DELETED_ACCOUNTS + name)])).seen[0]
     old = _decode_account(deleted[1]) if deleted else Account(name, plan, now)
-    return Account(
+    account = Account(
         name, plan, now, external=True, billing_day=old.billing_day, billing_changes=old.billing_changes
+    )
+    return (
+        structs.replace(account, earliest_day=recorded_calendar(policy, old).date_at(now))
+        if deleted
+        else account
     )
 
 

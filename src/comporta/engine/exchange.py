@@ -6,6 +6,7 @@ and `record` or its failure with `interrupt`, and always ends with `close`.
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 from urllib.parse import unquote, urlsplit
 
@@ -227,7 +228,7 @@ class Exchange:
             if self._reservation.slots and self.status != 101:  # a WebSocket keeps its slots until it closes
                 yield from self._reservation.free_slots()
 
-    def charge(self, unit: str, amount: int) -> None:
+    def charge(self, unit: str, amount: int | Fraction) -> None:
         if self.metering is None or (self.ended and self.status != 101):
             raise ValueError("This request has been settled. Record later work with `gate.spend`.")
         self.metering.charge(unit, amount)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -18,10 +19,14 @@ _log = logging.getLogger("comporta")
 _is_a_figure = re.compile(r"[0-9]{1,13}(\.[0-9]{1,30})?").fullmatch
 
 
-def checked_amount(amount: object) -> int:
+def exact_amount(amount: object) -> int | Fraction:
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount <= MAX_COUNT:
         raise ValueError(f"A cost must be a number from 0 to {MAX_COUNT}, not {amount!r}.")
-    return ceil(amount)
+    return amount if isinstance(amount, int) else Fraction(str(amount))  # as written: ten of 0.1 are 1
+
+
+def checked_amount(amount: object) -> int:
+    return ceil(exact_amount(amount))
 
 
 class Metering:
@@ -30,7 +35,7 @@ class Metering:
     def __init__(self, route: Route) -> None:
         self._route = route
         self.reserved = {cost.unit: cost.amount for cost in route.costs}
-        self._stated: dict[str, int] = {}  # by the application, which wins
+        self._stated: dict[str, int | Fraction] = {}  # by the application, which wins
         self._reported: dict[str, int] = {}  # in a header of the route's choosing
         self._readers: dict[str, CostReader] = {}
         self.feeds: list[Callable[[bytes], None]] = []  # each is to be given the answer's body
@@ -40,7 +45,7 @@ class Metering:
             amount = items if cost.batch else _asked_for(cost, fields)
             self.reserved[cost.unit] = amount - -size * cost.per_byte.numerator // cost.per_byte.denominator
 
-    def charge(self, unit: str, amount: int) -> None:
+    def charge(self, unit: str, amount: int | Fraction) -> None:
         self._stated[unit] = min(self._stated.get(unit, 0) + amount, MAX_COUNT)
 
     def begin(self, headers: Mapping[bytes, bytes], lines: Iterable[tuple[bytes, bytes]]) -> None:
@@ -76,7 +81,10 @@ class Metering:
             if reader.problem:
                 self._log(reader.problem)
             costs[unit] = max(costs[unit], reader.at_least) if figure is None else figure
-        return costs | self._reported | self._stated
+        costs |= self._reported
+        for unit, amount in self._stated.items():
+            costs[unit] = ceil(amount)
+        return costs
 
     def _figure(self, text: str, header: str) -> int | None:
         if _is_a_figure(text) and float(text) <= MAX_COUNT:
