@@ -15,9 +15,11 @@ __all__ = ["limit"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_limited_views: dict[int, Callable[..., Any]] = {}  # by the id of the function inside
+
 
 def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Settings]) -> Callable[[F], F]:
-    """`@limit("5/minute")` goes below the view's route."""
+    """`@limit("5/minute")` goes above or below the view's route."""
     code_limit = CodeLimit(_FLASK, rate, settings)
 
     def decorate(function: F) -> F:
@@ -32,9 +34,18 @@ def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Set
                 return flask.Response(status=429)
             return flask.current_app.ensure_sync(function)(*arguments, **keywords)
 
+        _limited_views[id(function)] = limited
         return cast(F, limited)
 
     return decorate
+
+
+@flask.request_started.connect
+def _use_limited_view(app: flask.Flask, **_: object) -> None:
+    """A limit above the route wraps a view that Flask has registered already."""
+    endpoint = flask.request.endpoint or ""
+    while limited := _limited_views.get(id(app.view_functions.get(endpoint))):
+        app.view_functions[endpoint] = limited
 
 
 def _body(request: flask.Request) -> tuple[str, bytes]:

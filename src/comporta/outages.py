@@ -183,7 +183,9 @@ class _LocalAuthenticator(Authenticator):
         principal = structs.replace(principal, suspended=latest.suspended)
         return self._unguarded(principal, caller).ending_by(seen_at + VOUCHED_FOR)
 
-    def principal_named(self, caller: Caller, now: float, on_stored_plan: bool = False) -> Flow[Principal]:
+    def principal_named(
+        self, caller: Caller, now: float, on_stored_plan: bool = False, calling: bool = False
+    ) -> Flow[Principal]:
         yield from ()
         principal = named_principal(self._policy, caller)
         stored, _ = self.fallback.seen.get(principal.subject) or (None, 0)

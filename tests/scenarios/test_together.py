@@ -340,3 +340,34 @@ def test_an_outage_is_ridden_out_when_only_a_limit_beside_the_code_needs_the_sto
     api = make_api(policy, "wsgi", app=site)
     with outage(api):
         assert api.statuses(3, "GET /a") == [200, 200, 429]
+
+
+def test_an_account_made_by_hand_shows_the_plan_of_its_requests(make_api):
+    api = make_api(PLANS_IN_THE_STORE, "asgi", identify=lambda headers: Caller(headers["x-org"], "team"))
+    api.gate.accounts.create("globex", limit="5/minute")
+    for name in ("globex", "acme"):
+        api.call("GET /", {"x-org": name})
+    assert [api.gate.usage(name).plan for name in ("globex", "acme")] == ["team", "default"]
+    assert api.gate.accounts.get("globex").limit == "5/minute"
+
+
+def test_a_flask_limit_holds_above_the_route(make_api):
+    site = flask.Flask(__name__)
+
+    @comporta.flask.limit("2/minute", name="above")
+    @site.get("/a")
+    @comporta.flask.limit("9/minute", name="below")
+    def view():
+        return "done"
+
+    api = make_api("", "wsgi", app=site)
+    answers = [api.call("GET /a") for _ in range(3)]
+    assert [each.status_code for each in answers] == [200, 200, 429]
+    assert '"above";r=0;t=60, "below";r=7' in answers[1].headers["ratelimit"]
+
+
+def test_a_lock_says_how_long_it_lasts(make_api, clock):
+    api = make_api('routes."/a".limits.g = { limit = "1/hour", counts = [401], lock_for = "2h" }', "asgi")
+    clock.advance(0.5)
+    api.call("POST /a", {"x-status": "401"})
+    assert api.call("POST /a").headers["retry-after"] == "7200"

@@ -46,7 +46,7 @@ def usage(arguments: Namespace) -> None:
     if arguments.account is None:
         raise ComportaError("Name an account, or add --csv for all of them.")
     with open_gate(arguments) as gate:
-        found = gate.usage(arguments.account, sandbox=arguments.sandbox)
+        found = gate.usage(gate.accounts.get(arguments.account).name, sandbox=arguments.sandbox)
     if arguments.json:
         return print_json(found.document())
     print(f"{found.account}: plan {found.plan}, {found.environment}, {found.timezone}")

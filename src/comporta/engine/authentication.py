@@ -29,7 +29,7 @@ from comporta.engine.principals import (
 from comporta.engine.records import Account, ApiKey
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
 from comporta.flow import Flow
-from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Operation, Put
+from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Names, Operation, Put
 from comporta.policy import Policy
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Authenticator:
             raise credentials.failure
         if isinstance(credentials, Identity) and (caller := credentials.caller):
             self._require_environment(caller.sandbox)
-            principal = yield from self.principal_named(caller, now)
+            principal = yield from self.principal_named(caller, now, calling=True)
             return _as_identified(self._remembered.keep(_terms_of(caller), principal), caller, credentials)
         if not credentials or isinstance(credentials, Identity):
             raise Refusal("unauthenticated")
@@ -120,7 +120,7 @@ class Authenticator:
         terms = _terms_of(caller)
         known = None if seen_before else self._remembered.get(terms)
         if known is None or now >= known.until:
-            named = self.principal_named(caller, now, on_stored_plan=verifier.rules.plan is None)
+            named = self.principal_named(caller, now, verifier.rules.plan is None, calling=True)
             known = self._remembered.keep(terms, (yield from named))
         caller = replace(known.caller, scopes=caller.scopes, user=caller.user)
         principal = structs.replace(known, caller=caller, identified_by=CREDENTIAL_HEADERS).ending_by(until)
@@ -147,7 +147,9 @@ class Authenticator:
         principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
         return _guarded((yield from with_ledgers(principal, now, ledgers[api_key.sandbox])), revision)
 
-    def principal_named(self, caller: Caller, now: float, on_stored_plan: bool = False) -> Flow[Principal]:
+    def principal_named(
+        self, caller: Caller, now: float, on_stored_plan: bool = False, calling: bool = False
+    ) -> Flow[Principal]:
         """Of an account that the application keeps. It is recorded here too, from its first request."""
         name, plan = str(caller.account), self._policy.plan(caller.plan).name
         if plan != caller.plan and caller.plan not in self._unknown_plans:
@@ -157,13 +159,14 @@ class Authenticator:
         while True:
             revision, record, *ledgers = (yield Change(_reads_of(name))).seen
             account = (
-                _decode_account(record[1])
-                if record
-                else (yield from _new_account(self._policy, name, plan, now))
+                _decode_account(record[1]) if record else (yield from self._new_account(name, plan, now))
             )
             if on_stored_plan:
                 plan, caller = account.plan, replace(caller, plan=self._policy.plan(account.plan).name)
             stated = as_stated(account, caller, plan)
+            # One that was made by hand, and has no API key, is on whichever plan its requests are.
+            if calling and stated.plan != plan and not (yield _any_api_key_of(name)).seen[0]:
+                stated = structs.replace(stated, plan=plan, external=True)
             stated = keeping_closed_days(self._policy, account, stated, now) if record else stated
             principal = named_principal(self._policy, caller, stated, now)  # a bad value is never stored
             behind = not record or stated != account
@@ -175,19 +178,19 @@ class Authenticator:
         principal = yield from with_ledgers(principal, now, ledgers[caller.sandbox])
         return _guarded(principal, revision).ending_by(rewrite_at if behind and now < rewrite_at else None)
 
+    def _new_account(self, name: str, plan: str, now: float) -> Flow[Account]:
+        """A name that was deleted keeps its days and months, so that no use is billed twice."""
+        deleted = _is_recordable(name) and (yield Change([Get(records.DELETED_ACCOUNTS + name)])).seen[0]
+        account = Account(name, plan, now, external=True)
+        if deleted:
+            old = _decode_account(deleted[1])
+            account.billing_day, account.billing_changes = old.billing_day, old.billing_changes
+            account.earliest_day = recorded_calendar(self._policy, old).date_at(now)
+        return account
 
-def _new_account(policy: Policy, name: str, plan: str, now: float) -> Flow[Account]:
-    """A name that was deleted keeps its months, so that no day's use is billed twice."""
-    deleted = _is_recordable(name) and (yield Change([Get(records.DELETED_ACCOUNTS + name)])).seen[0]
-    old = _decode_account(deleted[1]) if deleted else Account(name, plan, now)
-    account = Account(
-        name, plan, now, external=True, billing_day=old.billing_day, billing_changes=old.billing_changes
-    )
-    return (
-        structs.replace(account, earliest_day=recorded_calendar(policy, old).date_at(now))
-        if deleted
-        else account
-    )
+
+def _any_api_key_of(account: str) -> Change:
+    return Change([Names(records.api_keys_of(account), "", 1)])
 
 
 def _reads_of(account: str) -> list[Operation]:

@@ -287,7 +287,7 @@ class FailureGuard(FixedWindow, frozen=True):
         return self  # an answer counts in the window where its place was held
 
     def lock(self, subject: str, now: float) -> Advance:
-        opens_at = ceil(now) + self.limit.lock_for
+        opens_at = int(now) + self.limit.lock_for
         return Advance(self._lock(subject), opens_at, 0, UNBOUNDED, opens_at + GRACE)
 
     def _lock(self, subject: str) -> str:
