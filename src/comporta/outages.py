@@ -74,6 +74,8 @@ class Fallback:
         self.memory = MemoryStore(lambda: self._store.now() if self._store.ready else time.time())
         self.local = self.memory.apply
         self.seen: BoundedCache[bytes | str, tuple[Principal, float]] = BoundedCache(MAX_REMEMBERED)
+        # By the name of the account's revision, which its two environments share.
+        self.suspended: BoundedCache[str, bool] = BoundedCache(MAX_REMEMBERED)
         self._owed: dict[tuple[str, str, float], QuotaUse] = {}
         self._unreported: deque[tuple[str, QuotaUse]] = deque()
 
@@ -94,10 +96,13 @@ class Fallback:
     def note_valid(self, context: Context, refusal: Refusal | None = None) -> None:
         """The store has just confirmed this caller, since its decision carried the account's revision."""
         principal, decision = context.principal, context.decision
+        if refusal and context.admitted:  # noted then, and later requests may have met a newer state
+            return
         if refusal and refusal.cause == "unauthenticated":
             self.seen.pop(blake2s(context.request.secret or b"").digest(), None)
         elif principal and principal.guard and decision and (decision.allowed or decision.readings):
             self.seen.keep(principal.subject, (principal, decision.at))
+            self.suspended.keep(principal.guard.name, principal.suspended)
             if principal.caller.api_key_id and (secret := context.request.secret):
                 self.seen.keep(blake2s(secret).digest(), (principal, decision.at))
 
@@ -174,13 +179,12 @@ class _LocalAuthenticator(Authenticator):
             raise Refusal("store_unavailable")
         if now >= principal.expires_at:
             return None
-        # Another API key may have met a later state of the account, such as a suspension.
+        # Another API key may have met a later state of the account.
         latest, _ = self.fallback.seen.get(principal.subject) or (principal, 0)
         caller = principal.caller
         if latest.caller.api_key_id:  # a token's plan and overrides may be its own
             caller = replace(latest.caller, scopes=caller.scopes, api_key_id=caller.api_key_id)
             principal = structs.replace(principal, entitlements=latest.entitlements)
-        principal = structs.replace(principal, suspended=latest.suspended)
         return self._unguarded(principal, caller).ending_by(seen_at + VOUCHED_FOR)
 
     def principal_named(
@@ -190,7 +194,7 @@ class _LocalAuthenticator(Authenticator):
         principal = named_principal(self._policy, caller)
         stored, _ = self.fallback.seen.get(principal.subject) or (None, 0)
         if stored is None:
-            return principal
+            return self._unguarded(principal, caller)
         caller = replace(
             stored.caller, plan=stored.caller.plan if on_stored_plan else caller.plan, api_key_id=None
         )
@@ -201,9 +205,11 @@ class _LocalAuthenticator(Authenticator):
         if entitlements.plan is not (plan := policy.plan(caller.plan)):
             own = tuple(entitlements.own_limits.items()), tuple(entitlements.own_quotas.items())
             entitlements = entitlements_of(policy, plan, caller.sandbox, entitlements.calendar, *own)
-        return structs.replace(
-            principal, caller=caller, entitlements=entitlements, guard=None, until=principal.expires_at
+        suspended = self.fallback.suspended.get(
+            records.revision_name(str(caller.account)), principal.suspended
         )
+        principal = structs.replace(principal, caller=caller, entitlements=entitlements, suspended=suspended)
+        return structs.replace(principal, guard=None, until=principal.expires_at)
 
 
 class FallbackEngine(Engine):

@@ -133,3 +133,31 @@ def test_a_worker_that_stops_in_an_outage_logs_the_use_that_it_could_not_add(mak
         api.statuses(3, "POST /a")
         api.gate.housekeeper.stop()
     assert "it lacks 3 of the quota q for 'acme' (live)" in caplog.text
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["API keys", "identify"])
+@pytest.mark.parametrize(("suspended", "status"), [(True, 403), (False, 200)])
+def test_a_suspension_or_its_end_holds_for_both_environments(make_api, named, suspended, status):
+    def identify(headers):
+        return Caller("acme", sandbox="cmp_test_" in headers["authorization"])
+
+    api = make_api(POLICY + "sandbox.divide_by = 1", identify=identify if named else None)
+    trial = api.gate.keys.create("acme", sandbox=True).secret
+    api.gate.accounts.set("acme", suspended=not suspended)
+    if not named:  # `identify` needs no earlier request
+        api.call("GET /x", secret=trial)
+    api.gate.accounts.set("acme", suspended=suspended)
+    api.call("GET /x")
+    with outage(api):
+        assert api.call("GET /x", secret=trial).status_code == status
+
+
+def test_an_older_request_that_fails_late_brings_no_revoked_api_key_back(make_api):
+    api = make_api(POLICY, "asgi")
+    with api.holding(1, "GET /x", {"x-fail": "1"}) as (older,):
+        api.app.wait_for_calls(1)
+        api.gate.keys.revoke(api.secret)
+        assert api.call("GET /x").status_code == 401
+    assert older.result().status_code == 500
+    with outage(api):
+        assert api.call("GET /x", {"connection": "close"}).status_code == 503
