@@ -4,7 +4,6 @@ import logging
 import os
 from collections import ChainMap
 from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -38,6 +37,7 @@ from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
 from comporta.errors import NotFound, PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.flow import Flow, run, run_async
+from comporta.forking import ProcessLock
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
 from comporta.monitoring.why import Why, why
@@ -106,7 +106,7 @@ class Gate:
         self.store, self.identify, self.has_own_accounts = store, identify, identify is not None
         self.housekeeper, self.hooks, self.responders = Housekeeper(store), Hooks(), dict(RESPONDERS)
         self.monitor = Monitor(store, self.housekeeper, self.hooks)
-        self.spool, self._serving = Spool(), serving
+        self.spool, self._serving, self._adopting = Spool(), serving, ProcessLock()
         self.alerts: Alerts | None = None  # until a policy asks for them
         self.fallback: Fallback | None = None  # likewise
         self._verifier: TokenVerifier | None = None
@@ -142,16 +142,18 @@ class Gate:
         """Enforce another policy from the next request on. What was used stays used."""
         if policy.store != self.policy.store:
             raise PolicyError("store: changing the store takes a restart.")
-        self._adopt(policy)
+        with self._adopting:
+            self._adopt(policy)
 
     def _adopt(self, policy: Policy) -> None:
         # These three may refuse the policy, so they come before any change.
         responders = ChainMap(self._page_responders(policy), self.responders)
         verifier = self._verifier_for(policy)
         self._adopt_alerts(policy)
-        self._zone_is_checked = False
-        with suppress(StoreUnavailable):  # then `_check_zone` does it
+        try:
             policy, self._zone_is_checked = with_closed_days(policy, self.store, self._serving), True
+        except StoreUnavailable:
+            self._zone_is_checked = False
         spool, rules = self.spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy, self._verifier = policy, verifier
@@ -173,9 +175,10 @@ class Gate:
 
     def _check_zone(self) -> None:
         if not self._zone_is_checked:
-            policy, self._zone_is_checked = with_closed_days(self.policy, self.store, self._serving), True
-            if policy is not self.policy:
-                self._adopt(policy)
+            with self._adopting:  # or the policy that a reload has just replaced could come back
+                policy, self._zone_is_checked = with_closed_days(self.policy, self.store, self._serving), True
+                if policy is not self.policy:
+                    self._adopt(policy)
 
     def _reloaded(self, principal: Principal) -> Flow[Principal]:
         return self.principal(as_admitted(principal.caller), recording=True)

@@ -1,10 +1,12 @@
 """A change of time zone never opens a day or a month again."""
 
 from datetime import date
+from threading import Event, Thread, current_thread
 
 import pytest
 
 from comporta import Caller, Gate, Policy
+from tests.billing.shop import policy
 from tests.scenarios.test_outages import outage
 
 HOUR = 3600
@@ -86,3 +88,25 @@ def test_and_when_the_application_brings_it_back(open_shop, clock):
     gate.accounts.delete("acme")
     gate.spend(Caller("acme"), "tokens", 7)
     assert [row.used for row in gate.statement(on=date(2030, 1, 31))] == [5]
+
+
+def test_the_background_check_of_the_zone_never_undoes_a_reload(open_shop, monkeypatch):
+    gate, new = open_shop().gate, policy("7/month")
+    gate.housekeeper.stop()
+    values, paused, reloaded = gate.store.values, Event(), Event()
+    background = Thread(target=lambda: (gate.housekeeper.run_now(), paused.set()))
+
+    def overlapping(names):
+        if current_thread() is not background:
+            background.start()
+            paused.wait(10)
+        elif "timezone" in names[0]:
+            paused.set()
+            reloaded.wait(10)
+        return values(names)
+
+    monkeypatch.setattr(gate.store, "values", overlapping)
+    gate.reload(new)
+    reloaded.set()
+    background.join()
+    assert gate.policy is new
