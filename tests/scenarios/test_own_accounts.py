@@ -263,3 +263,14 @@ def test_a_preflight_shows_nothing_of_a_handler_that_takes_any_method(make_api, 
     assert (answer.status_code, answer.content) == (200, b"")
     assert answer.headers["access-control-allow-origin"] == "*"
     assert api.call("OPTIONS /open", asking, secret=None).content and api.call("OPTIONS /a").content
+
+
+def test_every_name_that_identify_gives_is_billed_or_refused(make_api, store_url):
+    # Long, UTF-8 as a header's value is read, with control characters, and with no encoding at all.
+    names = ["x" * 5000, "Águas".encode().decode("latin-1"), "a\n\0b", "\udcff"]
+    api = make_api(PLANS, "asgi", store_url, identify=lambda headers: names[int(headers["x-n"])])
+    assert [api.call("GET /", {"x-n": str(n)}).status_code for n in range(4)] == [200, 200, 200, 401]
+    assert {row.account for row in api.gate.statement() if row.used} == set(names[:3])
+    for n in range(3):
+        api.gate.accounts.set(names[n], suspended=True)
+        assert api.call("GET /", {"x-n": str(n)}).status_code == 403

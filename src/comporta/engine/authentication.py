@@ -44,7 +44,8 @@ Credentials = bytes | Identity | None
 
 _log = logging.getLogger("comporta")
 # A company's name may hold a no-break space or a joiner, which `isprintable` refuses.
-_is_recordable = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,200}").fullmatch
+_may_be_in_a_token = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,200}").fullmatch
+_is_recordable = re.compile(r"[^\ud800-\udfff]+").fullmatch  # it can be written as UTF-8
 _decode_account = json.Decoder(Account).decode
 _decode_api_key = json.Decoder(ApiKey).decode
 
@@ -94,6 +95,8 @@ class Authenticator:
             raise credentials.failure
         if isinstance(credentials, Identity) and (caller := credentials.caller):
             self._require_environment(caller.sandbox)
+            if not _is_recordable(str(caller.account)):  # it could not be billed
+                raise Refusal("unauthenticated")
             principal = yield from self.principal_named(caller, now, calling=True)
             return _as_identified(self._remembered.keep(_terms_of(caller), principal), caller, credentials)
         if not credentials or isinstance(credentials, Identity):
@@ -115,7 +118,7 @@ class Authenticator:
     ) -> Flow[Principal]:
         seen_before = self._tokens.pop(digest, None)  # then its account may have changed
         caller, until, generation = yield from verifier.verify(secret, now)
-        if not _is_recordable(caller.account):
+        if not _may_be_in_a_token(caller.account):
             raise Refusal("unauthenticated")
         terms = _terms_of(caller)
         known = None if seen_before else self._remembered.get(terms)
