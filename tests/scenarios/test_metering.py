@@ -5,13 +5,14 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from wsgiref.util import setup_testing_defaults
 
 import httpx
 import pytest
 from websockets.sync.client import connect
 
 import comporta
-from comporta import Gate
+from comporta import Gate, wsgi
 from tests.support.edges import code
 from tests.support.model import FAIL, JSON, LLM, Charge, event, with_model
 from tests.support.processes import eventually, free_port
@@ -450,3 +451,26 @@ def test_a_websocket_settles_when_it_closes(make_api, edge, cost):
             assert socket.recv(20) == word
         assert api.used("pages") == 10
     eventually(lambda: api.used("pages") == cost)
+
+
+def test_an_endless_answer_through_write_is_stopped_some_time_after_a_hang_up(make_api, clock):
+    api, written = (
+        make_api('routes."/".limits.t = { limit = "99/day", unit = "t" }\nroutes."/".costs.t = 5'),
+        [],
+    )
+
+    def application(_, start_response):
+        write = start_response("200 OK", [])
+        for _ in range(9):
+            write(b"more")
+            written.append(clock.advance(api.gate.policy.timeouts.upstream * 0.6))
+        return []
+
+    def hung_up(_):
+        raise BrokenPipeError
+
+    environ = {"HTTP_X_API_KEY": api.secret}
+    setup_testing_defaults(environ)
+    with pytest.raises(BrokenPipeError):
+        wsgi.GateMiddleware(application, gate=api.gate)(environ, lambda *_: hung_up)
+    assert len(written) == 2

@@ -3,7 +3,6 @@
 import io
 import logging
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -121,8 +120,12 @@ class Relay(HeldStart):
 
     def _write_for_app(self, chunk: bytes) -> None:
         if self._record(chunk, last=False) and self._write:
-            with suppress(*[OSError] * self._exchange.must_finish):
+            try:
                 self._write(chunk)
+            except OSError:
+                self._exchange.note_hang_up()
+                if not self._exchange.must_finish:
+                    raise
 
     def _record(self, chunk: bytes, last: bool) -> bool:
         """False if the application's answer is to give way to a refusal."""
