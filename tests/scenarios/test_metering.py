@@ -474,3 +474,17 @@ def test_an_endless_answer_through_write_is_stopped_some_time_after_a_hang_up(ma
     with pytest.raises(BrokenPipeError):
         wsgi.GateMiddleware(application, gate=api.gate)(environ, lambda *_: hung_up)
     assert len(written) == 2
+
+
+@pytest.mark.parametrize(("running_for", "room"), [(15, 450), (45, 150), (59, 10)])
+def test_gcra_gives_back_no_part_of_a_reservation_that_time_has_freed(make_api, running_for, room):
+    policy = """
+        routes."POST /".limits.t = { limit = "600/minute", algorithm = "gcra", unit = "t" }
+        routes."POST /".costs.t.reserve = { field = "n", default = 1 }
+    """
+    api = make_api(policy, "asgi")
+    with api.holding(1, "POST /", {"x-status": "500"}, json={"n": 600}):
+        api.app.wait_for_calls(1)
+        api.clock.advance(running_for)
+        assert api.call("POST /", json={"n": 600 - room}).status_code == 200
+    assert [api.call("POST /", json={"n": n}).status_code for n in (room + 1, room)] == [429, 200]

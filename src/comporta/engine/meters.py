@@ -33,6 +33,7 @@ class Reading(Struct, frozen=True, gc=False):
     used: int = 0  # before this decision; of quotas and guards only, like the next two
     held: int = 0
     only_held: bool = False  # it would fit but for requests that are still running
+    freed_at: int = 0  # of GCRA only: its counter after this decision
 
     @property
     def limit(self) -> Limit:
@@ -228,7 +229,12 @@ class GCRA(Meter, frozen=True):
             wait = (step - room) / 1e6
         remaining = room * self.batch // self.interval if room > 0 else 0
         reset_after = (owed if remaining else self._time_of(1) - room) / 1e6
-        return Reading(self, subject, remaining, int(now) + ceil(reset_after), wait)
+        resets_at = int(now) + ceil(reset_after)
+        return Reading(self, subject, remaining, resets_at, wait, None, 0, 0, False, seen[place] + step)
+
+    def freed(self, reading: Reading, now: float) -> int:
+        """The part of its cost that time has given back. Others may have taken that since."""
+        return self.cost - max(reading.freed_at - int(now * 1_000_000), 0) * self.batch // self.interval
 
     def move(self, subject: str, step: int, now: float) -> list[Operation]:
         # A debt may outlast the burst, and others may add to it, so the counter is kept for long.

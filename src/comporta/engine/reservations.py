@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from comporta.clock import Clock
 from comporta.engine.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
-from comporta.engine.meters import FailureGuard, Meter, Quota, Reading
+from comporta.engine.meters import GCRA, FailureGuard, Meter, Quota, Reading
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.operations import Change, Extend, Lease, Operation, Reply
@@ -96,9 +96,10 @@ class Reservation:
     def _refund(self, readings: list[Reading], now: float) -> Flow[None]:
         operations: list[Operation] = []
         for place, each in enumerate(readings):
-            if each.meter.cost and not (each.wait or awaits_outcome(each.meter)):
-                operations += each.meter.settle(each.subject, None, 0, now)
-                readings[place] = structs.replace(each, remaining=each.remaining + each.meter.cost)
+            if (meter := each.meter).cost and not (each.wait or awaits_outcome(meter)):
+                kept = max(meter.freed(each, now), 0) if type(meter) is GCRA else 0
+                operations += meter.settle(each.subject, None, kept, now)
+                readings[place] = structs.replace(each, remaining=each.remaining + meter.cost)
         if operations:
             yield from self.apply([Change(operations)])
 
@@ -121,7 +122,8 @@ class Reservation:
         now, readings = self._now(), self.decision.readings[:]
         for hold, cost in zip(holds, costs):  # noqa: B905
             meter = hold.meter
-            if operations := meter.settle(hold.subject, hold.lease, cost, now):
+            kept = max(meter.freed(hold, now), cost) if type(meter) is GCRA else cost
+            if operations := meter.settle(hold.subject, hold.lease, kept, now):
                 by_subject.setdefault(hold.subject, []).extend(operations)
             if step := cost if meter.limit.counts_later else cost - meter.cost:
                 readings[readings.index(hold)] = structs.replace(
