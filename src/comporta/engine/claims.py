@@ -90,7 +90,6 @@ class Claim:
     record: Record | None = None  # of an earlier attempt
     lease: Lease | None = None
     busy = False
-    started = False
     purpose = FIRST_ATTEMPT
     _expected = ABSENT
 
@@ -144,7 +143,6 @@ class Claim:
         still_ours = Extend(lease.name, lease.owner, until, True)
         if not (yield Change([still_ours, put], durable=True)).applied:
             raise Refusal("request_in_progress", SHORT_WAIT)
-        self.started = True
 
     def release(self, now: float, whole: bool, may_have_run: bool) -> Change:
         """If the work may have run, its outcome is unknown. If not, the key is as this attempt found it."""
