@@ -3,7 +3,7 @@
 import re
 
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.media import FORM, media_type
+from comporta.bodies.media import FORM, media_type, sole_parameter
 from comporta.bodies.span import Span
 from comporta.bodies.values import ENCODED_NAME, field_values
 
@@ -13,6 +13,12 @@ _IN_JSON = [
     re.compile(rb"\\u00(?:5f|6[458df]|74)"),  # one of its letters, escaped
 ]
 _IN_PARTS = [re.compile(rb"method(?<=[_.]method)(?<![a-z0-9].method)"), ENCODED_NAME]
+# In these, the field's name and a form's separators are the bytes that they are in ASCII.
+_keeps_ascii = re.compile(
+    r"iso[-_]?8859[-_]\d+|(windows|cp|ms)-?(125\d|874|9(32|36|49|50)|31j)|koi8-[ru]|tis-?620"
+    r"|(x-)?s(hift[-_])?jis|euc[-_]?(jp|kr)|ks_c_5601-1987|gb(k|2312|18030)|big5(-hkscs)?",
+    re.IGNORECASE,
+).fullmatch
 
 
 def limit_method(body: Span, content_type: str, refused: frozenset[str]) -> None:
@@ -20,6 +26,8 @@ def limit_method(body: Span, content_type: str, refused: frozenset[str]) -> None
     kind = media_type(content_type)
     if kind not in (FORM, "") and not body.spells(_IN_PARTS if kind.startswith("multipart/") else _IN_JSON):
         return
+    if kind == FORM and _keeps_ascii(sole_parameter(content_type, "charset") or ""):
+        content_type = FORM
     try:
         named = field_values(body.file, content_type, (_FIELD,), max_json=body.size).get(_FIELD)
     except BodyRefused as refusal:
