@@ -1,5 +1,6 @@
 """Requests that a framework routes to a handler whose path or method they do not spell."""
 
+import gzip
 from itertools import product
 from urllib.parse import unquote
 
@@ -130,6 +131,21 @@ def test_a_body_cannot_name_a_method_whose_rules_it_skips(start_on_edge):
             f"POST {path}", {"content-type": content_type} if content_type else {}, content=body
         )
         assert answer.status_code == status, (path, body[:40])
+
+
+def test_compression_does_not_hide_a_method(start_on_edge):
+    api, padding = start_on_edge(POLICY), b"x" * 500_000
+    for status, content_type, plain in [
+        (415, FORM, b"a=%s&_method=DELETE" % padding),
+        (415, FORM, b"a=%s&%%5Fmethod=DELETE" % padding),
+        (415, FORM, b"a=%s&_m%%65thod=DELETE" % padding),
+        (415, JSON, b'{"a":"%s","_method":"DELETE"}' % padding),
+        (200, FORM, b"a=%s&payment_method=card" % padding),
+        (200, JSON, b'{"a":"%s","code":"item.method()"}' % padding),
+    ]:
+        headers = {"content-type": content_type, "content-encoding": "gzip"}
+        answer = api.call("POST /items/1", headers, content=gzip.compress(plain))
+        assert answer.status_code == status, plain[-30:]
 
 
 def test_every_override_counts():

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import ijson
 
-from comporta.bodies.costs.codings import Undecodable, decoding
+from comporta.bodies.costs.codings import plain_start
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.json_events import json_events
 from comporta.bodies.rules import DEFAULT_MAX_DEPTH
@@ -20,7 +20,9 @@ def error_code(body: bytes, content_encoding: str) -> str | None:
     texts, numbers = {}, {}
     with suppress(BodyRefused):
         events = json_events(
-            Span.of(_plain_start(body, content_encoding)), DEFAULT_MAX_DEPTH, errors="replace"
+            Span.of(plain_start([body], content_encoding, MAX_ERROR_BODY)),
+            DEFAULT_MAX_DEPTH,
+            errors="replace",
         )
         for place, kind, value in ijson.parse(events):
             if place in _PLACES and kind == "string":
@@ -30,16 +32,3 @@ def error_code(body: bytes, content_encoding: str) -> str | None:
     # A number beside a text is usually the HTTP status, so the text wins.
     codes = texts or numbers
     return next((codes[place] for place in _PLACES if place in codes), None)
-
-
-def _plain_start(body: bytes, content_encoding: str) -> bytes:
-    plain = bytearray()
-
-    def keep(piece: bytes) -> None:
-        plain.extend(piece)
-        if len(plain) >= MAX_ERROR_BODY:
-            raise Undecodable("The rest is not needed.")
-
-    with suppress(Undecodable):
-        decoding(content_encoding, keep)(body)
-    return bytes(plain[:MAX_ERROR_BODY])

@@ -9,14 +9,20 @@ from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fields import limit_batch, readings
 from comporta.bodies.forms import multipart_fields
 from comporta.bodies.media import is_multipart
-from comporta.bodies.overrides import limit_method
+from comporta.bodies.overrides import limit_compressed_method, limit_method
 from comporta.bodies.period import limit_period
 from comporta.bodies.rules import BodyRules
 from comporta.bodies.span import CHUNK, Span
 
 
 def inspect(
-    file: BinaryIO, rules: BodyRules, content_type: str, query: bytes, *, scratch: Scratch | None = None
+    file: BinaryIO,
+    rules: BodyRules,
+    content_type: str,
+    query: bytes,
+    *,
+    scratch: Scratch | None = None,
+    content_encoding: str = "",
 ) -> int | None:
     """Raises `BodyRefused`, or rewinds the file and returns the batch's size if there is a batch rule.
 
@@ -26,6 +32,8 @@ def inspect(
     _limit_size(body, rules, content_type)
     if rules.refused_methods:
         limit_method(body, content_type, rules.refused_methods)
+        if content_encoding:
+            limit_compressed_method(body, content_type, content_encoding)
     items = _limit_fields(body, rules, content_type, query) if rules.batch or rules.period else None
     if rules.zip:
         _limit_zips(body, ArchiveCounter(rules.zip, scratch), content_type)

@@ -2,8 +2,10 @@
 
 import re
 
+from comporta.bodies.costs.codings import plain_start
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.media import FORM, media_type, sole_parameter
+from comporta.bodies.rules import DEFAULT_MAX_JSON
 from comporta.bodies.span import Span
 from comporta.bodies.values import ENCODED_NAME, field_values
 
@@ -13,6 +15,10 @@ _IN_JSON = [
     re.compile(rb"\\u00(?:5f|6[458df]|74)"),  # one of its letters, escaped
 ]
 _IN_PARTS = [re.compile(rb"method(?<=[_.]method)(?<![a-z0-9].method)"), ENCODED_NAME]
+_IN_FORM = [
+    re.compile(rb"%(?:5[bdf]|2[0e])[_.]?method"),
+    re.compile(rb"%(?:[46][458df]|[57]4)"),  # one of its letters, escaped
+]
 # In these, the field's name and a form's separators are the bytes that they are in ASCII.
 _keeps_ascii = re.compile(
     r"iso[-_]?8859[-_]\d+|(windows|cp|ms)-?(125\d|874|9(32|36|49|50)|31j)|koi8-[ru]|tis-?620"
@@ -24,7 +30,7 @@ _keeps_ascii = re.compile(
 def limit_method(body: Span, content_type: str, refused: frozenset[str]) -> None:
     """A body that never spells the field is not parsed, so nothing else about it can get it refused."""
     kind = media_type(content_type)
-    if kind not in (FORM, "") and not body.spells(_IN_PARTS if kind.startswith("multipart/") else _IN_JSON):
+    if kind not in (FORM, "") and not body.spells(_spellings(kind)):
         return
     if kind == FORM and _keeps_ascii(sole_parameter(content_type, "charset") or ""):
         content_type = FORM
@@ -36,3 +42,16 @@ def limit_method(body: Span, content_type: str, refused: frozenset[str]) -> None
         raise
     if (method := str(named).strip().upper()) in refused:
         raise BodyRefused("method_in_body", method=method)
+
+
+def limit_compressed_method(body: Span, content_type: str, content_encoding: str) -> None:
+    """Express inflates a body before it reads the field. Parsing it would cost far more than sending it."""
+    plain = Span.of(plain_start(body.chunks(), content_encoding, DEFAULT_MAX_JSON))
+    if plain.spells(_spellings(media_type(content_type))):
+        raise BodyRefused("unsupported_encoding")
+
+
+def _spellings(kind: str) -> list[re.Pattern[bytes]]:
+    if kind in (FORM, ""):
+        return [*_IN_JSON, *_IN_PARTS, *_IN_FORM]
+    return _IN_PARTS if kind.startswith("multipart/") else _IN_JSON

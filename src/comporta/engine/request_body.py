@@ -29,10 +29,14 @@ def check_declared_body(request: Request, plan: RoutePlan) -> None:
         request.single(b"content-type")
     if rules:
         _check_size(rules, request.content_type, declared or 0)
-    if (plan.fields or (rules and rules.parses)) and request.headers.get(
-        b"content-encoding", b""
-    ).strip().lower() not in (b"", b"identity"):
+    if (plan.fields or (rules and rules.parses)) and _content_encoding(request):
         raise Refusal("unsupported_encoding")
+
+
+def _content_encoding(request: Request) -> str:
+    """Empty for a plain body."""
+    named = request.headers.get(b"content-encoding", b"").strip().lower()
+    return "" if named == b"identity" else named.decode("latin-1")
 
 
 def _check_size(rules: BodyRules, content_type: str, size: int) -> None:
@@ -109,12 +113,18 @@ class RequestBody:
         if rules.zip and not self.received and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
             rules = replace(rules, zip=None)  # the route takes any method, and this is no upload
         scratch = partial(self._spool.open, self._owner, None)
+        encoding = _content_encoding(request)
         check = partial(
-            bodies.inspect, self._file(), rules, request.content_type, request.query, scratch=scratch
+            bodies.inspect,
+            self._file(),
+            rules,
+            request.content_type,
+            request.query,
+            scratch=scratch,
+            content_encoding=encoding,
         )
-        items: int | None = yield (
-            Call if self.received <= _INLINE_INSPECTION and not rules.zip else Blocking
-        )(check)
+        is_quick = self.received <= _INLINE_INSPECTION and not (rules.zip or encoding)
+        items: int | None = yield (Call if is_quick else Blocking)(check)
         return items
 
     def fields(self) -> Flow[Mapping[str, object]]:

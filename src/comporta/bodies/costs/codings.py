@@ -1,7 +1,7 @@
-"""Undoing a response's Content-Encoding as it passes, in pieces of bounded size."""
+"""Undoing a body's Content-Encoding as it passes, in pieces of bounded size."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import IO, cast
@@ -52,6 +52,22 @@ def decoding(content_encoding: str, sink: Sink) -> Sink:
             raise Undecodable(f"The response is not valid {' and '.join(codings)}.") from error
 
     return write
+
+
+def plain_start(chunks: Iterable[bytes], content_encoding: str, size: int) -> bytes:
+    """The first `size` bytes of the decoded body, or as many as can be read."""
+    plain = bytearray()
+
+    def keep(piece: bytes) -> None:
+        plain.extend(piece[: size - len(plain)])
+        if len(plain) == size:
+            raise Undecodable("The rest is not needed.")
+
+    write = decoding(content_encoding, keep)
+    with suppress(Undecodable):
+        for chunk in chunks:
+            write(chunk)
+    return bytes(plain)
 
 
 def _zlib(sink: Sink) -> Sink:
