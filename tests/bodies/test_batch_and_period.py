@@ -122,6 +122,16 @@ def test_a_form_has_a_bounded_number_of_fields():
     assert verdict(b"a&" * 100_001, RULES, FORM) == "too_many_fields"
 
 
+@pytest.mark.parametrize("charset", ["ISO-8859-1", "windows-1252"])
+def test_json_in_a_declared_latin_charset_is_counted(charset):
+    def sent(text, rules=RULES):
+        return verdict(text.encode(charset), rules, f"{JSON}; charset={charset}")
+
+    assert sent('{"razão": "é", "itens": ["ação", "pé", "ð"]}') == 3
+    assert sent('{"itens": ["é", "é", "é", "é"]}') == "batch_too_large"
+    assert sent('{"ações": [1, 2]}', BodyRules(batch=BatchRule("ações", 1))) == "json_malformed"
+
+
 def test_a_charset_that_respells_names_is_refused():
     assert verdict(b'{"+AGk-tens": [1, 2, 3, 4]}', RULES, JSON + "; charset=utf-7") == "unsupported_charset"
     assert verdict(b"a=1", RULES, FORM + "; charset=utf-16") == "unsupported_charset"

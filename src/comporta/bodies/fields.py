@@ -17,7 +17,8 @@ _SEGMENT = re.compile(r"[^.\[\]]+")
 _FORM_START = re.compile(rb"[\w%.*~+&=-][^\x00]?$")
 _JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*[\[{]")
 # In any other charset (UTF-7, EBCDIC) the same bytes could spell other names.
-_ASCII_CHARSET = re.compile(r"utf-?8|(us-)?ascii|iso-?8859-?15?|latin-?1|(windows|cp)-?1252", re.IGNORECASE)
+_LATIN_CHARSET = re.compile(r"iso-?8859-?15?|latin-?1|(windows|cp)-?1252", re.IGNORECASE)
+_ASCII_CHARSET = re.compile(rf"utf-?8|(us-)?ascii|{_LATIN_CHARSET.pattern}", re.IGNORECASE)
 _WIDE_CHARSET = re.compile(r"utf-?(16|32)-?([bl]e)?", re.IGNORECASE)
 
 
@@ -41,11 +42,13 @@ class Reading:
         self._item_labels: set[str] = set()
         self._json_left = rules.max_json
 
-    def read_json(self, document: Span, path: Path = ()) -> None:
+    def read_json(self, document: Span, path: Path = (), is_latin: bool = False) -> None:
         self._json_left -= document.size
         if self._json_left < 0:
             raise BodyRefused("json_too_large", limit=self._rules.max_json)
-        events = json_events(document, self._rules.max_depth)
+        # Accents that are not UTF-8 can only be in text that does not matter, unless a name here has one.
+        is_lenient = is_latin and all(name.isascii() for each in self._wanted for name in each)
+        events = json_events(document, self._rules.max_depth, "replace" if is_lenient else "strict")
         for event in events:  # one value, and then the parser's check that nothing follows it
             self._read_value(path, event, events)
 
@@ -153,7 +156,8 @@ def readings(body: Span, rules: BodyRules, content_type: str, query: bytes) -> l
     elif urlencoded:
         from_form.read_urlencoded(body.read(0, body.size))
     if must_be_json or not (multipart or (urlencoded and _FORM_START.match(body.read(0, 2)))):
-        from_json.read_json(body)
+        charset = parameters(content_type).get("charset", "")
+        from_json.read_json(body, is_latin=bool(_LATIN_CHARSET.fullmatch(charset)))
     return found
 
 
