@@ -132,6 +132,12 @@ def test_json_in_a_declared_latin_charset_is_counted(charset):
     assert sent('{"ações": [1, 2]}', BodyRules(batch=BatchRule("ações", 1))) == "json_malformed"
 
 
+def test_a_timestamp_may_name_its_zone():
+    end = "2024-12-31T23:59:59.999999999-03:00[America/Argentina/Buenos_Aires]"
+    assert verdict(period("2024-01-01T00:00Z[UTC]", end), RULES) == 0
+    assert verdict(period("2023-12-31T23:00-03:00[America/Sao_Paulo]", end), RULES) == "period_too_long"
+
+
 def test_a_charset_that_respells_names_is_refused():
     assert verdict(b'{"+AGk-tens": [1, 2, 3, 4]}', RULES, JSON + "; charset=utf-7") == "unsupported_charset"
     assert verdict(b"a=1", RULES, FORM + "; charset=utf-16") == "unsupported_charset"

@@ -12,7 +12,7 @@ from comporta.bodies.span import Span
 
 Path = tuple[str, ...]
 
-_MAX_DATE = 64
+_MAX_DATE = 96
 _SEGMENT = re.compile(r"[^.\[\]]+")
 _FORM_START = re.compile(rb"[\w%.*~+&=-][^\x00]?$")
 _JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*[\[{]")

@@ -11,9 +11,8 @@ from comporta.bodies.fields import Path, path_of
 from comporta.bodies.rules import PeriodRule
 
 # The day counts as written, in any zone. An unescaped + in a query arrives as a space.
-_TIME = (
-    r"(?:[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-6]\d(?:[.,]\d{1,9})?)?(?:[Zz]| UTC| ?[-+ ]\d\d(?::?\d\d)?)?)?"
-)
+_ZONE = r"(?:[Zz]| UTC| ?[-+ ]\d\d(?::?\d\d)?)?(?:\[[\w/+:-]{1,40}\])?"  # RFC 9557 adds its name
+_TIME = rf"(?:[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-6]\d(?:[.,]\d{{1,9}})?)?{_ZONE})?"
 _ISO = re.compile(rf"(?P<year>\d{{4}})([-/])(?P<month>\d\d)(?:\2(?P<day>\d\d){_TIME})?", re.ASCII)
 _DAY_FIRST = re.compile(rf"(?:(?P<day>\d\d)[/.])?(?P<month>\d\d)[/.](?P<year>\d{{4}}){_TIME}", re.ASCII)
 
