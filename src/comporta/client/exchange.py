@@ -13,7 +13,7 @@ STATUSES_WITH_CODE = frozenset({403, 409, 429})
 
 _IN_PROGRESS_CODES = codes_of("request_in_progress")
 _QUOTA_CODES = codes_of("daily_quota") | codes_of("monthly_quota")
-_NOT_IN_PLAN_CODES = ("not_in_plan", "NOT_IN_PLAN", "fora_do_plano")
+_NOT_IN_PLAN_CODES = codes_of("not_in_plan")
 # GitHub's secondary limit has no code and often no header. The link to its documentation stands for one.
 _SECONDARY_LIMIT = re.compile(rb'"documentation_url":\s*"[^"#]*#[a-z-]*(?:secondary|abuse)-rate-limits"')
 _SECONDARY_LIMIT_RETRY_AFTER = 60.0
