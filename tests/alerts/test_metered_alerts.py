@@ -79,3 +79,20 @@ def test_stopping_waits_for_a_slow_store_only_so_long(api, monkeypatch):
     monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=count().__next__))  # a second for each
     api.gate.housekeeper.stop()
     assert 0 < len(list(api.gate.alerts.outbox.recent())) < 10
+
+
+def test_too_few_credits_on_a_quota_of_0_are_told_and_promise_no_wait(api, receiver):
+    def refusal(reserved):
+        answer = api.call("POST /v1/chat/completions", json={"max_tokens": reserved})
+        return answer.status_code, answer.json()["code"], answer.headers.get("retry-after")
+
+    api.gate.accounts.set("acme", quotas={"tokens": "0/month"})
+    api.gate.credits.add("acme", "tokens", 500)
+    assert chat(api, 10, 400) == 200
+    assert refusal(200) == (422, "cost_exceeds_allowance", None)
+    assert sent(api, receiver, 1) == [(None, 400, 100)]
+    assert chat(api, 10, 100) == 200
+    assert refusal(1) == (403, "not_in_plan", None)
+    api.gate.accounts.set("acme", quotas={"tokens": "100/month"})
+    api.gate.spend("acme", "tokens", 100)
+    assert [refusal(reserved)[0] for reserved in (1, 50)] == [429, 429]  # the next month has room

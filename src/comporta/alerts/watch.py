@@ -8,6 +8,7 @@ from typing import NamedTuple
 from comporta.alerts.outbox import Outbox
 from comporta.bounded import BoundedCache
 from comporta.engine.context import Context
+from comporta.engine.decisions import OutOfCredits
 from comporta.engine.hooks import Hooks
 from comporta.engine.meters import Quota, Reading
 from comporta.engine.principals import Principal
@@ -61,7 +62,7 @@ class Watch:
                         self._note_refusal(context.principal, meter)
 
     def _on_refusal(self, context: Context, refusal: Refusal) -> None:
-        is_spent = refusal.cause in ("daily_quota", "monthly_quota")
+        is_spent = refusal.cause in ("daily_quota", "monthly_quota") or isinstance(refusal, OutOfCredits)
         self._on_request(context, refusal.figures["name"] if is_spent else None)
 
     def _note_refusal(self, principal: Principal, meter: Quota) -> None:

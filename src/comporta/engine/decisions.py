@@ -105,8 +105,18 @@ def cause_when_spent(limit: Limit) -> str:
     return "monthly_quota" if limit.rate.span.unit == "month" else "daily_quota"
 
 
+class OutOfCredits(Refusal):
+    """The cost fits neither in what is left nor in any later period."""
+
+
 def refusal_by(reading: Reading) -> Refusal:
     meter, limit = reading.meter, reading.limit
+    if limit.extra:  # credits are not renewed, so the next period may have less room than this one had
+        ever = limit.count + max(limit.capacity - reading.settled, limit.overage)
+        if not ever:
+            return OutOfCredits("not_in_plan", name=limit.name)
+        if meter.cost > ever:
+            return OutOfCredits("cost_never_fits", cost=meter.cost, name=limit.name, limit=ever)
     cause = "units_held" if limit.algorithm == "quota" and reading.only_held else cause_when_spent(limit)
     figures: dict[str, Any] = {
         "name": limit.name,
