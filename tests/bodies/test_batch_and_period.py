@@ -4,7 +4,7 @@ from datetime import date, datetime
 import pytest
 
 from comporta.bodies import BatchRule, BodyRules, PeriodRule, ZipRule, check_batch, check_period
-from comporta.bodies.span import CHUNK
+from comporta.bodies.byte_range import CHUNK
 from tests.bodies.building import FORM, JSON, MULTIPART, documents, multipart, outcome, part, verdict, zip_of
 
 PERIOD = PeriodRule("periodo.inicio", "periodo.fim", 12)

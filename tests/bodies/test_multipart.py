@@ -5,7 +5,7 @@ import pytest
 import requests
 
 from comporta.bodies import MULTIPART_FRAMING, BatchRule, BodyRules, ZipRule, is_multipart
-from comporta.bodies.span import CHUNK
+from comporta.bodies.byte_range import CHUNK
 from tests.bodies.building import BOUNDARY, JSON, MULTIPART, documents, multipart, part, verdict, zip_of
 
 ZIPS = BodyRules(zip=ZipRule(max_files=3, max_ratio=10))

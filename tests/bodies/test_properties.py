@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from werkzeug.formparser import MultiPartParser
 
 from comporta.bodies import BatchRule, BodyRules, PeriodRule, check_batch, check_period
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.forms import multipart_fields, unquote
-from comporta.bodies.span import Span
 from tests.bodies.building import (
     BOUNDARY,
     FORM,
@@ -140,7 +140,7 @@ def test_a_mutated_multipart_body_is_refused_or_split_as_werkzeug_splits_it():
     sample = multipart(part("a", b"1" * 60, "a"), part("b", b"2" * 60, "b"))
     for _ in range(3000):
         body = mutated(sample, chance)
-        fields = outcome(list, multipart_fields(Span.of(body), MULTIPART))
+        fields = outcome(list, multipart_fields(ByteRange.of(body), MULTIPART))
         if isinstance(fields, str) or any(field.filename is None for field in fields):
             continue
         try:

@@ -7,6 +7,7 @@ from datetime import date
 from typing import BinaryIO, NamedTuple
 
 from comporta.bodies.archives.counting import ArchiveCounter
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.inspection import inspect
 from comporta.bodies.period import count_months
 from comporta.bodies.rules import (
@@ -17,7 +18,6 @@ from comporta.bodies.rules import (
     PeriodRule,
     ZipRule,
 )
-from comporta.bodies.span import Span
 
 
 class ZipContents(NamedTuple):
@@ -35,7 +35,7 @@ def check_zip(
     """Checks a ZIP given as a path, bytes or a seekable file. A file is left rewound."""
     counter = ArchiveCounter(ZipRule(max_files, max_ratio, max_expanded))
     with ExitStack() as stack:
-        archive = Span.of(
+        archive = ByteRange.of(
             stack.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
         )
         stack.callback(archive.file.seek, 0)

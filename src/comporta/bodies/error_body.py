@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import ijson
 
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.costs.codings import plain_start
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.json_events import json_events
 from comporta.bodies.rules import DEFAULT_MAX_DEPTH
-from comporta.bodies.span import Span
 
 MAX_ERROR_BODY = 256 * 1024
 
@@ -20,7 +20,7 @@ def error_code(body: bytes, content_encoding: str) -> str | None:
     texts, numbers = {}, {}
     with suppress(BodyRefused):
         events = json_events(
-            Span.of(plain_start([body], content_encoding, MAX_ERROR_BODY)),
+            ByteRange.of(plain_start([body], content_encoding, MAX_ERROR_BODY)),
             DEFAULT_MAX_DEPTH,
             errors="replace",
         )

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.forms import Field, multipart_fields, unquote, urlencoded_fields
 from comporta.bodies.json_events import CLOSES, OPENS, Event, json_events
 from comporta.bodies.media import FORM, is_multipart, media_type, parameters, sole_parameter
 from comporta.bodies.rules import BodyRules
-from comporta.bodies.span import Span
 
 Path = tuple[str, ...]
 
@@ -42,7 +42,7 @@ class Reading:
         self._item_labels: set[str] = set()
         self._json_left = rules.max_json
 
-    def read_json(self, document: Span, path: Path = (), is_latin: bool = False) -> None:
+    def read_json(self, document: ByteRange, path: Path = (), is_latin: bool = False) -> None:
         self._json_left -= document.size
         if self._json_left < 0:
             raise BodyRefused("json_too_large", limit=self._rules.max_json)
@@ -55,9 +55,9 @@ class Reading:
     def read_urlencoded(self, encoded: bytes) -> None:
         for name, value in urlencoded_fields(encoded):
             if self._concerns(path_of(name)):
-                self._read_field(Field(name, Span.of(unquote(value))))
+                self._read_field(Field(name, ByteRange.of(unquote(value))))
 
-    def read_multipart(self, body: Span, content_type: str) -> None:
+    def read_multipart(self, body: ByteRange, content_type: str) -> None:
         for field in multipart_fields(body, content_type):
             if self._concerns(path_of(field.name)):
                 require_known_charset(field.content_type, wide=False)
@@ -141,7 +141,7 @@ def limit_batch(items: int, rules: BodyRules) -> None:
         raise BodyRefused("batch_too_large", limit=rules.batch.max_items)
 
 
-def readings(body: Span, rules: BodyRules, content_type: str, query: bytes) -> list[Reading]:
+def readings(body: ByteRange, rules: BodyRules, content_type: str, query: bytes) -> list[Reading]:
     """The Content-Type is a hint only: many applications parse JSON whatever it says."""
     from_query, from_form, from_json = found = [Reading(rules) for _ in range(3)]
     from_query.read_urlencoded(query)
@@ -161,7 +161,7 @@ def readings(body: Span, rules: BodyRules, content_type: str, query: bytes) -> l
     return found
 
 
-def _opens_array(content: Span) -> bool:
+def _opens_array(content: ByteRange) -> bool:
     for chunk in content.chunks():
         if text := chunk.lstrip(b" \t\r\n\x00\xef\xbb\xbf\xfe\xff"):
             return text.startswith(b"[")

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from comporta.bodies.byte_range import CHUNK, ByteRange
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.media import delimiter, parameters, sole_parameter
-from comporta.bodies.span import CHUNK, Span
 
 MAX_FIELDS = 100_000
 _MAX_HEADERS = 8 * 1024
@@ -28,20 +28,20 @@ _WHOLE_ESCAPES = re.compile(rb".{1,%d}[^%%]{0,2}" % CHUNK, re.DOTALL)
 
 class Field(NamedTuple):
     name: str
-    content: Span
+    content: ByteRange
     filename: str | None = None
     content_type: str = ""
     quoted_printable: bool = False
 
     @property
-    def plain_content(self) -> Span:
+    def plain_content(self) -> ByteRange:
         """Some frameworks decode quoted-printable and some do not, so it must read the same either way."""
         if self.quoted_printable and self.content.contains(_QUOTED, 3):
             raise BodyRefused("part_encoded")
         return self.content
 
 
-def multipart_fields(body: Span, content_type: str) -> Iterator[Field]:
+def multipart_fields(body: ByteRange, content_type: str) -> Iterator[Field]:
     separator = delimiter(content_type)
     if separator is None:
         raise BodyRefused("multipart_malformed")
@@ -73,7 +73,7 @@ def urlencoded_fields(encoded: bytes) -> Iterator[tuple[str, bytes]]:
         yield unquote(pair[1][:_MAX_NAME]).decode(errors="replace"), pair[2]
 
 
-def urlencoded_pieces(body: Span) -> Iterator[bytes]:
+def urlencoded_pieces(body: ByteRange) -> Iterator[bytes]:
     """The body, cut between fields. Of a field that is longer than a chunk, only the start is kept."""
     held = b""
     for chunk in body.chunks():
@@ -92,7 +92,7 @@ def unquote(encoded: bytes) -> bytes:
     return b"".join(map(unquote_to_bytes, _WHOLE_ESCAPES.findall(encoded.replace(b"+", b" "))))
 
 
-def _part(part: Span) -> Field:
+def _part(part: ByteRange) -> Field:
     """`part` runs from its headers to the line break before the next delimiter."""
     block, blank_line, _ = part.read(0, _MAX_HEADERS).partition(b"\r\n\r\n")
     lines = [_HEADER.fullmatch(line) for line in block.decode(errors="replace").split("\r\n")]
@@ -111,7 +111,7 @@ def _part(part: Span) -> Field:
     return Field(name, content, filename, headers.get("content-type", ""), quoted_printable)
 
 
-def _require_prose(outside: Span) -> None:
+def _require_prose(outside: ByteRange) -> None:
     if outside.size > _MAX_HEADERS or not _PROSE.fullmatch(outside.read(0, outside.size)):
         raise BodyRefused("multipart_malformed")
 

@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 from comporta.bodies.archives.counting import ArchiveCounter, Scratch
 from comporta.bodies.archives.directory import looks_like_zip
+from comporta.bodies.byte_range import CHUNK, ByteRange
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fields import limit_batch, readings
 from comporta.bodies.forms import multipart_fields
@@ -12,7 +13,6 @@ from comporta.bodies.media import is_multipart
 from comporta.bodies.overrides import limit_compressed_method, limit_method
 from comporta.bodies.period import limit_period
 from comporta.bodies.rules import BodyRules
-from comporta.bodies.span import CHUNK, Span
 
 
 def inspect(
@@ -28,7 +28,7 @@ def inspect(
 
     `scratch` opens spool space for a nested archive that has to be inflated before it can be read.
     """
-    body = Span.of(file)
+    body = ByteRange.of(file)
     _limit_size(body, rules, content_type)
     if rules.refused_methods:
         limit_method(body, content_type, rules.refused_methods)
@@ -41,7 +41,7 @@ def inspect(
     return items
 
 
-def _limit_size(body: Span, rules: BodyRules, content_type: str) -> None:
+def _limit_size(body: ByteRange, rules: BodyRules, content_type: str) -> None:
     cap = rules.content_cap(content_type)
     if cap is None or body.size <= cap:
         return
@@ -51,7 +51,7 @@ def _limit_size(body: Span, rules: BodyRules, content_type: str) -> None:
         raise BodyRefused("body_too_large", limit=cap)
 
 
-def _limit_fields(body: Span, rules: BodyRules, content_type: str, query: bytes) -> int | None:
+def _limit_fields(body: ByteRange, rules: BodyRules, content_type: str, query: bytes) -> int | None:
     found = readings(body, rules, content_type, query)
     items = sum(reading.items for reading in found)  # some frameworks join the query's list to the body's
     limit_batch(items, rules)
@@ -60,12 +60,12 @@ def _limit_fields(body: Span, rules: BodyRules, content_type: str, query: bytes)
     return items if rules.batch else None
 
 
-def _decodes_to_archive(content: Span) -> bool:
+def _decodes_to_archive(content: ByteRange) -> bool:
     """Every kind of archive has NULs in its headers, and text has none."""
     return any(b"\0" in a2b_qp(content.read(at, CHUNK + 2)) for at in range(0, content.size, CHUNK))
 
 
-def _limit_zips(body: Span, counter: ArchiveCounter, content_type: str) -> None:
+def _limit_zips(body: ByteRange, counter: ArchiveCounter, content_type: str) -> None:
     if not is_multipart(content_type):
         counter.add_zip(body)
         return

@@ -8,8 +8,8 @@ from typing import Any
 
 import ijson
 
+from comporta.bodies.byte_range import CHUNK, ByteRange
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.span import CHUNK, Span
 
 OPENS = frozenset(("start_map", "start_array"))
 CLOSES = frozenset(("end_map", "end_array"))
@@ -24,7 +24,7 @@ _HALF_PAIR = re.compile(rb"\\u[dD](?=[89a-fA-F].{8})", re.DOTALL)  # with room f
 Event = tuple[str, Any]
 
 
-def json_events(document: Span, max_depth: int, errors: str = "strict") -> Iterator[Event]:
+def json_events(document: ByteRange, max_depth: int, errors: str = "strict") -> Iterator[Event]:
     """Yields all that precedes a fault before refusing it."""
     depth = 0
     for events in _parse(document, errors):
@@ -43,7 +43,7 @@ def _without_surrogates(text: bytes) -> bytes:
     return _HALF_PAIR.sub(rb"\\u4", text)
 
 
-def _parse(document: Span, errors: str) -> Iterator[list[Event]]:
+def _parse(document: ByteRange, errors: str) -> Iterator[list[Event]]:
     # The encodings that `json.loads` accepts, chosen as it chooses them.
     decoder = codecs.getincrementaldecoder(json.detect_encoding(document.read(0, 4)))(errors)
     events = ijson.sendable_list()

@@ -2,11 +2,11 @@
 
 import re
 
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.costs.codings import plain_start
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.media import FORM, media_type, sole_parameter
 from comporta.bodies.rules import DEFAULT_MAX_JSON
-from comporta.bodies.span import Span
 from comporta.bodies.values import ENCODED_NAME, field_values
 
 _FIELD = "_method"
@@ -27,7 +27,7 @@ _keeps_ascii = re.compile(
 ).fullmatch
 
 
-def limit_method(body: Span, content_type: str, refused: frozenset[str]) -> None:
+def limit_method(body: ByteRange, content_type: str, refused: frozenset[str]) -> None:
     """A body that never spells the field is not parsed, so nothing else about it can get it refused."""
     kind = media_type(content_type)
     if kind not in (FORM, "") and not body.spells(_spellings(kind)):
@@ -44,9 +44,9 @@ def limit_method(body: Span, content_type: str, refused: frozenset[str]) -> None
         raise BodyRefused("method_in_body", method=method)
 
 
-def limit_compressed_method(body: Span, content_type: str, content_encoding: str) -> None:
+def limit_compressed_method(body: ByteRange, content_type: str, content_encoding: str) -> None:
     """Express inflates a body before it reads the field. Parsing it would cost far more than sending it."""
-    plain = Span.of(plain_start(body.chunks(), content_encoding, DEFAULT_MAX_JSON))
+    plain = ByteRange.of(plain_start(body.chunks(), content_encoding, DEFAULT_MAX_JSON))
     if plain.spells(_spellings(media_type(content_type))):
         raise BodyRefused("unsupported_encoding")
 

@@ -7,13 +7,13 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, BinaryIO
 
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fields import Path, path_of, require_known_charset, skip
 from comporta.bodies.forms import multipart_fields, unquote, urlencoded_fields, urlencoded_pieces
 from comporta.bodies.json_events import Event, json_events
 from comporta.bodies.media import FORM, media_type
 from comporta.bodies.rules import DEFAULT_MAX_JSON
-from comporta.bodies.span import Span
 
 Scalar = str | int | float | bool
 
@@ -38,7 +38,7 @@ def field_values(
     Only JSON that spells the name exactly gives a number. What an application might pass over is text.
     Raises `BodyRefused` if an application could read another value than the one returned.
     """
-    wanted, body = _wanted(fields), Span(file, 0, file.seek(0, 2))
+    wanted, body = _wanted(fields), ByteRange(file, 0, file.seek(0, 2))
     found: dict[Path, Scalar] = {}
     if query:
         wanted.read_urlencoded(query, found)
@@ -65,10 +65,10 @@ class _Wanted:
         names = [re.escape(name.encode()) for path in self._leaves for name in path[-1:]]
         self._names = [*map(re.compile, [*names, rb"\\u00[2-7][0-9a-f]"]), ENCODED_NAME]
 
-    def named_in(self, body: Span) -> bool:
+    def named_in(self, body: ByteRange) -> bool:
         return body.spells(self._names)
 
-    def read_body(self, body: Span, content_type: str, max_json: int, found: dict[Path, Scalar]) -> None:
+    def read_body(self, body: ByteRange, content_type: str, max_json: int, found: dict[Path, Scalar]) -> None:
         if content_type != "application/json":
             kind = media_type(content_type)
             multipart = kind.startswith("multipart/")
@@ -87,7 +87,7 @@ class _Wanted:
             if path := self._path_in_form(name):
                 self._read_field(path, unquote(value), found)
 
-    def _read_multipart(self, body: Span, content_type: str, found: dict[Path, Scalar]) -> None:
+    def _read_multipart(self, body: ByteRange, content_type: str, found: dict[Path, Scalar]) -> None:
         for field in multipart_fields(body, content_type):
             if path := self._path_in_form(field.name):
                 require_known_charset(field.content_type, wide=False)
@@ -109,11 +109,11 @@ class _Wanted:
             _keep(path, value.decode(errors="replace"), found)
         elif value.strip() and _OBJECT_START.match(value):
             try:
-                self._read_json(Span.of(value), path, MAX_VALUE, found)
+                self._read_json(ByteRange.of(value), path, MAX_VALUE, found)
             except BodyRefused:
                 raise _unreadable(path) from None
 
-    def _read_json(self, document: Span, path: Path, max_json: int, found: dict[Path, Scalar]) -> None:
+    def _read_json(self, document: ByteRange, path: Path, max_json: int, found: dict[Path, Scalar]) -> None:
         if document.size > max_json:
             if self.named_in(document):
                 raise BodyRefused("json_too_large", limit=max_json)

@@ -20,9 +20,9 @@ from comporta.bodies.archives.directory import (
 from comporta.bodies.archives.inflate import STORED, WRAPPER_START, entry_content, unwrapped_content
 from comporta.bodies.archives.layout import check_stored_end, in_file_order, locate
 from comporta.bodies.archives.tar import BLOCK, looks_like_tar, tar_members
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.rules import ZipRule
-from comporta.bodies.span import Span
 from comporta.bodies.spool import Spool, SpooledBody
 
 Scratch = Callable[[], SpooledBody]
@@ -49,22 +49,22 @@ class ArchiveCounter:
         self._ceiling = rule.expanded_cap
         self._scratch = scratch or (lambda: Spool(total=self._ceiling, per_account=self._ceiling).open("", 0))
 
-    def add_zip(self, archive: Span) -> None:
+    def add_zip(self, archive: ByteRange) -> None:
         self._set_ceiling(archive)
         self._walk_zip(archive, depth=0)
 
-    def add_attachment(self, content: Span) -> None:
+    def add_attachment(self, content: ByteRange) -> None:
         """A part sent beside the ZIP counts only if it is an archive of another kind."""
         self._set_ceiling(content)
         self._look_inside(content, depth=0)
 
-    def _set_ceiling(self, upload: Span) -> None:
+    def _set_ceiling(self, upload: ByteRange) -> None:
         self._ceiling = self._rule.expanded_cap
         if self._rule.max_ratio is not None and self._rule.max_ratio < self._ceiling:
             by_ratio = int(Fraction(str(self._rule.max_ratio)) * upload.size)  # 2.3 * 100 is not 230
             self._ceiling = min(self._ceiling, self.expanded + by_ratio)
 
-    def _walk_zip(self, archive: Span, depth: int) -> None:
+    def _walk_zip(self, archive: ByteRange, depth: int) -> None:
         directory = find_directory(archive)
         # The whole directory is counted first, so too many files are refused with nothing inflated.
         entries = in_file_order(self._counted(directory))
@@ -82,7 +82,7 @@ class ArchiveCounter:
             self._count_entry(None if name.endswith((b"/", b"\\")) and not entry.size else name)
             yield entry
 
-    def _measure(self, entry: Entry, data: Span) -> bool:
+    def _measure(self, entry: Entry, data: ByteRange) -> bool:
         """Inflates the entry, keeping only its ends, and says whether they suggest an archive."""
         head = tail = b""
         crc = size = 0
@@ -99,7 +99,7 @@ class ArchiveCounter:
         ends_like_zip = END_SIGNATURE[2] in tail and END_SIGNATURE in tail
         return ends_like_zip or bool(_ARCHIVE_START.match(head)) or looks_like_tar(head)
 
-    def _look_inside(self, content: Span, depth: int) -> bool:
+    def _look_inside(self, content: ByteRange, depth: int) -> bool:
         """Counts what `content` holds if it is an archive, and says whether it was one."""
         head = content.read(0, BLOCK)
         if _OPAQUE_START.match(head):
@@ -120,7 +120,7 @@ class ArchiveCounter:
             self._walk_zip(content, depth)
         return True
 
-    def _walk_tar(self, archive: Span, depth: int) -> bool:
+    def _walk_tar(self, archive: ByteRange, depth: int) -> bool:
         """Says whether what a ZIP reader would find at the tar's end was counted as a member."""
         zip_end = last_end_record(archive)
         counted = False
@@ -136,7 +136,7 @@ class ArchiveCounter:
         with closing(self._scratch()) as copy:
             for piece in pieces:
                 copy.write(piece)
-            self._look_inside(Span.of(copy.file), depth)
+            self._look_inside(ByteRange.of(copy.file), depth)
 
     def _count_entry(self, name: bytes | None) -> None:
         """`name` is None for a folder."""

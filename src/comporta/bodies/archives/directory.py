@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.span import Span
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 RECORD_SIGNATURE = b"PK\x01\x02"
@@ -28,7 +28,7 @@ _MAX_FALSE_ENDS = 16
 
 
 class Directory(NamedTuple):
-    records: Span
+    records: ByteRange
     start: int
     prefix: int  # bytes before the ZIP that its offsets do not count
     declared_entries: int
@@ -44,11 +44,11 @@ class Entry(NamedTuple):
     name_hash: int
 
 
-def last_end_record(content: Span) -> int | None:
+def last_end_record(content: ByteRange) -> int | None:
     return max(_end_records(content), default=None)
 
 
-def find_directory(archive: Span) -> Directory:
+def find_directory(archive: ByteRange) -> Directory:
     """Readers find the directory in different ways. Every way must lead to the same one."""
     end = last_end_record(archive)
     if end is None:
@@ -78,7 +78,7 @@ def find_directory(archive: Span) -> Directory:
     return Directory(archive.cut(start, end), start, start - offset, entries)
 
 
-def _check_trailer(archive: Span, start: int) -> None:
+def _check_trailer(archive: ByteRange, start: int) -> None:
     """Servers and mailers add text or padding after a ZIP. It must lead no reader to other entries."""
     if LOCAL_SIGNATURE in archive.read(start, END_REACH):
         raise BodyRefused("zip_inconsistent")
@@ -129,7 +129,7 @@ def widen(extra: bytes, *values: int) -> list[int]:
     raise BodyRefused("zip_damaged")
 
 
-def looks_like_zip(content: Span) -> bool:
+def looks_like_zip(content: ByteRange) -> bool:
     """Whether some reader would open this as a ZIP. Four bytes that match by chance are not enough."""
     if content.read(0, 4) == LOCAL_SIGNATURE:
         return True
@@ -143,12 +143,12 @@ def looks_like_zip(content: Span) -> bool:
     return False
 
 
-def _end_records(content: Span) -> Iterator[int]:
+def _end_records(content: ByteRange) -> Iterator[int]:
     tail_start = max(0, content.size - END_REACH)
     return (tail_start + at for at in content.cut(tail_start, content.size).find_all(END_SIGNATURE))
 
 
-def read_record(layout: struct.Struct, span: Span, at: int) -> tuple[Any, ...]:
+def read_record(layout: struct.Struct, span: ByteRange, at: int) -> tuple[Any, ...]:
     try:
         return layout.unpack(span.read(at, layout.size))
     except struct.error:

@@ -12,8 +12,8 @@ from typing import Protocol
 import inflate64
 
 from comporta.bodies.archives.directory import Entry, read_record
+from comporta.bodies.byte_range import CHUNK, ByteRange
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.span import CHUNK, Span
 
 STORED, _DEFLATE, _DEFLATE64, _BZIP2, _LZMA, _XZ = 0, 8, 9, 12, 14, 95
 _LZMA_HEADER = struct.Struct("<2xHBI")
@@ -56,7 +56,7 @@ _WRAPPERS: list[tuple[re.Pattern[bytes], Callable[[], Decompressor]]] = [
 WRAPPER_START = re.compile(b"|".join(start.pattern for start, _ in _WRAPPERS))
 
 
-def entry_content(entry: Entry, data: Span) -> Iterator[bytes]:
+def entry_content(entry: Entry, data: ByteRange) -> Iterator[bytes]:
     """All that the data inflates to, whatever size the entry declares."""
     if entry.method == STORED or not data.size:
         yield from data.chunks()
@@ -83,7 +83,7 @@ def entry_content(entry: Entry, data: Span) -> Iterator[bytes]:
         raise BodyRefused("zip_inconsistent")
 
 
-def unwrapped_content(data: Span, on_further_stream: Callable[[], None]) -> Iterator[bytes]:
+def unwrapped_content(data: ByteRange, on_further_stream: Callable[[], None]) -> Iterator[bytes]:
     """The content of a gzip, bzip2 or xz file, which may be several streams with zeros between them."""
     while True:
         head = data.read(0, 16)
@@ -104,7 +104,7 @@ def unwrapped_content(data: Span, on_further_stream: Callable[[], None]) -> Iter
         on_further_stream()
 
 
-def _drain(decompressor: Decompressor, data: Span) -> Generator[bytes, None, int]:
+def _drain(decompressor: Decompressor, data: ByteRange) -> Generator[bytes, None, int]:
     """Yields one stream's output and returns how many bytes of `data` the stream took."""
     used = 0
     try:
@@ -122,7 +122,7 @@ def _drain(decompressor: Decompressor, data: Span) -> Generator[bytes, None, int
     return used - len(decompressor.unused_data)
 
 
-def _inflate64(data: Span) -> Iterator[bytes]:
+def _inflate64(data: ByteRange) -> Iterator[bytes]:
     inflater = inflate64.Inflater()
     output = bytearray()
     for step in _deflate64_steps(data):
@@ -140,7 +140,7 @@ def _inflate64(data: Span) -> Iterator[bytes]:
     yield bytes(output)
 
 
-def _deflate64_steps(data: Span) -> Iterator[bytearray]:
+def _deflate64_steps(data: ByteRange) -> Iterator[bytearray]:
     """The last bytes go one at a time, which is the only way to learn where the stream ends."""
     step, byte = _deflate64_buffers.step, _deflate64_buffers.byte
     whole_steps = (data.size - 1) // _DEFLATE64_STEP * _DEFLATE64_STEP
@@ -153,7 +153,7 @@ def _deflate64_steps(data: Span) -> Iterator[bytearray]:
         yield byte
 
 
-def _lzma_decompressor(data: Span) -> Decompressor:
+def _lzma_decompressor(data: ByteRange) -> Decompressor:
     properties_size, packed, dictionary = read_record(_LZMA_HEADER, data, 0)
     if properties_size != 5:
         raise BodyRefused("zip_damaged")

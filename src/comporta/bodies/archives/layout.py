@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 
 from comporta.bodies.archives.directory import IN_ZIP64, LOCAL_SIGNATURE, Entry, name_hash, read_record, widen
 from comporta.bodies.archives.inflate import STORED
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.span import Span
 
 _LOCAL = struct.Struct("<4s2xHH8xIIHH")
 _PACKED_ENTRY = struct.Struct(">QQQIHHq")  # big-endian with the offset first, so bytes sort by offset
@@ -27,7 +27,7 @@ def in_file_order(entries: Iterable[Entry]) -> Iterator[Entry]:
     return map(Entry._make, map(_PACKED_ENTRY.unpack, packed))
 
 
-def locate(area: Span, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Span]]:
+def locate(area: ByteRange, entries: Iterable[Entry]) -> Iterator[tuple[Entry, ByteRange]]:
     """`area` is all that precedes the directory, and `entries` are in file order."""
     previous_end = 0
     for entry in entries:
@@ -46,19 +46,19 @@ def locate(area: Span, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Span]]
     _check_gap(area, previous_end, area.size)
 
 
-def check_stored_end(entry: Entry, data: Span) -> None:
+def check_stored_end(entry: Entry, data: ByteRange) -> None:
     """A streaming reader ends a stored entry of unstated size at the first thing like a descriptor."""
     if entry.flags & _SIZES_FOLLOW and data.contains(_DESCRIPTOR_THEN_HEADER, 28):
         raise BodyRefused("zip_inconsistent")
 
 
-def _check_gap(area: Span, start: int, end: int) -> None:
+def _check_gap(area: ByteRange, start: int, end: int) -> None:
     """A gap may hold a data descriptor, padding or a signature block, but no entry."""
     if end < start or area.cut(start, end).contains(_HEADER, 4):
         raise BodyRefused("zip_inconsistent")
 
 
-def _read_local_header(area: Span, entry: Entry) -> tuple[int, int]:
+def _read_local_header(area: ByteRange, entry: Entry) -> tuple[int, int]:
     """Where the data starts, and the flags."""
     signature, flags, method, packed_size, size, name_size, extra_size = read_record(
         _LOCAL, area, entry.offset

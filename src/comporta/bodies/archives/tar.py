@@ -4,8 +4,8 @@ import re
 import tarfile
 from collections.abc import Iterator
 
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.span import Span
 
 BLOCK = tarfile.BLOCKSIZE
 _CHECKSUM = re.compile(rb"[ 0-7]{6}[ 0-7\x00][ \x00]")
@@ -26,7 +26,7 @@ def looks_like_tar(head: bytes) -> bool:
     return bool(_CHECKSUM.match(head, 148)) and _header(head[:BLOCK]) is not None
 
 
-def tar_members(archive: Span) -> Iterator[tuple[bytes | None, Span]]:
+def tar_members(archive: ByteRange) -> Iterator[tuple[bytes | None, ByteRange]]:
     """Each header's name and data. The name is None for a folder or for metadata.
 
     `TarFile` would keep every member in memory and read metadata of any size.

@@ -9,7 +9,7 @@ from typing import BinaryIO
 CHUNK = 64 * 1024
 
 
-class Span:
+class ByteRange:
     __slots__ = ("file", "size", "start")
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
@@ -18,7 +18,7 @@ class Span:
         self.size = size
 
     @classmethod
-    def of(cls, source: BinaryIO | bytes) -> "Span":
+    def of(cls, source: BinaryIO | bytes) -> "ByteRange":
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         return cls(file, 0, file.seek(0, io.SEEK_END))
 
@@ -29,8 +29,8 @@ class Span:
         self.file.seek(self.start + at)
         return self.file.read(min(size, self.size - at))
 
-    def cut(self, start: int, end: int) -> "Span":
-        return Span(self.file, self.start + start, max(0, min(end, self.size) - start))
+    def cut(self, start: int, end: int) -> "ByteRange":
+        return ByteRange(self.file, self.start + start, max(0, min(end, self.size) - start))
 
     def chunks(self) -> Iterator[bytes]:
         for at in range(0, self.size, CHUNK):
