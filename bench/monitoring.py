@@ -3,10 +3,11 @@
 It runs in one process on a fake clock, and reports CPU time. Only monitoring writes to the SQLite store.
 """
 
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import mean
 
 from comporta import Gate
@@ -30,7 +31,8 @@ def _request(gate: Gate, address: str) -> tuple:
 
 
 def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    """Not `ru_maxrss`, which starts at the peak of the process that ran this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def _run(gate: Gate, clock: FakeClock, title: str, requests: int, send: Callable[[int], object]) -> None:

@@ -371,3 +371,15 @@ def test_a_lock_says_how_long_it_lasts(make_api, clock):
     clock.advance(0.5)
     api.call("POST /a", {"x-status": "401"})
     assert api.call("POST /a").headers["retry-after"] == "7200"
+
+
+@pytest.mark.parametrize("cors", ["", 'cors.origins = ["https://a.test", "https://b.test"]'])
+def test_each_refusal_of_a_flood_has_its_own_id_site_and_wait(make_api, clock, cors):
+    api = make_api(f'origin.limit = "1/minute"\n{cors}', "asgi")
+    api.statuses(3, "GET /")
+    for site, wait in (("https://a.test", 60), ("https://b.test", 60), ("https://a.test", 59)):
+        clock.advance(60 - wait)
+        headers = api.call("GET /", {"origin": site, "x-request-id": site[8:]}).headers
+        assert (headers["x-request-id"], headers["retry-after"]) == (site[8:], str(wait))
+        assert headers["ratelimit"] == f'"origin";r=0;t={wait}'
+        assert headers.get("access-control-allow-origin") == (site if cors else None)

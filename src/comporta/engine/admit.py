@@ -130,14 +130,13 @@ class Engine:
                 raise
         except (Refusal, StoreUnavailable) as error:
             key = claim.key_as_sent if claim else None
+            decision = error.decision if type(error) is OriginRefused else decision
             known = replace(known, principal=principal, plan=plan, decision=decision, idempotency_key=key)
             if isinstance(error, StoreUnavailable):
                 return (yield from self.without_store(replace(known, decision=None), identify, error))
             if route.serves in _PAGES and error.cause == "origin_limit" and not route.limits[0]:
-                return (yield from self._serve(known))  # this very refusal's `type` leads here
-            return refused(
-                replace(known, decision=error.decision) if type(error) is OriginRefused else known, error
-            )
+                return (yield from self._serve(replace(known, decision=None)))  # its own `type` leads here
+            return refused(known, error)
 
     def without_store(
         self, admission: Admission, identify: Identify | None, error: StoreUnavailable

@@ -89,14 +89,17 @@ class Context(Struct, frozen=True):
             hook(self, refusal)
         if trace := TRACING.on_answer:
             trace(self, refusal)
+        if (shared := refusal.shared) is None or self.policy.cors:
+            status, lines, body = self._answer_to(refusal, headers)
+        else:
+            status, lines, body = shared.answer = shared.answer or self._answer_to(refusal, headers)
+        return Answer(status, [*lines, (REQUEST_ID, request_id_of(self.request))], body)
+
+    def _answer_to(self, refusal: Refusal, headers: Iterable[Header]) -> Answer:
         cause, dialect = refusal.cause, self.policy.dialect
         shown = structs.replace(self, admitted=False) if self.admitted else self
         status = CAUSES[cause].status
-        ours = {
-            b"content-type": dialect.content_type,
-            b"cache-control": b"no-store",
-            REQUEST_ID: request_id_of(self.request),
-        }
+        ours = {b"content-type": dialect.content_type, b"cache-control": b"no-store"}
         if challenge := self._challenge(refusal):
             ours[b"www-authenticate"] = challenge
         if isinstance(refusal, Rejection):

@@ -14,9 +14,9 @@ from comporta.policy import Policy
 
 
 class OriginRefused(Refusal):
-    def __init__(self, decision: Decision, refusal: Refusal) -> None:
+    def __init__(self, decision: Decision, refusal: Refusal, shared: bool = False) -> None:
         self.cause, self.retry_after, self.figures = refusal.cause, refusal.retry_after, refusal.figures
-        self.decision = decision
+        self.decision, self.shared = decision, refusal if shared else None
 
 
 class OriginLimit:
@@ -36,7 +36,7 @@ class OriginLimit:
             # Its figures hold for the second, and for every origin, so a flood never reaches the store.
             if (shared := self._refusal) is None or shared[0] != int(now):
                 shared = self._refusal = int(now), last.refusal()
-            raise OriginRefused(last, shared[1])
+            raise OriginRefused(last, shared[1], shared=True)
         if meters is None or not meters.starts_at <= now < meters.ends_at:
             meters = self._meters = Meters([self._plan.meter(self._limit, 1, now)])
         decision = yield from decide(meters, [origin.subject], now, self._background)

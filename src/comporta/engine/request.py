@@ -22,6 +22,9 @@ is_jwt = re.compile(rb"(?=.{,16384}\Z)[\w-]+\.[\w-]+\.[\w-]*").fullmatch
 class Refusal(Exception):
     """Comporta answers in place of the application."""
 
+    shared: "Refusal | None" = None  # one that many requests get alike, which keeps its `answer` for them
+    answer: tuple[int, list[Header], bytes] | None = None
+
     def __init__(self, cause: str, retry_after: int | None = None, **figures: Any) -> None:
         self.cause, self.retry_after, self.figures = cause, retry_after, figures
 
