@@ -49,7 +49,8 @@ SERVERS = {
     "gunicorn-gevent-preload": GUNICORN + " --worker-class gevent --preload",
     "waitress": "waitress-serve --listen {address} {site}:wsgi",
     "uvicorn": "uvicorn --workers 2 --timeout-worker-healthcheck 60 --port {port} {site}:asgi",
-    "hypercorn": "hypercorn --workers 2 --bind {address} {site}:asgi",
+    # One worker: once the first of several has stopped, hypercorn kills the others.
+    "hypercorn": "hypercorn --bind {address} {site}:asgi",
     "granian-asgi": "granian --interface asgi --workers 2 --port {port} {site}:asgi",
     "granian-wsgi": "granian --interface wsgi --workers 2 --port {port} {site}:wsgi",
 }
