@@ -6,7 +6,10 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/comporta demo $(ARGS)
 
-test: lint lowest
+# The lowest versions have no wheels for a later Python.
+ON_LOWEST_PYTHON := $(findstring Python 3.11.,$(shell $(PYTHON) --version))
+
+test: lint $(if $(ON_LOWEST_PYTHON),lowest)
 	@scripts/system-packages test
 	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
 
