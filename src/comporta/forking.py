@@ -24,6 +24,7 @@ connected: weakref.WeakSet[Connected] = weakref.WeakSet()
 _prepared: list[Connected] = []
 _restarts: list[Callable[[], None]] = []
 _process_id = os.getpid()
+_resumed_by = 0, 0  # a process and its thread, whose restarts may make stores and so call `notice_fork`
 
 
 class ProcessLock:
@@ -67,7 +68,7 @@ def forks_unannounced() -> bool:
 
 def notice_fork() -> None:
     """Make up for a fork that was not announced, if there has been one."""
-    if _process_id != os.getpid():
+    if _process_id != os.getpid() and _resumed_by != (os.getpid(), threading.get_ident()):
         with _noticing:
             if _process_id != os.getpid():
                 _prepare()
@@ -91,7 +92,8 @@ def _resume(in_child: bool) -> None:
 
 
 def _resume_child() -> None:
-    global _process_id
+    global _process_id, _resumed_by
+    _resumed_by = os.getpid(), threading.get_ident()
     _resume(in_child=True)
     for restart_all in _restarts:
         restart_all()

@@ -35,6 +35,8 @@ limits.few = "10/8000h"
 quotas = ["reports"]
 [routes."POST /small"]
 max_body = 1000
+[routes."GET /lenient"]
+on_store_down = "local"
 """
 UWSGI = "uwsgi --master --processes 4 --virtualenv {venv} --module {site}:wsgi"
 GUNICORN = "gunicorn --workers 2 --bind {address} --no-control-socket {site}:wsgi"

@@ -1,5 +1,7 @@
 """`on_store_down = "local"`, through every edge and on every store."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -161,3 +163,17 @@ def test_an_older_request_that_fails_late_brings_no_revoked_api_key_back(make_ap
     assert older.result().status_code == 500
     with outage(api):
         assert api.call("GET /x", {"connection": "close"}).status_code == 503
+
+
+def test_a_gate_that_rides_out_outages_survives_a_fork():
+    program = """if True:
+        import os, signal
+        from comporta import Gate
+        gate = Gate({"on_store_down": "local"}, store="memory://")
+        if not (child := os.fork()):
+            os._exit(gate.take("5/minute").remaining)
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
+        signal.alarm(10)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4\n"
