@@ -1,8 +1,11 @@
 """The real nginx and Caddy, on the files in deploy/ with our own addresses put in."""
 
+import asyncio
 import os
 import ssl
 import subprocess
+
+from websockets.asyncio.client import connect
 
 from tests.support.processes import ROOT, Server, program
 
@@ -55,3 +58,15 @@ def caddy(directory, port, addresses, variant=""):
     server = Server(command, port, directory / "log", env=homes | {"PATH": os.environ["PATH"]})
     server.tls = None
     return server
+
+
+def echo_over_websocket(front, text, headers=None):
+    """With the async client. The sync one reads and writes a TLS socket from two threads, which is unsafe."""
+
+    async def talk():
+        url = front.url.replace("http", "ws") + "/socket"
+        async with connect(url, additional_headers=headers, ssl=front.tls, proxy=None) as websocket:
+            await websocket.send(text)
+            return await asyncio.wait_for(websocket.recv(), 20)
+
+    return asyncio.run(talk())

@@ -5,10 +5,9 @@ import hashlib
 import httpx
 import pytest
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
 from comporta.gateway.decide import Decider
-from tests.deploy.fronts import caddy, nginx
+from tests.deploy.fronts import caddy, echo_over_websocket, nginx
 from tests.support.edges import code
 from tests.support.processes import free_port
 
@@ -134,9 +133,6 @@ def test_bodies_and_paths_reach_the_api_as_they_came(deciding):
 
 def test_websockets_are_admitted(deciding, front):
     api, _ = deciding()
-    url, options = front.url.replace("http", "ws") + "/socket", {"ssl": front.tls, "proxy": None}
-    with connect(url, additional_headers={"x-api-key": api.secret}, **options) as websocket:
-        websocket.send("hello")
-        assert websocket.recv(20) == "hello"
+    assert echo_over_websocket(front, "hello", {"x-api-key": api.secret}) == "hello"
     with pytest.raises(InvalidStatus, match="401"):
-        connect(url, **options)
+        echo_over_websocket(front, "hello")

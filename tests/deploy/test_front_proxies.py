@@ -8,9 +8,8 @@ from contextlib import suppress
 import httpx
 import pytest
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
-from tests.deploy.fronts import caddy, nginx
+from tests.deploy.fronts import caddy, echo_over_websocket, nginx
 from tests.frameworks.raw import request_head
 from tests.support.edges import code, read_until
 from tests.support.processes import eventually, free_port
@@ -186,10 +185,7 @@ def test_server_sent_events_arrive_one_by_one(front, make_api):
 
 
 def test_websockets_are_admitted_and_carried(front, api):
-    url, options = front.url.replace("http", "ws") + "/socket", {"ssl": front.tls, "proxy": None}
-    with connect(url, additional_headers={"x-api-key": api.secret}, **options) as websocket:
-        websocket.send("hello")
-        assert websocket.recv(20) == "hello"
+    assert echo_over_websocket(front, "hello", {"x-api-key": api.secret}) == "hello"
     with pytest.raises(InvalidStatus) as refused:
-        connect(url, **options)
+        echo_over_websocket(front, "hello")
     assert refused.value.response.status_code == 401
