@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import json
 
 from comporta.accounts.accounts import read_account
-from comporta.accounts.names import tidy_name
+from comporta.accounts.names import spellings
 from comporta.accounts.quota_index import recorded_quotas
 from comporta.accounts.registry import in_batches
 from comporta.clock import DAY, month_label
@@ -54,7 +54,7 @@ def billed_accounts(store: Store, name: str | None = None, after: str = "") -> I
     try:
         return iter([read_account(store, name)[1]])
     except NotFound:
-        for value in store.values([records.DELETED_ACCOUNTS + each for each in (name, tidy_name(name))]):
+        for value in store.values([records.DELETED_ACCOUNTS + each for each in spellings(name)]):
             return iter([json.decode(value, type=Account)])
         raise
 

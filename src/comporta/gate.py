@@ -18,7 +18,7 @@ from comporta.accounts.blocks import Blocks, BlockWatcher
 from comporta.accounts.credits import Credits
 from comporta.accounts.idempotency import IdempotencyKeys
 from comporta.accounts.keys import Keys
-from comporta.accounts.names import tidy_name
+from comporta.accounts.names import spellings
 from comporta.accounts.policy_zone import with_closed_days
 from comporta.accounts.quota_index import QuotaIndex
 from comporta.accounts.tokens import Tokens
@@ -285,7 +285,7 @@ class Gate:
             unstated = bool(self.policy.jwt and self.policy.jwt.plan is None and caller.plan == "default")
             return (yield from self.engine.authenticator.principal_named(caller, now, unstated))
         name = str(caller.account)
-        for spelling in dict.fromkeys([name] if caller is account else [name, tidy_name(name)]):
+        for spelling in [name] if caller is account else spellings(name):
             (record,) = (yield Change([Get(record_name(spelling))])).seen
             if record:
                 stored = json.decode(record[1], type=Account)

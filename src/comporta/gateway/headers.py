@@ -8,7 +8,7 @@ from urllib.parse import quote
 from comporta.dialects.writing import REPORT_HEADERS, Header
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.records import SECRET_PREFIX
-from comporta.engine.request import Request, bearer_token
+from comporta.engine.request import CREDENTIAL_HEADERS, Request, bearer_token
 from comporta.gateway.parsing import Incoming
 
 UPGRADE = ((b"connection", b"upgrade"), (b"upgrade", b"websocket"))
@@ -29,7 +29,7 @@ _REPLACED = _HOP_BY_HOP | {
     b"x-real-ip",
     b"forwarded",
 }
-_CREDENTIALS = frozenset((b"authorization", b"x-api-key"))
+_CREDENTIALS = frozenset(CREDENTIAL_HEADERS)
 # Some servers read `_` as `-`. These must not arrive under a spelling that the gate did not check.
 _CHECKED = _CREDENTIALS | _FROM_PROXIES | {b"content-type", b"content-encoding", b"accept-encoding"}
 _CHECKED |= {b"x-http-method-override", b"x-http-method", b"x-method-override"}
