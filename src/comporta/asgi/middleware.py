@@ -3,7 +3,6 @@
 import asyncio
 from typing import Any
 
-from comporta.asgi.late_relay import LateRelay
 from comporta.asgi.layers import locator_for, own_root_path
 from comporta.asgi.messages import (
     App,
@@ -15,6 +14,7 @@ from comporta.asgi.messages import (
     send_answer,
     without_body,
 )
+from comporta.asgi.passthrough import PassThrough
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
 from comporta.engine.admission import ADMISSION
@@ -80,35 +80,16 @@ class GateMiddleware:
 
         if method == "OPTIONS" and withholds_body(admission):
             send = without_body(send)
-        started, late = False, None
-
-        def send_with_headers(message: Message) -> Any:
-            nonlocal started, late
-            if admission.exchange and not started:  # from a limit beside the code
-                late = late or LateRelay(admission, admission.exchange, gate.store, receive, send)
-                return late.send(message)
-            if message["type"] == "http.response.start":
-                started = True
-                message = {**message, "headers": admission.response_headers(message.get("headers", ()))}
-            return send(message)
-
-        async def receive_for_django() -> Message:
-            nonlocal late
-            message = await receive()
-            if admission.exchange and message["type"] == "http.disconnect":  # it would cancel the view
-                late = late or LateRelay(admission, admission.exchange, gate.store, receive, send)
-                await late.delay_hang_up()
-            return message
-
+        through = PassThrough(admission, gate.store, receive, send)
         try:
-            await self.app(scope, receive_for_django if self._is_django else receive, send_with_headers)
+            await self.app(scope, through.receive_for_django if self._is_django else receive, through.send)
         except Exception:
-            if not (started or admission.exchange):  # the server's own 500 would lack our headers
+            if not (through.started or admission.exchange):  # the server's own 500 would lack our headers
                 await send_answer(admission.refuse(Refusal("application_error")), request, None, send)
             raise
         finally:
             if admission.exchange:
-                await (late or LateRelay(admission, admission.exchange, gate.store, receive, send)).finish()
+                await through.late_relay().finish()
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         heard, loop = False, asyncio.get_running_loop()
