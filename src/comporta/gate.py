@@ -276,21 +276,19 @@ class Gate:
         if not self.store.ready:
             yield PING
         now = self.store.now()
-        caller = account if isinstance(account, Caller) else Caller(account, sandbox=sandbox)
-        if sandbox and not caller.sandbox:  # or work that was said to be a trial would be billed
-            trial = replace(caller, sandbox=True)
-            account = caller = as_admitted(trial) if caller._admitted else trial
-        if caller is account and not caller._admitted:
+        given = account if isinstance(account, Caller) else Caller(account)
+        caller = replace(given, sandbox=True) if sandbox else given
+        if not given._only_names_account:
             # Where tokens state no plan, a Caller that leaves it out must not undo the stored one.
             unstated = bool(self.policy.jwt and self.policy.jwt.plan is None and caller.plan == "default")
             return (yield from self.engine.authenticator.principal_named(caller, now, unstated))
         name = str(caller.account)
-        for spelling in [name] if caller is account else spellings(name):
+        for spelling in [name] if given is account else spellings(name):
             (record,) = (yield Change([Get(record_name(spelling))])).seen
             if record:
                 stored = json.decode(record[1], type=Account)
                 return (yield from with_ledgers(principal_of(self.policy, stored, now, caller.sandbox), now))
-        if caller.api_key_id or not (self.has_own_accounts or caller is account):
+        if caller.api_key_id or not (self.has_own_accounts or given is account):
             raise NotFound(f"There is no account {name!r}. For one that your app keeps, pass a Caller.")
         if recording:  # it has made no request yet
             return (yield from self.engine.authenticator.principal_named(caller, now))

@@ -23,7 +23,7 @@ from comporta.engine.context import Context
 from comporta.engine.hooks import Hooks
 from comporta.engine.identifying import Identify
 from comporta.engine.meters import Reading, meter_for
-from comporta.engine.principals import Caller, Principal, entitlements_of, named_principal
+from comporta.engine.principals import Caller, Principal, entitlements_of, named_principal, with_extras
 from comporta.engine.request import Refusal, Request, is_jwt
 from comporta.engine.routing import find_route
 from comporta.engine.secret_places import take_secret
@@ -204,7 +204,10 @@ class _LocalAuthenticator(Authenticator):
         policy, entitlements = self._policy, principal.entitlements
         if entitlements.plan is not (plan := policy.plan(caller.plan)):
             own = tuple(entitlements.own_limits.items()), tuple(entitlements.own_quotas.items())
+            credits = {name: max(each.extra - each.overage, 0) for name, each in entitlements.quotas.items()}
             entitlements = entitlements_of(policy, plan, caller.sandbox, entitlements.calendar, *own)
+            extras = ((name, each.extra + credits.get(name, 0)) for name, each in entitlements.quotas.items())
+            entitlements = with_extras(entitlements, tuple(extras))
         suspended = self.fallback.suspended.get(
             records.revision_name(str(caller.account)), principal.suspended
         )

@@ -101,3 +101,21 @@ def test_a_caller_with_no_plan_leaves_the_stored_one_where_tokens_state_none(clo
         gate.accounts.set("acme", plan="team")
         gate.spend(Caller("acme"), "t", 1)
         assert gate.usage(Caller("acme")).plan == gate.accounts.get("acme").plan == "team"
+
+
+@pytest.mark.parametrize("call", ["usage", "spend", "record_rejection"])
+def test_a_caller_with_only_an_account_goes_by_its_record(open_shop, call):
+    gate = open_shop().gate
+    gate.spend(Caller("theirs", "pro", quotas={"tokens": "500/month"}, timezone="Asia/Tokyo"), "tokens", 300)
+    gate.credits.add("theirs", "tokens", 50)
+    arguments = {"usage": (), "spend": ("tokens", 0), "record_rejection": ("invalid",)}[call]
+    getattr(gate, call)(Caller("theirs", user="ana"), *arguments)
+    usage = gate.usage("theirs")
+    assert (usage.plan, usage.timezone, usage.quotas[0].limit) == ("pro", "Asia/Tokyo", 500)
+    assert gate.usage(Caller("theirs")) == usage
+
+
+def test_a_caller_that_names_the_default_plan_moves_its_account_there(open_shop):
+    gate = open_shop().gate
+    gate.spend(Caller("theirs", "pro"), "tokens", 1)
+    assert gate.usage(Caller("theirs", "default")).plan == gate.accounts.get("theirs").plan == "default"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from comporta import Caller, StoreUnavailable
+from comporta import Caller, Policy, StoreUnavailable
 from tests.support.edges import code
 
 POLICY = """
@@ -101,6 +101,16 @@ def test_a_change_that_one_api_key_has_met_holds_for_the_others(make_api, change
     api.call("GET /x", secret=other)
     with outage(api):
         assert api.statuses(2, "GET /x") == statuses
+
+
+def test_credits_outlast_a_reload_during_an_outage(make_api):
+    api = make_api(POLICY, "asgi")
+    api.gate.credits.add("acme", "tokens", 500)
+    assert api.call("GET /x").status_code == 200
+    with outage(api):
+        api.gate.reload(Policy.from_toml(POLICY.replace("1000/month", "900/month")))
+        asked = [api.call("POST /chat", json={"max_tokens": each}).status_code for each in (1401, 1400)]
+    assert asked == [422, 200]
 
 
 def test_accounts_of_the_application_need_not_have_been_seen(start_on_edge):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import pytest
 from starlette.exceptions import HTTPException
 from werkzeug.exceptions import Forbidden
+from werkzeug.exceptions import HTTPException as WerkzeugException
+from werkzeug.utils import redirect
 
 from comporta import Caller, NotFound
 from tests.support.edges import code, read_until
@@ -217,6 +219,18 @@ def test_identify_may_raise_its_frameworks_exception(start_on_edge, error, statu
     assert (answer.status_code, answer.headers.get("www-authenticate")) == (status, challenge)
     assert "private" not in answer.text
     assert api.statuses(2, "GET /", {"connection": "close"}) == [status, 429]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [HTTPException(303, headers={"Location": "/login"}), WerkzeugException(response=redirect("/login", 303))],
+)
+def test_identify_may_send_a_browser_to_its_login(start_on_edge, error):
+    def identify(headers):
+        raise error
+
+    answer = start_on_edge("", identify=identify).call("GET /")
+    assert (answer.status_code, answer.headers["location"]) == (303, "/login")
 
 
 def test_a_quota_on_all_routes_spares_failures_public_routes_and_the_usage_path(start_on_edge):

@@ -117,7 +117,7 @@ def test_visitors_have_no_overage_since_nobody_is_billed_for_them(make_api):
 
 def test_use_that_is_reported_after_an_outage_leaves_the_stored_plan_alone(make_api):
     api = make_api(PLANS_IN_THE_STORE, "asgi")
-    api.gate.usage(Caller("globex"))  # as its first request to another worker would, this records it
+    api.gate.usage(Caller("globex", "default"))  # records it, as a request to another worker would
     api.gate.accounts.set("globex", plan="team")
     with outage(api):
         assert api.call("POST /a", secret=token()).status_code == 200

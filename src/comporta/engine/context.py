@@ -127,5 +127,5 @@ def _kept_of(rejection: Rejection) -> dict[bytes, bytes]:
     return {
         name.lower().encode(): str(value).encode("latin-1", "replace")
         for name, value in rejection.headers.items()
-        if name.lower() in ("www-authenticate", "retry-after") and str(value).isprintable()
+        if name.lower() in ("www-authenticate", "retry-after", "location") and str(value).isprintable()
     }

@@ -26,6 +26,7 @@ _SENT_BY_VISITORS = (
     b"x-forwarded-proto",
 )  # fmt: skip
 _DJANGO_STATUSES = {"PermissionDenied": 403, "Http404": 404}
+_REDIRECTS = 301, 302, 303, 307, 308
 
 
 class Identity(Struct, frozen=True, gc=False):
@@ -112,10 +113,14 @@ def _as_rejection(error: Exception) -> Rejection | None:
     """Knows the exceptions of Starlette, Litestar, DRF, Ninja, Werkzeug and Django, and imports none."""
     for kind in type(error).__mro__:
         package, status = kind.__module__.partition(".")[0], None
+        answer: object = error
         if package == "django":
             status = _DJANGO_STATUSES.get(kind.__name__)
-        elif package in ("starlette", "litestar", "rest_framework", "ninja", "werkzeug"):
-            status = getattr(error, "code" if package == "werkzeug" else "status_code", None)
-        if isinstance(status, int) and 400 <= status <= 599:
-            return Rejection(status, getattr(error, "headers", None) or {})
+        elif package == "werkzeug":  # `abort` also takes a whole response
+            answer = getattr(error, "response", None) or error
+            status = getattr(answer, "code" if answer is error else "status_code", None)
+        elif package in ("starlette", "litestar", "rest_framework", "ninja"):
+            status = getattr(error, "status_code", None)
+        if isinstance(status, int) and (400 <= status <= 599 or status in _REDIRECTS):
+            return Rejection(status, getattr(answer, "headers", None) or {})
     return None

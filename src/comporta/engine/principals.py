@@ -24,7 +24,7 @@ class Caller:
     """What a handler learns from `caller_of`, and what `identify` may return."""
 
     account: str
-    plan: str = "default"
+    plan: str = ""  # left out, it becomes "default"
     scopes: Collection[str] = ()
     sandbox: bool = False
     api_key_id: str | None = None
@@ -32,10 +32,13 @@ class Caller:
     quotas: Mapping[str, str] | None = None
     timezone: str | None = None
     user: str | None = None  # within the account
-    # It came from a request. A job may keep it for long, so from then on it only names its account.
-    _admitted: bool = field(default=False, init=False, repr=False, compare=False)
+    # Outside a request it says nothing of its account's terms, so the recorded ones hold.
+    _only_names_account: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if not self.plan:
+            object.__setattr__(self, "plan", "default")
+            object.__setattr__(self, "_only_names_account", not (self.limit or self.quotas or self.timezone))
         if not isinstance(scopes := self.scopes, tuple | list | set | frozenset):
             # `in` would match a part of a text, or run a query set on the event loop.
             names = scopes.split() if isinstance(scopes, str) else scopes or ()
@@ -51,7 +54,8 @@ class Caller:
 
 
 def as_admitted(caller: Caller) -> Caller:
-    object.__setattr__(caller, "_admitted", True)
+    """A job may keep it for long, and must not bring back the terms of that request."""
+    object.__setattr__(caller, "_only_names_account", True)
     return caller
 
 
