@@ -1,10 +1,7 @@
 """Callers that `identify` or a token names, beside those with an API key."""
 
-import time
-
-import jwt
-
 from bench.harness import Bench, Contender, ratio
+from tests.support.issuer import token
 
 _SECRET = "a-secret-for-the-benchmark-and-nothing-else"
 
@@ -16,10 +13,9 @@ def identity(bench: Bench) -> None:
         return Contender(name, bench.uvicorn("bench.identity_app:app", **settings), credentials or secrets)
 
     names = [f"own-{number}" for number in range(1000)]
-    claims = {"iss": "bench", "aud": "api", "sub": "ann", "exp": int(time.time()) + 86400}
     by_api_key = contender("an API key", "api_key")
     others = [
-        contender("a token seen before", "token", [jwt.encode(claims | {"org": n}, _SECRET) for n in names]),
+        contender("a token seen before", "token", [token(_SECRET, iss="bench", org=name) for name in names]),
         contender("identify, async", "async", names),
         contender("identify, sync", "sync", names),
     ]

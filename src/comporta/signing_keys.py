@@ -64,10 +64,11 @@ class SharedSecret:
                 " any token. Sign with a longer one, as from `openssl rand -base64 32`."
             )
         try:
-            jwt.get_algorithm_by_name(rules.algorithm).prepare_key(secret)
+            algorithm = jwt.get_algorithm_by_name(rules.algorithm)
+            document = algorithm.to_jwk(algorithm.prepare_key(secret), as_dict=True)
         except jwt.InvalidKeyError:
             raise PolicyError(f"{variable} holds one of a pair of keys. For those, use `jwks_url`.") from None
-        self._keys = [SigningKey(None, rules.algorithm, secret)]
+        self._keys = [SigningKey(None, jwt.PyJWK(document, rules.algorithm))]
 
     def matching(self, key_id: object, now: float) -> Flow[tuple[Sequence[SigningKey], float]]:
         yield from ()
@@ -143,7 +144,7 @@ def _signing_key(document: dict[str, Any]) -> SigningKey | None:
         parsed = jwt.PyJWK(document)
     except (jwt.PyJWTError, ValueError, TypeError, KeyError, NotImplementedError):
         return None
-    return SigningKey(parsed.key_id, parsed.algorithm_name, parsed.key)
+    return SigningKey(parsed.key_id, parsed)
 
 
 def _download(url: str) -> bytes:

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import jwt
+from jwt.utils import base64url_encode
 
 SAAS = Path(__file__).with_name("saas.toml")
 SECRET = "a-secret-for-tests-that-is-long-enough-for-every-hmac-algorithm-there-is"
@@ -16,8 +17,11 @@ FAR_OFF = 4_000_000_000
 def token(signing_key=SECRET, algorithm="HS256", kid=None, **claims):
     """A claim that is given as None is left out."""
     claims = {"iss": ISSUER, "aud": "api", "exp": FAR_OFF, "org": "globex", "sub": "ann"} | claims
-    payload = json.dumps({name: value for name, value in claims.items() if value is not None}).encode()
-    return jwt.api_jws.encode(payload, signing_key, algorithm, {"kid": kid} if kid else None)
+    parts = {"typ": "JWT", "alg": algorithm, "kid": kid}, claims
+    texts = (json.dumps({name: value for name, value in each.items() if value is not None}) for each in parts)
+    signed = b".".join(base64url_encode(text.encode()) for text in texts)
+    signer = jwt.get_algorithm_by_name(algorithm)
+    return (signed + b"." + base64url_encode(signer.sign(signed, signer.prepare_key(signing_key)))).decode()
 
 
 def published(private_key, algorithm, **members):

@@ -21,8 +21,7 @@ _log = logging.getLogger("comporta")
 
 class SigningKey(NamedTuple):
     id: str | None
-    algorithm: str
-    material: Any
+    jwk: jwt.PyJWK
 
     def may_have_signed(self, key_id: object) -> bool:
         return self.id is None or key_id is None or self.id == key_id
@@ -62,7 +61,7 @@ class TokenVerifier:
         expected: Any = {"issuer": list(self.rules.issuers), "audience": self.rules.audiences}
         for each in signing_keys:
             try:
-                return jwt.decode(token, each.material, [each.algorithm], _OPTIONS, **expected)
+                return jwt.decode(token, each.jwk, [each.jwk.algorithm_name], _OPTIONS, **expected)
             except jwt.InvalidIssuerError:
                 raise self._at_odds_with("issuer") from None
             except jwt.InvalidAudienceError:
