@@ -11,7 +11,7 @@ import httpx
 from comporta import Gate
 from comporta.accounts.registry import encode
 from comporta.admin.server import serving_admin
-from comporta.engine.records import ACCOUNT_INDEX, Account, record_name
+from comporta.engine.identity.records import ACCOUNT_INDEX, Account, record_name
 from comporta.engine.request import Request
 from comporta.flow import run
 from comporta.gateway.background import listen

@@ -12,8 +12,8 @@ from statistics import mean
 
 from comporta import Gate
 from comporta.engine.context import Context
-from comporta.engine.decisions import Decision
-from comporta.engine.principals import Caller, named_principal
+from comporta.engine.deciding.decisions import Decision
+from comporta.engine.identity.principals import Caller, named_principal
 from comporta.engine.request import Refusal, Request
 from comporta.monitoring.history import SPANS, read_history
 from comporta.operations import Put

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from comporta import Gate
 from comporta.accounts.registry import encode, in_batches
-from comporta.engine.ledger import counter_name, ledger_name
-from comporta.engine.records import ACCOUNT_INDEX, Account, home_of, record_name
+from comporta.engine.counters import counter_name
+from comporta.engine.identity.ledger import ledger_name
+from comporta.engine.identity.records import ACCOUNT_INDEX, Account, home_of, record_name
 from comporta.operations import Advance, Change, Put
 
 POLICY = 'quotas.tokens = { limit = "1000/month", unit = "tokens", overage = 500 }\nquotas.images = "9/day"'

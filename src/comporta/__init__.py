@@ -19,7 +19,7 @@ from comporta.errors import (
 if TYPE_CHECKING:
     from comporta import asgi, wsgi
     from comporta.engine.calls import Decision
-    from comporta.engine.principals import Caller
+    from comporta.engine.identity.principals import Caller
     from comporta.engine.subjects import RequestInfo
     from comporta.engine.usage import Usage
     from comporta.gate import Gate
@@ -48,7 +48,7 @@ __all__ = [
 
 # Loaded on first use, so that the client needs none of the server.
 _HOMES = {
-    "Caller": "engine.principals",
+    "Caller": "engine.identity.principals",
     "Decision": "engine.calls",
     "Gate": "gate",
     "Policy": "policy",

@@ -12,7 +12,7 @@ from msgspec import DecodeError, Meta, Struct, json
 from comporta.accounts import deletion, merging
 from comporta.accounts.formats import format_mark
 from comporta.accounts.registry import logged, new_tag, revised
-from comporta.engine.records import (
+from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
     DELETED_ACCOUNTS,
     Account,

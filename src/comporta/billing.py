@@ -14,11 +14,11 @@ from comporta.accounts.names import spellings
 from comporta.accounts.quota_index import recorded_quotas
 from comporta.accounts.registry import in_batches
 from comporta.clock import DAY, month_label
-from comporta.engine import records
-from comporta.engine.ledger import catch_up, counter_name, ledger_name, open_counters, parse_ledgers
-from comporta.engine.meters import USAGE_KEPT
-from comporta.engine.principals import Principal, recorded_calendar
-from comporta.engine.records import Account
+from comporta.engine.counters import USAGE_KEPT, counter_name
+from comporta.engine.identity import records
+from comporta.engine.identity.ledger import catch_up, ledger_name, open_counters, parse_ledgers
+from comporta.engine.identity.principals import Principal, recorded_calendar
+from comporta.engine.identity.records import Account
 from comporta.errors import AccountError, NotFound
 from comporta.operations import Advance, Change, Get
 from comporta.policy import Policy

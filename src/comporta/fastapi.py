@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 
 from comporta.engine.code_limits import CodeLimit, Framework, Settings, View
-from comporta.engine.principals import Caller
+from comporta.engine.identity.principals import Caller
 from comporta.flow import run_async
 from comporta.handlers import GATE, admission_in, as_form, caller_of, qualified_name
 

@@ -27,12 +27,12 @@ from comporta.clock import Clock
 from comporta.engine import usage
 from comporta.engine.admit import Engine, Responder
 from comporta.engine.calls import Calls, Decision, Limits
+from comporta.engine.exchange.metering import checked_amount
 from comporta.engine.hooks import Hooks
-from comporta.engine.identifying import Identify
-from comporta.engine.ledger import with_ledgers
-from comporta.engine.metering import checked_amount
-from comporta.engine.principals import Caller, Principal, as_admitted, named_principal, principal_of
-from comporta.engine.records import Account, record_name
+from comporta.engine.identity.identifying import Identify
+from comporta.engine.identity.ledger import with_ledgers
+from comporta.engine.identity.principals import Caller, Principal, as_admitted, named_principal, principal_of
+from comporta.engine.identity.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
 from comporta.errors import NotFound, PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
@@ -49,7 +49,7 @@ from comporta.stores.base import PING
 
 if TYPE_CHECKING:
     from comporta.alerts import Alerts
-    from comporta.engine.tokens import TokenVerifier
+    from comporta.engine.identity.tokens import TokenVerifier
     from comporta.outages import Fallback
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from comporta.engine.admission import ADMISSION, Admission
-from comporta.engine.metering import exact_amount
-from comporta.engine.principals import Caller, as_admitted
+from comporta.engine.exchange.metering import exact_amount
+from comporta.engine.identity.principals import Caller, as_admitted
 
 GATE = "comporta.gate"  # where the ASGI scope and the WSGI environ carry it
 ABANDONED = "comporta.abandoned"  # is there once the middleware will settle nothing more

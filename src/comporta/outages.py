@@ -14,19 +14,25 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from comporta.bounded import BoundedCache
-from comporta.engine import records
 from comporta.engine.admission import Admission
 from comporta.engine.admit import Engine, refused
-from comporta.engine.authentication import MAX_REMEMBERED, Authenticator
-from comporta.engine.causes import rides_out
 from comporta.engine.context import Context
+from comporta.engine.deciding.causes import rides_out
+from comporta.engine.deciding.meters import Reading, meter_for
 from comporta.engine.hooks import Hooks
-from comporta.engine.identifying import Identify
-from comporta.engine.meters import Reading, meter_for
-from comporta.engine.principals import Caller, Principal, entitlements_of, named_principal, with_extras
+from comporta.engine.identity import records
+from comporta.engine.identity.authentication import MAX_REMEMBERED, Authenticator
+from comporta.engine.identity.identifying import Identify
+from comporta.engine.identity.principals import (
+    Caller,
+    Principal,
+    entitlements_of,
+    named_principal,
+    with_extras,
+)
+from comporta.engine.identity.secret_places import take_secret
 from comporta.engine.request import Refusal, Request, is_jwt
 from comporta.engine.routing import find_route
-from comporta.engine.secret_places import take_secret
 from comporta.errors import NotFound, StoreUnavailable
 from comporta.flow import Flow, run
 from comporta.forking import ProcessLock, after_each_fork

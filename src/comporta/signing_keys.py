@@ -21,8 +21,8 @@ try:
 except ImportError:
     raise PolicyError("jwt: this needs PyJWT. Install Comporta with the extra `jwt`.") from None
 
+from comporta.engine.identity.tokens import SigningKey, TokenVerifier
 from comporta.engine.request import Refusal
-from comporta.engine.tokens import SigningKey, TokenVerifier
 from comporta.flow import Flow, Sleep
 from comporta.forking import ProcessLock
 from comporta.policy.credentials import JwtRules

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from comporta.engine.calls import Calls, Decision, Limits
-from comporta.engine.identifying import Identify
+from comporta.engine.identity.identifying import Identify
 from comporta.errors import AccountExists, StoreUnavailable
 from comporta.flow import Flow, Sleep
 from comporta.gate import Gate

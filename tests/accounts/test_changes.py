@@ -7,7 +7,7 @@ import pytest
 
 from comporta import AccountError
 from comporta.backup import load_backup
-from comporta.engine.records import ACCOUNT_INDEX, Overrides, record_name
+from comporta.engine.identity.records import ACCOUNT_INDEX, Overrides, record_name
 from comporta.operations import Change, Put
 from comporta.testing import MemoryGate
 

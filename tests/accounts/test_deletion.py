@@ -2,7 +2,7 @@ import pytest
 
 from comporta import AccountError
 from comporta.accounts.deletion import deleted_accounts
-from comporta.engine.records import home_of
+from comporta.engine.identity.records import home_of
 from comporta.errors import StoreUnavailable
 from comporta.operations import Change, Put
 

@@ -15,7 +15,7 @@ import pytest
 from comporta import Gate
 from comporta.accounts.registry import encode
 from comporta.cli import main
-from comporta.engine.records import ACCOUNT_INDEX, Account, ApiKey, api_keys_of, record_name
+from comporta.engine.identity.records import ACCOUNT_INDEX, Account, ApiKey, api_keys_of, record_name
 from comporta.operations import Change, Put
 from tests.support.processes import FISCAL
 

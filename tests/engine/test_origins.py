@@ -1,7 +1,7 @@
 import pytest
 
 from comporta import Policy
-from comporta.engine.origins import Origins
+from comporta.engine.origin.addresses import Origins
 from comporta.engine.request import Request
 from comporta.errors import PolicyError
 from comporta.monitoring.notices import KEPT_FOR, Notices, read_notices

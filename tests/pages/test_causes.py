@@ -5,7 +5,7 @@ import json
 import random
 import zipfile
 
-from comporta.engine.causes import causes_of, plans_of
+from comporta.engine.deciding.causes import causes_of, plans_of
 from comporta.pages.rules import Rules
 from tests.support.edges import as_policy
 

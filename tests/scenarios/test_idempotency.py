@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from comporta import StoreUnavailable
-from comporta.engine.request_body import READ_AHEAD
+from comporta.engine.exchange.request_body import READ_AHEAD
 from comporta.operations import Extend
 from tests.support.edges import code, read_until
 from tests.support.processes import eventually

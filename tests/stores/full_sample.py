@@ -130,7 +130,7 @@ def fill(site):
     accounts.create("plain")
     accounts.create("suspended")
     accounts.set("suspended", suspended=True)
-    with mock.patch("comporta.engine.records.secrets") as source:  # the same secrets in each store
+    with mock.patch("comporta.engine.identity.records.secrets") as source:  # the same secrets in each store
         source.token_hex = lambda size, seeded=random.Random(1): seeded.randbytes(size).hex()  # noqa: B008
         secrets |= {name: keys.create(name).secret for name in ("dated", "ended", "plain", "suspended")}
         secrets["scoped"] = keys.create(ACME, ["read"]).secret

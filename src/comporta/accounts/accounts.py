@@ -12,8 +12,8 @@ from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
 from comporta.accounts.names import MAX_NAME, folded, natural_order, spellings, tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.principals import keeping_closed_days, principal_of
-from comporta.engine.records import (
+from comporta.engine.identity.principals import keeping_closed_days, principal_of
+from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
     DELETED_ACCOUNTS,
     Account,

@@ -7,7 +7,7 @@ from msgspec import json
 
 from comporta.accounts.names import spellings
 from comporta.accounts.registry import audit_mark, in_batches
-from comporta.engine.records import AUDIT_LOG, AuditEntry
+from comporta.engine.identity.records import AUDIT_LOG, AuditEntry
 from comporta.operations import Change, Get
 from comporta.stores import Store
 

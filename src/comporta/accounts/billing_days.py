@@ -4,10 +4,10 @@ from msgspec import json, structs
 
 from comporta.accounts.quota_index import recorded_quotas
 from comporta.accounts.registry import checked
-from comporta.engine.ledger import counter_name
-from comporta.engine.plans import plan_for
-from comporta.engine.principals import keeping_closed_days, principal_of
-from comporta.engine.records import DELETED_ACCOUNTS, Account
+from comporta.engine.counters import counter_name
+from comporta.engine.deciding.plans import plan_for
+from comporta.engine.identity.principals import keeping_closed_days, principal_of
+from comporta.engine.identity.records import DELETED_ACCOUNTS, Account
 from comporta.operations import Advance, Change, Operation
 from comporta.policy import Policy, values
 from comporta.stores import Store

@@ -8,8 +8,8 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from comporta.accounts.registry import Registry, checked
-from comporta.engine.blocks import Blocklist
-from comporta.engine.origins import Origin, Origins, addresses_of
+from comporta.engine.origin.addresses import Origin, Origins, addresses_of
+from comporta.engine.origin.blocks import Blocklist
 from comporta.errors import AccountError, NotFound
 from comporta.operations import ABSENT, SHARED, Change, Names, Operation, Put
 from comporta.policy import values

@@ -8,9 +8,9 @@ from msgspec import Struct, json
 
 from comporta.accounts.accounts import read_account
 from comporta.accounts.registry import Registry, checked, encode, require_future
-from comporta.engine import ledger
-from comporta.engine.principals import principal_of
-from comporta.engine.records import home_of
+from comporta.engine.identity import ledger
+from comporta.engine.identity.principals import principal_of
+from comporta.engine.identity.records import home_of
 from comporta.errors import AccountError
 from comporta.flow import run
 from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put

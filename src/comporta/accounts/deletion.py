@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from msgspec import json
 
 from comporta.accounts.registry import in_batches, revised
-from comporta.engine import records
-from comporta.engine.records import Account
+from comporta.engine.identity import records
+from comporta.engine.identity.records import Account
 from comporta.operations import ABSENT, Change, Operation, Put
 from comporta.stores import Store
 

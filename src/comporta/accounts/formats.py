@@ -2,7 +2,7 @@
 
 from msgspec import json
 
-from comporta.engine.records import Account, split_name
+from comporta.engine.identity.records import Account, split_name
 from comporta.operations import ABSENT, SHARED, Operation, Put
 from comporta.stores.base import MARK_FORMAT
 

@@ -6,8 +6,8 @@ from msgspec import Struct, json
 
 from comporta.accounts.accounts import read_account
 from comporta.accounts.registry import Registry
-from comporta.engine.claims import Record, claim_name, parse_key
-from comporta.engine.records import home_of
+from comporta.engine.exchange.claims import Record, claim_name, parse_key
+from comporta.engine.identity.records import home_of
 from comporta.engine.request import Refusal
 from comporta.errors import AccountError, NotFound
 from comporta.operations import ABSENT, UNBOUNDED, Change, Get, Lease, Operation, Put

@@ -9,8 +9,8 @@ from msgspec import UNSET, UnsetType, json, structs
 
 from comporta.accounts.accounts import read_account, read_api_keys
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag, require_future
-from comporta.engine import records
-from comporta.engine.records import ApiKey
+from comporta.engine.identity import records
+from comporta.engine.identity.records import ApiKey
 from comporta.errors import AccountError, NotFound
 from comporta.operations import ABSENT, Change, Get, Operation, Put
 from comporta.policy import Policy, values

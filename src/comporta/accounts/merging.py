@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from msgspec import json, structs
 
 from comporta.accounts.registry import encode
-from comporta.engine import records
-from comporta.engine.ledger import Ledgers, ledger_name, receipt_name
-from comporta.engine.records import Account, AdminToken, ApiKey
+from comporta.engine.identity import records
+from comporta.engine.identity.ledger import Ledgers, ledger_name, receipt_name
+from comporta.engine.identity.records import Account, AdminToken, ApiKey
 
 
 class Receipts(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import UNSET
 
 from comporta.accounts.registry import checked, require_future
-from comporta.engine.records import Account, Override, OverrideKind
+from comporta.engine.identity.records import Account, Override, OverrideKind
 from comporta.errors import AccountError
 from comporta.policy import Policy, values
 

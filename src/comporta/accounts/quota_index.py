@@ -1,6 +1,6 @@
 """The name of every quota that was ever enforced, so that removing one from the policy loses no use."""
 
-from comporta.engine.records import QUOTA_INDEX
+from comporta.engine.identity.records import QUOTA_INDEX
 from comporta.operations import Change, Put
 from comporta.policy import Policy
 from comporta.stores import Store

@@ -10,7 +10,7 @@ from zlib import crc32
 from msgspec import json
 
 from comporta.accounts.formats import format_mark
-from comporta.engine.records import AUDIT_LOG, AuditEntry, revision_name
+from comporta.engine.identity.records import AUDIT_LOG, AuditEntry, revision_name
 from comporta.errors import AccountError
 from comporta.operations import FOREVER, UNBOUNDED, Advance, Change, Operation, Put
 from comporta.policy import Policy

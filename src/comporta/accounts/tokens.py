@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import json, structs
 
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.records import ADMIN_TOKENS, AdminToken, secret_digest
+from comporta.engine.identity.records import ADMIN_TOKENS, AdminToken, secret_digest
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.operations import ABSENT, Operation, Put
 from comporta.policy import values

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from comporta.accounts.tokens import ROLES, SECRET_PREFIX, TOKEN_VARIABLE
 from comporta.admin.documents import Bearer
-from comporta.engine.records import secret_digest
+from comporta.engine.identity.records import secret_digest
 from comporta.engine.request import bearer_token
 from comporta.errors import ComportaError, StoreUnavailable
 from comporta.gate import Gate

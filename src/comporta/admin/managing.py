@@ -10,8 +10,8 @@ from comporta.accounts.overrides import plan_limits_of, route_limits_of
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
-from comporta.engine import records
-from comporta.engine.principals import principal_of
+from comporta.engine.identity import records
+from comporta.engine.identity.principals import principal_of
 from comporta.errors import AccountError, NotFound
 from comporta.gate import Gate
 

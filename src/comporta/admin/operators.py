@@ -5,7 +5,7 @@ from msgspec import structs
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
-from comporta.engine import records
+from comporta.engine.identity import records
 from comporta.gate import Gate
 
 endpoint = Endpoints()

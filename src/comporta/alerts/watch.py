@@ -8,12 +8,12 @@ from typing import NamedTuple
 from comporta.alerts.outbox import Outbox
 from comporta.bounded import BoundedCache
 from comporta.engine.context import Context
-from comporta.engine.decisions import OutOfCredits
+from comporta.engine.counters import digest_of
+from comporta.engine.deciding.decisions import OutOfCredits
+from comporta.engine.deciding.meters import Quota, Reading
 from comporta.engine.hooks import Hooks
-from comporta.engine.meters import Quota, Reading
-from comporta.engine.principals import Principal
+from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal
-from comporta.engine.subjects import digest_of
 from comporta.engine.usage import read_quotas
 from comporta.errors import StoreUnavailable
 from comporta.flow import run

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from comporta.engine.admission import Answer
-from comporta.engine.authentication import bodiless_headers
+from comporta.engine.cors import bodiless_headers
 from comporta.engine.request import LINGER_FOR, LINGER_IDLE, SUBPROTOCOLS, Removal, Request
 
 Scope = MutableMapping[str, Any]

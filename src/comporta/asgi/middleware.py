@@ -18,8 +18,7 @@ from comporta.asgi.passthrough import PassThrough
 from comporta.asgi.relay import Relay
 from comporta.asgi.websocket import guard_websocket
 from comporta.engine.admission import ADMISSION
-from comporta.engine.authentication import withholds_body
-from comporta.engine.identifying import Identify
+from comporta.engine.identity.identifying import Identify
 from comporta.engine.request import Refusal, Request
 from comporta.flow import run_async
 from comporta.gate import Gate
@@ -54,9 +53,9 @@ class GateMiddleware:
             path, root = self._locate(path, root)
             if path != scope["path"]:
                 raw_path = None
-        client, method = scope.get("client"), scope.get("method", "GET").upper()
+        client = scope.get("client")
         request = Request(
-            method,
+            scope.get("method", "GET").upper(),
             path,
             raw_path,
             scope.get("query_string", b""),
@@ -78,7 +77,7 @@ class GateMiddleware:
         if admission.exchange:
             return await Relay(admission, admission.exchange, gate.store, receive, send).run(self.app, scope)
 
-        if method == "OPTIONS" and withholds_body(admission):
+        if admission.withholds_body:
             send = without_body(send)
         through = PassThrough(admission, gate.store, receive, send)
         try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from comporta.asgi.messages import App, Message, Receive, Scope, Send, send_answer
 from comporta.asgi.receiving import within
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.exchange import Exchange
+from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.request import Refusal
 from comporta.flow import run_async
 from comporta.stores import Store

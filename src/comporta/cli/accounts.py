@@ -8,8 +8,8 @@ from msgspec import structs
 
 from comporta.accounts.accounts import stated_overrides
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
-from comporta.engine.principals import principal_of, recorded_calendar
-from comporta.engine.records import Account
+from comporta.engine.identity.principals import principal_of, recorded_calendar
+from comporta.engine.identity.records import Account
 from comporta.engine.usage import account_limits
 from comporta.errors import ComportaError
 from comporta.flow import run

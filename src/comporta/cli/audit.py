@@ -8,7 +8,7 @@ from msgspec import structs
 
 from comporta.accounts.audit import read_audit_log, with_instants
 from comporta.cli.common import iso, open_gate, print_json, print_table
-from comporta.engine.records import AuditEntry
+from comporta.engine.identity.records import AuditEntry
 
 
 def show_audit_log(arguments: Namespace) -> None:

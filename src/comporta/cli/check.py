@@ -7,8 +7,8 @@ from comporta.cli.app_routes import load_routes
 from comporta.cli.common import print_json, print_table
 from comporta.cli.rules import body_caps, cost_terms, credentials, limit_terms
 from comporta.cli.warnings import warnings_of
-from comporta.engine.causes import charges_of, plans_of
-from comporta.engine.plans import RoutePlan
+from comporta.engine.deciding.causes import charges_of, plans_of
+from comporta.engine.deciding.plans import RoutePlan
 from comporta.introspection.coverage import refused_as_spelt, unmatched
 from comporta.introspection.routes import AppRoute
 from comporta.policy import Policy

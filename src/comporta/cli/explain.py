@@ -9,10 +9,10 @@ from urllib.parse import unquote
 from comporta.cli.common import iso, open_gate, print_json, print_table
 from comporta.cli.rules import body_caps, cost_terms, credentials, limit_terms
 from comporta.dialects.causes import CAUSES
-from comporta.engine.causes import charges_of, holds_body, honours_idempotency_keys, rides_out
-from comporta.engine.plans import Charge, RoutePlan, plan_for
-from comporta.engine.principals import anonymous_entitlements
-from comporta.engine.records import Account, Override
+from comporta.engine.deciding.causes import charges_of, holds_body, honours_idempotency_keys, rides_out
+from comporta.engine.deciding.plans import Charge, RoutePlan, plan_for
+from comporta.engine.identity.principals import anonymous_entitlements
+from comporta.engine.identity.records import Account, Override
 from comporta.engine.request import Request
 from comporta.engine.routing import find_route
 from comporta.errors import ComportaError

@@ -11,7 +11,7 @@ from comporta.accounts.keys import NewApiKey, check_secret, policy_scopes
 from comporta.accounts.registry import checked, require_future
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
 from comporta.cli.secret_tables import Row, read_secrets
-from comporta.engine.records import ApiKey
+from comporta.engine.identity.records import ApiKey
 from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.policy import values

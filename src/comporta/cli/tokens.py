@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from comporta.cli.common import iso, open_gate, print_json, print_table, tell
-from comporta.engine.records import AdminToken
+from comporta.engine.identity.records import AdminToken
 
 
 def create_token(arguments: Namespace) -> None:

@@ -12,8 +12,8 @@ from comporta import billing
 from comporta.accounts.quota_index import recorded_quotas
 from comporta.cli.common import open_gate, print_json, print_table
 from comporta.clock import DAY, Calendar
-from comporta.engine.meters import USAGE_KEPT
-from comporta.engine.principals import principal_of
+from comporta.engine.counters import USAGE_KEPT
+from comporta.engine.identity.principals import principal_of
 from comporta.errors import ComportaError
 
 _DAILY_COLUMNS = ["account", "plan", "environment", "quota", "date", "timezone", "used"]

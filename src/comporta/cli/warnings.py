@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from comporta.bodies import BodyRules
-from comporta.engine.causes import charges_of, plans_of
-from comporta.engine.plans import RoutePlan, never_fitting
+from comporta.engine.deciding.causes import charges_of, plans_of
+from comporta.engine.deciding.plans import RoutePlan, never_fitting
 from comporta.policy import Policy
 
 _JSON_CAPS = BodyRules().max_json, BodyRules().max_depth

@@ -30,9 +30,8 @@ from comporta.django.responses import (
     wait_unheard,
 )
 from comporta.engine.admission import ADMISSION, Admission, Answer
-from comporta.engine.authentication import withholds_body
 from comporta.engine.code_limits import CodeLimit
-from comporta.engine.exchange import Exchange
+from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.request import Refusal
 from comporta.flow import Call, Flow, run, run_async
 from comporta.gate import Gate
@@ -111,7 +110,7 @@ class GateMiddleware:
                     if exchange.refusal:
                         raise exchange.refusal
                     yield from _follow(response, exchange, gate.store, hasattr(request, "scope"))
-                elif request.method == "OPTIONS" and withholds_body(admission):
+                elif admission.withholds_body:
                     drop_body(response)
                 add_headers(response, admission)
                 if spooled:

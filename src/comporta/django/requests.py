@@ -12,9 +12,9 @@ from django.http import HttpRequest
 from django.http.request import parse_header_parameters
 
 from comporta.asgi import messages
-from comporta.engine.exchange import Exchange
+from comporta.engine.exchange.exchange import Exchange
+from comporta.engine.exchange.request_body import READ_AHEAD
 from comporta.engine.request import AddCors, Refusal, Request
-from comporta.engine.request_body import READ_AHEAD
 from comporta.flow import Flow
 from comporta.stores import Store
 from comporta.wsgi.environ import CallerInput, headers_in, remove_secret

@@ -11,27 +11,27 @@ from msgspec.structs import replace
 from comporta.bodies import Spool
 from comporta.engine import cors
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.authentication import Authenticator, are_absent
 from comporta.engine.charging import what_to_decide
-from comporta.engine.claims import Claim
-from comporta.engine.decisions import Background, Decision, decide
-from comporta.engine.exchange import Exchange
+from comporta.engine.deciding.decisions import Background, Decision, decide
+from comporta.engine.deciding.plans import RoutePlans
+from comporta.engine.deciding.reservations import Reservation
+from comporta.engine.exchange.claims import Claim
+from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.hooks import Hooks
-from comporta.engine.identifying import Identify, identity_of
-from comporta.engine.origin_limit import OriginLimit, OriginRefused
-from comporta.engine.origins import Origins
-from comporta.engine.plans import RoutePlans
+from comporta.engine.identity.authentication import Authenticator, are_absent
+from comporta.engine.identity.identifying import Identify, identity_of
+from comporta.engine.identity.secret_places import take_secret
+from comporta.engine.origin.addresses import Origins
+from comporta.engine.origin.limit import OriginLimit, OriginRefused
 from comporta.engine.request import Refusal, Request
-from comporta.engine.reservations import Reservation
 from comporta.engine.routing import find_route
-from comporta.engine.secret_places import take_secret
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.policy import Policy
 from comporta.stores.base import PING, Store
 
 if TYPE_CHECKING:
-    from comporta.engine.tokens import TokenVerifier
+    from comporta.engine.identity.tokens import TokenVerifier
 
 Responder = Callable[[Admission, float], Flow[Answer]]
 
@@ -177,7 +177,9 @@ def refused(admission: Admission, refusal: Refusal) -> Admission:
 
 def _answer_preflight(admission: Admission) -> Admission:
     headers = cors.preflight_headers(admission.policy, admission.request)
-    return replace(admission, answer=admission.respond(204, headers)) if headers else admission
+    if headers:
+        return replace(admission, answer=admission.respond(204, headers))
+    return replace(admission, withholds_body=not admission.route.public)
 
 
 def _refuse_after_counting(admission: Admission, refusal: Refusal) -> Flow[Admission]:

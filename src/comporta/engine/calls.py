@@ -8,9 +8,9 @@ from math import ceil, inf
 from msgspec import Struct
 
 from comporta.bounded import BoundedCache
-from comporta.engine.decisions import decide
-from comporta.engine.plans import RoutePlan, plan_of_limits
-from comporta.engine.subjects import digest_of
+from comporta.engine.counters import digest_of
+from comporta.engine.deciding.decisions import decide
+from comporta.engine.deciding.plans import RoutePlan, plan_of_limits
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep
 from comporta.operations import Change, partition_of

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from comporta.engine.claims import Claim
 from comporta.engine.context import Context
-from comporta.engine.decisions import Meters
-from comporta.engine.plans import ORDINARY, REPLAY, RoutePlan
-from comporta.engine.principals import Principal
+from comporta.engine.deciding.decisions import Meters
+from comporta.engine.deciding.plans import ORDINARY, REPLAY, RoutePlan
+from comporta.engine.exchange.claims import Claim
+from comporta.engine.exchange.request_body import check_declared_body
+from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal, Request
-from comporta.engine.request_body import check_declared_body
 from comporta.engine.subjects import own_subject, subject_of
 from comporta.operations import Operation
 

@@ -12,16 +12,17 @@ from msgspec import structs
 from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.causes import rides_out
-from comporta.engine.decisions import Background
-from comporta.engine.exchange import Exchange
+from comporta.engine.counters import digest_of
+from comporta.engine.deciding.causes import rides_out
+from comporta.engine.deciding.decisions import Background
+from comporta.engine.deciding.plans import never_fitting
+from comporta.engine.deciding.reservations import Reservation
+from comporta.engine.exchange.exchange import Exchange
+from comporta.engine.exchange.metering import Metering, checked_amount
+from comporta.engine.exchange.request_body import Read
 from comporta.engine.hooks import Hooks
-from comporta.engine.metering import Metering, checked_amount
-from comporta.engine.plans import never_fitting
 from comporta.engine.request import Refusal
-from comporta.engine.request_body import Read
-from comporta.engine.reservations import Reservation
-from comporta.engine.subjects import as_read, digest_of, own_subject, subject_with, value_of
+from comporta.engine.subjects import as_read, own_subject, subject_with, value_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Call, Flow
 from comporta.policy import values

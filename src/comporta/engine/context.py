@@ -10,14 +10,14 @@ from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import REPORT_HEADERS, Header
 from comporta.engine import cors
 from comporta.engine.correlation import REQUEST_ID, TRACING, request_id_of
-from comporta.engine.decisions import Decision, allowance_of
-from comporta.engine.identifying import Rejection
-from comporta.engine.meters import SHORT_WAIT
-from comporta.engine.origins import Origin
-from comporta.engine.plans import RoutePlan
-from comporta.engine.principals import Principal
+from comporta.engine.deciding.decisions import Decision, allowance_of
+from comporta.engine.deciding.meters import SHORT_WAIT
+from comporta.engine.deciding.plans import RoutePlan
+from comporta.engine.deciding.reservations import Reservation
+from comporta.engine.identity.identifying import Rejection
+from comporta.engine.identity.principals import Principal
+from comporta.engine.origin.addresses import Origin
 from comporta.engine.request import CallerGone, Refusal, Request
-from comporta.engine.reservations import Reservation
 from comporta.policy import Policy
 from comporta.policy.routes import Route
 

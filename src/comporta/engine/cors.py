@@ -1,12 +1,14 @@
 """Lets the browsers of the listed sites read our refusals and headers."""
 
 import re
+from collections.abc import Iterable
 
 from comporta.dialects.writing import Header
 from comporta.engine.request import Request
 from comporta.policy import Policy
 
 _EXPOSED = (b"retry-after", b"idempotency-key", b"idempotent-replayed", b"www-authenticate", b"x-request-id")
+_OF_THE_BODY = (b"content-length", b"content-encoding", b"transfer-encoding")
 _is_safe_to_echo = re.compile(rb"[ -~]*").fullmatch
 
 
@@ -41,3 +43,8 @@ def preflight_headers(policy: Policy, request: Request) -> list[Header] | None:
         (b"access-control-allow-headers", names),
         (b"access-control-max-age", b"7200"),
     ]
+
+
+def bodiless_headers(status: int, headers: Iterable[Header]) -> list[Header]:
+    kept = [header for header in headers if header[0].lower() not in _OF_THE_BODY]
+    return kept if status in (204, 304) else [*kept, (b"content-length", b"0")]

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from comporta.engine.context import Context
-from comporta.engine.decisions import Decision
-from comporta.engine.meters import Reading
-from comporta.engine.origins import ProxyNotice
-from comporta.engine.principals import Principal
+from comporta.engine.deciding.decisions import Decision
+from comporta.engine.deciding.meters import Reading
+from comporta.engine.identity.principals import Principal
+from comporta.engine.origin.addresses import ProxyNotice
 from comporta.engine.request import Refusal
 
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from hashlib import blake2b
 from urllib.parse import parse_qsl
 from uuid import UUID
 
 from comporta.engine.context import Context
-from comporta.engine.origins import Origin
-from comporta.engine.plans import RoutePlan
-from comporta.engine.principals import Caller, Principal
+from comporta.engine.counters import digest_of
+from comporta.engine.deciding.plans import RoutePlan
+from comporta.engine.identity.principals import Caller, Principal
+from comporta.engine.origin.addresses import Origin
 from comporta.engine.request import Headers, Refusal
 from comporta.operations import partition_of
 from comporta.policy.limits import Limit, Per
@@ -56,11 +56,6 @@ def subject_with(limit: Limit, found: list[str | None], context: Context, own: s
         return f"{own}{digest}:"
     environment = context.principal.caller.environment if context.principal else "live"
     return f"{partition_of(digest)}{environment}:{digest}:"
-
-
-def digest_of(text: str) -> str:
-    """Callers choose these values, so a name holds none of their text and has a fixed length."""
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
 
 
 def value_of(per: Per, context: Context, fields: Mapping[str, object]) -> str | None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from typing import Any
 
-from comporta.engine.decisions import Meters, decide
+from comporta.engine.counters import USAGE_KEPT, counter_name, digest_of
+from comporta.engine.deciding.decisions import Meters, decide
+from comporta.engine.deciding.meters import Reading, meter_for
 from comporta.engine.hooks import Hooks
-from comporta.engine.ledger import INCLUDED, Ledgers, counter_name, update_ledgers
-from comporta.engine.meters import USAGE_KEPT, Reading, meter_for
-from comporta.engine.principals import Principal
-from comporta.engine.subjects import digest_of
+from comporta.engine.identity.ledger import INCLUDED, Ledgers, update_ledgers
+from comporta.engine.identity.principals import Principal
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Advance, Change, Operation, Put
 from comporta.policy.limits import Limit

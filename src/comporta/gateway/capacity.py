@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from comporta.engine.origins import Origin, Origins
+from comporta.engine.origin.addresses import Origin, Origins
 from comporta.policy import Policy
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from comporta.dialects.writing import REPORT_HEADERS, Header
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.records import SECRET_PREFIX
+from comporta.engine.identity.records import SECRET_PREFIX
 from comporta.engine.request import CREDENTIAL_HEADERS, Request, bearer_token
 from comporta.gateway.parsing import Incoming
 

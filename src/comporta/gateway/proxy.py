@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.authentication import bodiless_headers, withholds_body
-from comporta.engine.exchange import Exchange
+from comporta.engine.cors import bodiless_headers
+from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.request import CallerGone, OutcomeLost, Refusal
 from comporta.flow import Call
 from comporta.gate import Gate
@@ -216,7 +216,7 @@ class Forwarding:
         returned, sized = headers.to_caller(connection.headers), connection.sized
         if status in (204, 304):
             returned, sized = [header for header in returned if header[0] != b"content-length"], True
-        if admission.request.method == "OPTIONS" and withholds_body(admission):
+        if admission.withholds_body:
             head = admission.response_headers(bodiless_headers(status, returned))
             return caller.respond(status, head, b"", True, True)
         sized = sized or admission.request.method == "HEAD"

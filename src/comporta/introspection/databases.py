@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from comporta.engine.identifying import Identify, is_async
+from comporta.engine.identity.identifying import Identify, is_async
 from comporta.introspection.layers import find_framework
 
 

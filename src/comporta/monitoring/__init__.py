@@ -6,9 +6,9 @@ Each worker counts in memory and adds its counts to the store's, so the figures 
 import time
 
 from comporta.engine.context import Context
-from comporta.engine.decisions import refusal_by
+from comporta.engine.deciding.decisions import refusal_by
+from comporta.engine.deciding.meters import Reading
 from comporta.engine.hooks import Hooks
-from comporta.engine.meters import Reading
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring.counts import WorkerCounts

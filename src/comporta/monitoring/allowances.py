@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from comporta.engine.causes import charges_of
-from comporta.engine.meters import Reading
-from comporta.engine.plans import plan_for
-from comporta.engine.principals import Principal
+from comporta.engine.deciding.causes import charges_of
+from comporta.engine.deciding.meters import Reading
+from comporta.engine.deciding.plans import plan_for
+from comporta.engine.identity.principals import Principal
 from comporta.engine.usage import account_limits, read_limits
 from comporta.flow import Flow
 from comporta.policy.limits import Limit

@@ -8,8 +8,8 @@ from comporta.clock import GRACE, Clock
 from comporta.dialects.causes import CAUSES
 from comporta.engine.context import Context
 from comporta.engine.correlation import given_request_id, request_id_of
-from comporta.engine.meters import Reading
-from comporta.engine.principals import Principal
+from comporta.engine.deciding.meters import Reading
+from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal
 from comporta.monitoring.nearest import NearLimit
 

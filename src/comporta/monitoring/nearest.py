@@ -9,7 +9,7 @@ from dataclasses import replace
 from msgspec import Struct, json
 
 from comporta.accounts.registry import encode, new_tag
-from comporta.engine.principals import Caller
+from comporta.engine.identity.principals import Caller
 from comporta.operations import ABSENT, SHARED, Change, Get, Put
 from comporta.stores import Store
 

@@ -3,7 +3,7 @@
 from msgspec import Struct, json
 
 from comporta.accounts.registry import encode, new_tag
-from comporta.engine.origins import NOTICE_AGAIN_AFTER, ProxyNotice
+from comporta.engine.origin.addresses import NOTICE_AGAIN_AFTER, ProxyNotice
 from comporta.operations import SHARED, Change, Operation, Put
 from comporta.stores import Store
 

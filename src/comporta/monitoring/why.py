@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from comporta.accounts.accounts import read_account
 from comporta.dialects.causes import CAUSES
-from comporta.engine.origins import Origin, addresses_of
-from comporta.engine.records import home_of, split_name
+from comporta.engine.identity.records import home_of, split_name
+from comporta.engine.origin.addresses import Origin, addresses_of
 from comporta.errors import NotFound
 from comporta.monitoring import refusals as tables
 from comporta.monitoring.packed import Table

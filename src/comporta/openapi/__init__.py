@@ -6,7 +6,13 @@ from typing import Any
 
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Dialect
-from comporta.engine.causes import causes_of, honours_idempotency_keys, plans_of, plans_of_form, rides_out
+from comporta.engine.deciding.causes import (
+    causes_of,
+    honours_idempotency_keys,
+    plans_of,
+    plans_of_form,
+    rides_out,
+)
 from comporta.gate import Gate
 from comporta.openapi import parts
 from comporta.openapi.parts import Json

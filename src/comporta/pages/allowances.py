@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from comporta.bodies import BodyRules
-from comporta.engine.causes import charges_of, holds_body, plain_entitlements, rides_out
-from comporta.engine.plans import RoutePlan
+from comporta.engine.deciding.causes import charges_of, holds_body, plain_entitlements, rides_out
+from comporta.engine.deciding.plans import RoutePlan
 from comporta.engine.usage import QuotaUsage, Usage
 from comporta.pages.document import Block, Code, Example, Text
 from comporta.pages.phrases import Figure, Translator

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import PLACEHOLDER, Dialect
-from comporta.engine.decisions import cause_when_spent
+from comporta.engine.deciding.decisions import cause_when_spent
 from comporta.pages.document import Block, Bullets, Code, ErrorEntry, ErrorLink, Example, Paragraph, Text
 from comporta.pages.phrases import Figure, Translator
 from comporta.pages.rules import Rules

@@ -1,8 +1,8 @@
 """The route plans that the page prints, and what follows from them all."""
 
 from comporta.dialects.causes import CAUSES
-from comporta.engine.causes import OF_ANY_REQUEST, causes_of, charges_of, plans_of, plans_of_form
-from comporta.engine.plans import RoutePlan
+from comporta.engine.deciding.causes import OF_ANY_REQUEST, causes_of, charges_of, plans_of, plans_of_form
+from comporta.engine.deciding.plans import RoutePlan
 from comporta.policy import Policy
 
 

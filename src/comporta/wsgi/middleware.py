@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import ADMISSION
-from comporta.engine.authentication import withholds_body
-from comporta.engine.identifying import Identify
+from comporta.engine.identity.identifying import Identify
 from comporta.flow import run
 from comporta.gate import Gate
 from comporta.handlers import GATE
@@ -50,7 +49,5 @@ class GateMiddleware:
             start_response = with_write(start_response)
         if admission.exchange:
             return Relay(self._app, admission, admission.exchange, gate.store, environ, start_response)
-        app = self._app
-        if request.method == "OPTIONS" and withholds_body(admission):
-            app = without_body(app)
+        app = without_body(self._app) if admission.withholds_body else self._app
         return PassThrough(admission, start_response).run(app, environ)

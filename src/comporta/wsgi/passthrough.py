@@ -8,7 +8,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import Admission
-from comporta.engine.authentication import bodiless_headers
+from comporta.engine.cors import bodiless_headers
 from comporta.engine.request import Refusal
 from comporta.handlers import GATE
 from comporta.introspection.layers import wants_exceptions

@@ -7,7 +7,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import Admission
-from comporta.engine.exchange import Exchange
+from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.request import Refusal
 from comporta.flow import run
 from comporta.introspection.layers import wants_exceptions

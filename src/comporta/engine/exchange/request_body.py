@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from comporta import bodies
 from comporta.bodies import BodyRules, Fingerprint, Spool, SpooledBody
-from comporta.engine.plans import RoutePlan
+from comporta.engine.deciding.plans import RoutePlan
 from comporta.engine.request import Refusal, Request
 from comporta.flow import Blocking, Call, Flow
 

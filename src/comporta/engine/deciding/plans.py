@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from comporta.bodies import DEFAULT_MAX_JSON, BodyRules
 from comporta.bounded import BoundedCache
-from comporta.engine.decisions import Meters
-from comporta.engine.meters import Meter, meter_for
-from comporta.engine.principals import Entitlements, anonymous_entitlements
+from comporta.engine.deciding.decisions import Meters
+from comporta.engine.deciding.meters import Meter, meter_for
+from comporta.engine.identity.principals import Entitlements, anonymous_entitlements
 from comporta.engine.request import Refusal
 from comporta.policy import Policy
 from comporta.policy.costs import Cost

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from comporta.engine.principals import Caller
+from comporta.engine.identity.principals import Caller
 from comporta.engine.request import CREDENTIAL_HEADERS, Headers, Refusal, Request
 from comporta.flow import Blocking, Call, Flow
 

@@ -12,12 +12,11 @@ from msgspec import Struct, structs
 
 from comporta.bounded import BoundedCache
 from comporta.clock import GRACE, Calendar
+from comporta.engine.counters import HELD, USAGE_KEPT
 from comporta.operations import UNBOUNDED, Advance, Extend, Lease, Operation
 from comporta.policy.limits import Limit
 
 SHORT_WAIT = 1  # the Retry-After for what frees itself at no set time
-USAGE_KEPT = 400 * 86400
-HELD = ":held"  # after a counter's name, that of the leases of the requests that are running
 _LONGEST_MONTH = 62 * 86400  # a new billing day lengthens one
 
 

@@ -3,7 +3,7 @@
 import binascii
 from urllib.parse import unquote_to_bytes
 
-from comporta.engine.records import SECRET_PREFIX
+from comporta.engine.identity.records import SECRET_PREFIX
 from comporta.engine.request import SUBPROTOCOLS, Removal, Request, is_jwt
 from comporta.policy.credentials import ApiKeyPlaces
 

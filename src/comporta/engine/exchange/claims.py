@@ -19,13 +19,13 @@ from msgspec import Struct, json
 from comporta.bodies import Fingerprint
 from comporta.clock import GRACE
 from comporta.dialects.writing import Header
-from comporta.engine import stored_responses
 from comporta.engine.context import Answer, Context
-from comporta.engine.meters import SHORT_WAIT
-from comporta.engine.plans import FIRST_ATTEMPT, REPLAY, RERUN, RoutePlan
-from comporta.engine.principals import Principal
+from comporta.engine.counters import digest_of
+from comporta.engine.deciding.meters import SHORT_WAIT
+from comporta.engine.deciding.plans import FIRST_ATTEMPT, REPLAY, RERUN, RoutePlan
+from comporta.engine.exchange import stored_responses
+from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal, Request, bearer_token
-from comporta.engine.subjects import digest_of
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get, Lease, Names, Operation, Put
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from comporta.bodies import BodyRules
 from comporta.dialects.body_causes import BODY_CAUSES
-from comporta.engine.decisions import cause_when_spent
-from comporta.engine.plans import Charge, RoutePlan, plan_for
-from comporta.engine.principals import Entitlements, anonymous_entitlements, entitlements_of
+from comporta.engine.deciding.decisions import cause_when_spent
+from comporta.engine.deciding.plans import Charge, RoutePlan, plan_for
+from comporta.engine.identity.principals import Entitlements, anonymous_entitlements, entitlements_of
 from comporta.policy import Policy
 from comporta.policy.routes import Route
 

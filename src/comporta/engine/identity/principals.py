@@ -9,8 +9,8 @@ from math import inf
 from msgspec import Struct, structs
 
 from comporta.clock import Calendar
-from comporta.engine import records
-from comporta.engine.records import Account, ApiKey, Stated
+from comporta.engine.identity import records
+from comporta.engine.identity.records import Account, ApiKey, Stated
 from comporta.operations import Advance
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit, divided

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jwt
 
-from comporta.engine.principals import Caller
+from comporta.engine.identity.principals import Caller
 from comporta.engine.request import Refusal
 from comporta.flow import Flow
 from comporta.policy.credentials import JwtRules

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from comporta.bounded import BoundedCache
-from comporta.engine.blocks import Blocklist
+from comporta.engine.origin.blocks import Blocklist
 from comporta.engine.request import Request
 from comporta.operations import partition_of
 from comporta.policy.sections import OriginRules
 from comporta.policy.values import Network
 
 if TYPE_CHECKING:
-    from comporta.engine.decisions import Decision
+    from comporta.engine.deciding.decisions import Decision
 
 _log = logging.getLogger("comporta")
 

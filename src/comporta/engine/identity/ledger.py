@@ -14,9 +14,8 @@ from math import inf
 from msgspec import Struct, json, structs
 
 from comporta.clock import DAY, month_label
-from comporta.engine.meters import HELD, USAGE_KEPT
-from comporta.engine.principals import Entitlements, Principal, with_extras
-from comporta.engine.subjects import digest_of
+from comporta.engine.counters import HELD, USAGE_KEPT, counter_name, digest_of
+from comporta.engine.identity.principals import Entitlements, Principal, with_extras
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Lease, Operation, Put
 from comporta.stores.base import MARK_FORMAT
@@ -178,10 +177,6 @@ def ledger_name(subject: str) -> str:
 def receipt_name(subject: str, credit_id: str) -> str:
     """A record that says for good that the credit was added. A ledger forgets those that are spent."""
     return f"{subject}credit:{digest_of(credit_id)}"
-
-
-def counter_name(subject: str, quota: str, label: str) -> str:
-    return f"{subject}{quota}:quota:{label}"
 
 
 def parse_ledgers(record: list[str] | bool) -> Ledgers:

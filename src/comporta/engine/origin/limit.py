@@ -1,13 +1,13 @@
-"""Step 1: the count of an origin.
+"""The count of an origin.
 
 One with requests to spare is counted in the same trip as its account. Any other is counted here.
 """
 
 from msgspec import structs
 
-from comporta.engine.decisions import Background, Decision, Meters, decide
-from comporta.engine.origins import Origin
-from comporta.engine.plans import plan_for
+from comporta.engine.deciding.decisions import Background, Decision, Meters, decide
+from comporta.engine.deciding.plans import plan_for
+from comporta.engine.origin.addresses import Origin
 from comporta.engine.request import Refusal
 from comporta.flow import Flow
 from comporta.policy import Policy

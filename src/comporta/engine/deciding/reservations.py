@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from msgspec import Struct, structs
 
 from comporta.clock import Clock
-from comporta.engine.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
-from comporta.engine.meters import GCRA, FailureGuard, Meter, Quota, Reading
+from comporta.engine.deciding.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
+from comporta.engine.deciding.meters import GCRA, FailureGuard, Meter, Quota, Reading
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.operations import Change, Extend, Lease, Operation, Reply

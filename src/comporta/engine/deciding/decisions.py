@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from comporta.dialects.causes import PARTLY_SPENT
 from comporta.dialects.writing import Allowance, allowance
-from comporta.engine.meters import Meter, Reading
+from comporta.engine.deciding.meters import Meter, Reading
 from comporta.engine.request import Refusal
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow

@@ -1,10 +1,10 @@
-"""Step 2: finds principals, and remembers them. Each decision checks that what was remembered still holds."""
+"""Finds principals, and remembers them. Each decision checks that what was remembered still holds."""
 
 import hmac
 import logging
 import re
 import secrets
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 from hashlib import blake2s
 from typing import TYPE_CHECKING
@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING
 from msgspec import json, structs
 
 from comporta.bounded import BoundedCache
-from comporta.dialects.writing import Header
-from comporta.engine import records
-from comporta.engine.context import Context
-from comporta.engine.identifying import Identity
-from comporta.engine.ledger import ledger_name, with_ledgers
-from comporta.engine.principals import (
+from comporta.engine.identity import records
+from comporta.engine.identity.identifying import Identity
+from comporta.engine.identity.ledger import ledger_name, with_ledgers
+from comporta.engine.identity.principals import (
     Caller,
     Principal,
     as_stated,
@@ -26,18 +24,17 @@ from comporta.engine.principals import (
     principal_of,
     recorded_calendar,
 )
-from comporta.engine.records import Account, ApiKey
+from comporta.engine.identity.records import Account, ApiKey
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Names, Operation, Put
 from comporta.policy import Policy
 
 if TYPE_CHECKING:
-    from comporta.engine.tokens import TokenVerifier
+    from comporta.engine.identity.tokens import TokenVerifier
 
 MAX_REMEMBERED = 131_072
 _REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
-_OF_THE_BODY = (b"content-length", b"content-encoding", b"transfer-encoding")
 
 Credentials = bytes | Identity | None
 """An API key's secret, a token, what `identify` found, or nothing."""
@@ -55,16 +52,6 @@ def are_absent(credentials: Credentials, request: Request) -> bool:
     if isinstance(credentials, Identity):
         return credentials.absent
     return not (credentials or request.headers.get(b"authorization"))
-
-
-def withholds_body(admitted: Context) -> bool:
-    """A CORS preflight passes with no credentials, and a handler may take it for a GET."""
-    return admitted.plan is None and not admitted.route.public
-
-
-def bodiless_headers(status: int, headers: Iterable[Header]) -> list[Header]:
-    kept = [header for header in headers if header[0].lower() not in _OF_THE_BODY]
-    return kept if status in (204, 304) else [*kept, (b"content-length", b"0")]
 
 
 class Authenticator:

@@ -1,4 +1,4 @@
-"""Step 5: follows an admitted request through its body, the application's answer and settling.
+"""Follows an admitted request through its body, the application's answer and settling.
 
 An edge calls `prepare`, feeds the application from `next_chunk`, reports its answer with `begin`
 and `record` or its failure with `interrupt`, and always ends with `close`.
@@ -14,16 +14,16 @@ from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
-from comporta.engine.claims import Claim, slash_toggled
 from comporta.engine.context import Answer, Context
-from comporta.engine.decisions import Background
+from comporta.engine.deciding.decisions import Background
+from comporta.engine.deciding.meters import SHORT_WAIT
+from comporta.engine.deciding.plans import never_fitting
+from comporta.engine.deciding.reservations import Outcome
+from comporta.engine.exchange.claims import Claim, slash_toggled
+from comporta.engine.exchange.metering import Metering
+from comporta.engine.exchange.request_body import Read, RequestBody
 from comporta.engine.hooks import Hooks
-from comporta.engine.metering import Metering
-from comporta.engine.meters import SHORT_WAIT
-from comporta.engine.plans import never_fitting
 from comporta.engine.request import CallerGone, OutcomeLost, Refusal, Request
-from comporta.engine.request_body import Read, RequestBody
-from comporta.engine.reservations import Outcome
 from comporta.engine.subjects import own_subject, subject_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow

@@ -1,0 +1,1 @@
+"""Step 5: the body, the idempotency key, the application's answer and its cost."""
