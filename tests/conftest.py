@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from contextlib import ExitStack
 
@@ -18,6 +19,9 @@ settings.load_profile("seeded")
 
 for _name in [name for name in os.environ if name.startswith("COMPORTA_")]:
     del os.environ[_name]  # a developer's own store is never touched
+
+# A shell's background job ignores it, and so would the servers that tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import io
 import json
+from functools import partial
 
 import httpx
 import pytest
@@ -134,8 +135,11 @@ def test_the_commands(make_api, tmp_path, capsys, clock, monkeypatch):
     store = f"sqlite:///{tmp_path}/comporta.db"
     api = make_api("", "asgi", store, identify=lambda _: Caller("acme", user="ana"))
     monkeypatch.setenv("SUDO_USER", "bia")
+    # On a clock of their own, the commands would write what the server sweeps away as long expired.
+    monkeypatch.setattr(Gate, "from_file", partial(Gate.from_file, clock=clock))
 
     def printed(*words):
+        clock.advance(1)
         main(["--policy", str(policy), *words])
         return "".join(capsys.readouterr())
 
