@@ -52,6 +52,13 @@ def test_a_question_that_is_unclear_admits_nothing(decider, headers):
     assert code(api.call("GET /.comporta/answer", {"comporta-answer": "AAAA"})) == "invalid_request"
 
 
+def test_a_question_that_is_refused_is_counted_under_its_request_id(decider):
+    api = decider()
+    answer = api.call("GET /", {"x-original-uri": "/a", "x-request-id": "mine-1"})
+    assert answer.headers["x-request-id"] == "mine-1"
+    assert [each.code for each in api.gate.why("mine-1").refusals] == ["invalid_request"]
+
+
 def test_only_trusted_proxies_and_this_machine_may_ask(decider, monkeypatch):
     def arriving_from_afar(self, connection, add=Connections.add):
         connection.peer = "192.0.2.7"
@@ -74,12 +81,14 @@ def test_a_policy_that_needs_bodies_or_answers_stops_the_start(tmp_path):
         routes."POST /d".limits.n = { limit = "5/minute", counts = [401], per = "body.email" }
         quotas.tokens = { limit = "9/day", unit = "tokens" }
         routes."POST /e".costs.tokens = { reserve = { per_byte = 0.5 }, settle = "openai" }
+        sandbox.upstream = "http://127.0.0.1:1"
         routes."POST /fine" = { limits.n = "1/minute", costs.tokens = 2 }
     """)
     done = comporta_command("serve", "--decide", cwd=tmp_path, check=False)
     assert (done.returncode, done.stderr.split("\n  ")[1:]) == (
         1,
         [
+            "sandbox.upstream: the proxy would send sandbox requests to the live API",
             "the plan default: concurrency",
             "POST /a: required idempotency keys",
             "POST /b: body checks, counts",

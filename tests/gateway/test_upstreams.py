@@ -11,7 +11,7 @@ from tests.deploy.fronts import self_signed
 from tests.gateway.upstreams import OK, scripted_upstream
 from tests.support.application import Application
 from tests.support.edges import asgi_serving, code
-from tests.support.processes import comporta_command, eventually, free_port, gateway_process
+from tests.support.processes import COMPORTA, Server, comporta_command, eventually, free_port, gateway_process
 
 PLENTY = 'plans.default = "9999/minute"\n'
 
@@ -113,6 +113,15 @@ def test_the_upstream_named_default_stands_in_for_the_option(make_api, pair):
     api = make_api(f'upstreams.default.urls = "{pair[0].url}"', upstream=[])
     assert (api.call("GET /a").status_code, targets(pair[0])) == (200, ["/a"])
     assert code(make_api(upstream=[]).call("GET /a")) == "upstream_unavailable"
+
+
+def test_a_reload_that_leaves_nowhere_to_send_requests_is_refused(tmp_path, pair):
+    policy, port = tmp_path / "comporta.toml", free_port()
+    policy.write_text(f'public = true\nupstreams.default.urls = "{pair[0].url}"')
+    with Server([*COMPORTA, "serve", "--port", port], port, tmp_path / "log", cwd=tmp_path) as server:
+        policy.write_text("public = true")
+        eventually(lambda: "policy" in server.log.read_text())
+        assert httpx.get(server.url, trust_env=False).status_code == 200
 
 
 def test_a_gateway_needs_somewhere_to_send_requests(tmp_path):

@@ -51,6 +51,8 @@ class DecidingGate(Gate):
 def _unfit_parts(policy: Policy) -> Iterator[str]:
     if policy.api_key_places is not None:
         yield "api_keys.also_in: the API key could not be taken out of the request"
+    if policy.sandbox and policy.sandbox.upstream:
+        yield "sandbox.upstream: the proxy would send sandbox requests to the live API"
     for plan in policy.plans.values():
         if needs := sorted({need for limit in plan.limits[0] for need in _needs_of_limit(limit)}):
             yield f"the plan {plan.name}: {', '.join(needs)}"
@@ -114,7 +116,7 @@ class Decider:
                 answer = _packed(answer)
             proxy.answer(answer)
         except Refusal as refusal:
-            proxy.refuse(refusal)
+            proxy.refuse(refusal, question)
         except Exception:
             _log.exception("The gateway failed on a request.")
             proxy.refuse(Refusal("application_error"))

@@ -224,12 +224,14 @@ class CallerConnection(asyncio.Protocol):
             self.abort()
         return None
 
-    def refuse(self, fault: Refusal) -> None:
+    def refuse(self, fault: Refusal, uncounted: Request | None = None) -> None:
         """For what has no admission."""
         if self.handler and self.responded:
             return self.transport.abort()
-        engine, request = self.server.service.gate.engine, Request("", "", None, b"", {}, self.peer)
-        hooks = [] if self.handler else engine.hooks.refused  # a handler may have counted its request
+        engine = self.server.service.gate.engine
+        request = uncounted or Request("", "", None, b"", {}, self.peer)
+        # A handler may have counted its request.
+        hooks = [] if self.handler and not uncounted else engine.hooks.refused
         origin, route = engine.origins.of(request), engine.policy.routes.fallback
         status, headers, body = Context(engine.policy, engine.now, hooks, request, origin, route, []).refuse(
             fault

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from comporta.errors import ComportaError
+from comporta.errors import ComportaError, PolicyError
 from comporta.gate import Gate
 from comporta.gateway.background import listen, url_of
 from comporta.gateway.decide import Decider, DecidingGate
@@ -58,9 +58,26 @@ class Settings:
         gate = (DecidingGate if self.decide else Gate)(
             policy, store=self.store, beside=self.policy_file.parent
         )
-        watcher = PolicyWatcher(self.policy_file.absolute(), text, gate.reload)
+
+        def reload(policy: Policy) -> None:
+            self.check_upstreams(policy)
+            gate.reload(policy)
+
+        watcher = PolicyWatcher(self.policy_file.absolute(), text, reload)
         gate.housekeeper.jobs.append(watcher)
         return gate, watcher
+
+    def check_upstreams(self, policy: Policy) -> None:
+        if self.decide or self.upstreams:
+            return
+        if not policy.upstreams:
+            raise PolicyError(
+                "Give the API's address, as in --upstream http://127.0.0.1:8000, or use --decide."
+            )
+        if "default" not in policy.upstreams:
+            _log.warning(
+                "Requests for which no route names an upstream get 502. Add --upstream to serve them."
+            )
 
     def service(self, gate: Gate) -> Service:
         return Decider(gate) if self.decide else Proxy(gate, self.upstreams)
@@ -78,8 +95,7 @@ def serve(
     logging.config.dictConfig(_LOGGING)
     gate, _ = settings.open_gate(text)  # a bad store stops us here, once
     with gate:
-        if not (settings.decide or settings.upstreams):
-            _check_named_upstreams(gate.policy)
+        settings.check_upstreams(gate.policy)
         if workers > 1 and not gate.store.shared:
             raise ComportaError(
                 "Each worker would count alone in memory://. Use another store, or one worker."
@@ -93,15 +109,6 @@ def serve(
                 _log.info("Serving on %s with %d worker%s.", url_of(listener), workers, "s" * (workers > 1))
                 _tune_garbage_collector()
                 runner.run(listener)
-
-
-def _check_named_upstreams(policy: Policy) -> None:
-    if not policy.upstreams:
-        raise ComportaError(
-            "Give the API's address, as in --upstream http://127.0.0.1:8000, or use --decide."
-        )
-    if "default" not in policy.upstreams:
-        _log.warning("Requests for which no route names an upstream get 502. Add --upstream to serve them.")
 
 
 def _stop_on_signals(stop: Callable[[bool], None]) -> None:
