@@ -233,13 +233,19 @@ class Exchange:
             raise ValueError("This request has been settled. Record later work with `gate.spend`.")
         self.metering.charge(unit, amount)
 
+    @property
+    def _is_routers_redirect(self) -> bool:
+        return self.status in (301, 307, 308) and _mends_slash(
+            self._fields.get(b"location", b""), self._context.request
+        )
+
     def _settle_holds(self) -> Flow[None]:
         codes = self._codes
         if self._seeks_code:
             encoding = self._fields.get(b"content-encoding", b"").decode("latin-1")
             if code := bodies.error_code(bytes(self._kept), encoding):
                 codes = [*codes, code.lower()]
-        succeeded = self.status < 400 and "not-run" not in codes
+        succeeded = self.status < 400 and "not-run" not in codes and not self._is_routers_redirect
         costs = self.metering.costs(succeeded) if self.metering else {}
         return self._reservation.settle(Outcome(succeeded, self.status, codes, costs))
 
@@ -248,9 +254,12 @@ class Exchange:
         assert claim and claim.lease and body
         # A router sends a bare 503 once it has given up on work that still runs.
         declined = status in _DID_NOT_RUN or (status == 503 and b"retry-after" in self._fields)
-        if status in (307, 308):
-            declined = _mends_slash(self._fields.get(b"location", b""), self._context.request)
-        if declined or "not-run" in self._codes or (not body.whole and 400 <= status < 500):
+        if (
+            declined
+            or self._is_routers_redirect
+            or "not-run" in self._codes
+            or (not body.whole and 400 <= status < 500)
+        ):
             return (yield from self._release_claim(may_have_run=False))
         if not body.whole and not self.refusal:
             self._draining = True  # it did its work without the rest, which the fingerprint needs
