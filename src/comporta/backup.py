@@ -4,20 +4,20 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import IO, Annotated, Literal
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from comporta.accounts import deletion, merging
+from comporta.accounts import blocks, deletion, merging
 from comporta.accounts.formats import format_mark
-from comporta.accounts.registry import logged, new_tag, revised
+from comporta.accounts.registry import logged, new_tag
 from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
     DELETED_ACCOUNTS,
     Account,
     AuditEntry,
     record_name,
+    revised,
     split_name,
 )
 from comporta.errors import ComportaError, StoreUnavailable
@@ -28,6 +28,17 @@ from comporta.stores.base import FORMAT_RECORD, FORMAT_VERSION, PING, require_kn
 # One write must end well within the store's timeout.
 _BATCH_ENTRIES = 200
 _BATCH_BYTES = 1_000_000
+_AUDITED = (
+    "suspended",
+    "expires_at",
+    "revoked_at",
+    "plan",
+    "limit",
+    "limits",
+    "quotas",
+    "timezone",
+    "billing_day",
+)
 
 _Name = Annotated[str, Meta(pattern=r"^\{[0-9a-f]{3}\}")]
 _Whole = Annotated[int, Meta(ge=0, le=UNBOUNDED)]
@@ -88,7 +99,7 @@ def write_backup(store: Store, file: IO[bytes]) -> Contents:
 def load_backup(store: Store, file: IO[bytes], *, merge: bool = False) -> Contents:
     """Add a backup to a store. A counter keeps the higher value.
 
-    A record that is there stays, but takes the backup's revocation, expiry, suspension or deletion.
+    A record that is there stays, but for what `merging` gives it of the backup's.
     """
     store.require_durability()
     if not merge and next(store.names(ACCOUNT_INDEX, page=1), None):
@@ -106,12 +117,21 @@ def load_backup(store: Store, file: IO[bytes], *, merge: bool = False) -> Conten
                 if merging.is_receipt(entry.name):
                     receipts[entry.name] = entry
             deletions.carry_out()
-            # Receipts go last, since a ledger's merge takes one in the store to mean that it had that credit.
-            others = (entry for entry in _read(copy) if entry.name not in receipts)
-            known = merging.Receipts(lambda name: bool(store.values([name])), receipts.__contains__)
-            entries = filter(deletions.spares, chain(others, receipts.values()))
-            for batch in _batches(_unexpired(entries, store, contents)):
-                _add(store, batch, merge, known)
+            lifted = blocks.lifted(store)
+            sides = merging.Sides(
+                lambda name: bool(store.values([name])),
+                receipts.__contains__,
+                lambda name: store.apply(Change([Advance(name)], peek=True)).seen[0],
+            )
+            early = (
+                each for each in _read(copy) if not (each.name in receipts or merging.is_ledger(each.name))
+            )
+            ledgers = (each for each in _read(copy) if merging.is_ledger(each.name))
+            # A ledger's merge reads the counters, and takes a receipt in the store for a credit that it had.
+            for part in (early, ledgers, receipts.values()):
+                entries = (each for each in part if deletions.spares(each) and each.name not in lifted)
+                for batch in _batches(_unexpired(entries, store, contents)):
+                    _add(store, batch, merge, sides)
             store.apply(Change(PING.operations, durable=True))  # one sync for all
         except StoreUnavailable as error:
             raise BackupError(
@@ -225,7 +245,7 @@ def _batches(entries: Iterable[_Entry]) -> Iterator[list[Operation]]:
     yield list(batch.values())
 
 
-def _add(store: Store, operations: list[Operation], merge: bool, receipts: merging.Receipts) -> None:
+def _add(store: Store, operations: list[Operation], merge: bool, sides: merging.Sides) -> None:
     puts = [each for each in operations if isinstance(each, Put)]
     backed_up = {put.name: put.value for put in puts}
     while True:
@@ -234,7 +254,7 @@ def _add(store: Store, operations: list[Operation], merge: bool, receipts: mergi
         changes = [each for each in operations if each.name not in stored]
         notices: list[Operation] = []
         for name, (tag, value) in stored.items():
-            if (result := merging.merged(name, value, backed_up[name], receipts)) is not None:
+            if (result := merging.merged(name, value, backed_up[name], sides)) is not None:
                 changes.append(Put(name, tag, new_tag(), result))
                 notices.append(_logged_merge(name, value, result, store.now()))
         if merge:  # workers may remember these accounts as they were
@@ -251,9 +271,7 @@ def _add(store: Store, operations: list[Operation], merge: bool, receipts: mergi
 
 def _logged_merge(name: str, old: str, new: str, now: float) -> Put:
     before, after = json.decode(old), json.decode(new)
-    changed = [
-        each for each in ("suspended", "expires_at", "revoked_at") if before.get(each) != after.get(each)
-    ]
+    changed = [each for each in _AUDITED if before.get(each) != after.get(each)]
     account, record = split_name(name)
     details = {each: after[each] for each in ("id" if account else "name", *changed) if each in after}
     if record.endswith(":ledger"):

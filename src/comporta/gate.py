@@ -30,7 +30,7 @@ from comporta.engine.calls import Calls, Decision, Limits
 from comporta.engine.exchange.metering import checked_amount
 from comporta.engine.hooks import Hooks
 from comporta.engine.identity.identifying import Identify
-from comporta.engine.identity.ledger import with_ledgers
+from comporta.engine.identity.ledger import as_shown, put_in_force
 from comporta.engine.identity.principals import Caller, Principal, as_admitted, named_principal, principal_of
 from comporta.engine.identity.records import Account, record_name
 from comporta.engine.served import RESPONDERS
@@ -60,6 +60,7 @@ DEFAULT_STORE = "sqlite:///comporta.db"
 
 
 class Gate:
+    engine: Engine
     _always_checks_tokens = False  # even if it is not serving
 
     def __init__(
@@ -164,9 +165,10 @@ class Gate:
         if "local" in (policy.on_store_down, *(route.on_store_down for route in policy.routes.routes)):
             from comporta.outages import Fallback, FallbackEngine
 
-            self.fallback = self.fallback or Fallback(
-                self.store, self.housekeeper, self.hooks, self._reloaded
-            )
+            if self.fallback is None:
+                self.fallback = Fallback(self.store, self.housekeeper, self.hooks, self._reloaded)
+                if hasattr(self, "engine"):
+                    self.fallback.learn_from(self.engine.authenticator)
             engine: Engine = FallbackEngine(self.fallback, *parts)
         else:
             engine = Engine(*parts)
@@ -276,6 +278,10 @@ class Gate:
         if not self.store.ready:
             yield PING
         now = self.store.now()
+        principal = yield from self._named(account, sandbox, recording, now)
+        return (yield from (put_in_force if recording else as_shown)(principal, now))
+
+    def _named(self, account: str | Caller, sandbox: bool, recording: bool, now: float) -> Flow[Principal]:
         given = account if isinstance(account, Caller) else Caller(account)
         caller = replace(given, sandbox=True) if sandbox else given
         if not given._only_names_account:
@@ -286,8 +292,7 @@ class Gate:
         for spelling in [name] if given is account else spellings(name):
             (record,) = (yield Change([Get(record_name(spelling))])).seen
             if record:
-                stored = json.decode(record[1], type=Account)
-                return (yield from with_ledgers(principal_of(self.policy, stored, now, caller.sandbox), now))
+                return principal_of(self.policy, json.decode(record[1], type=Account), now, caller.sandbox)
         if caller.api_key_id or not (self.has_own_accounts or given is account):
             raise NotFound(f"There is no account {name!r}. For one that your app keeps, pass a Caller.")
         if recording:  # it has made no request yet
@@ -303,7 +308,8 @@ class Gate:
             )
         whole = checked_amount(amount)
         principal = yield from self.principal(account, sandbox, recording=True)
-        return (yield from usage.spend(principal, unit, whole, id, self.store.now(), self.hooks))
+        user = account.user if isinstance(account, Caller) else None
+        return (yield from usage.spend(principal, user, unit, whole, id, self.store.now(), self.hooks))
 
     def _usage(self, account: str | Caller, sandbox: bool) -> Flow[Usage]:
         principal = yield from self.principal(account, sandbox)

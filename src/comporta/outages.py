@@ -19,12 +19,15 @@ from comporta.engine.admit import Engine, refused
 from comporta.engine.context import Context
 from comporta.engine.deciding.causes import rides_out
 from comporta.engine.deciding.meters import Reading, meter_for
+from comporta.engine.deciding.plans import RoutePlan, RoutePlans
 from comporta.engine.hooks import Hooks
 from comporta.engine.identity import records
 from comporta.engine.identity.authentication import MAX_REMEMBERED, Authenticator
 from comporta.engine.identity.identifying import Identify
+from comporta.engine.identity.ledger import Ledgers, read_ledgers, update_ledgers
 from comporta.engine.identity.principals import (
     Caller,
+    Entitlements,
     Principal,
     entitlements_of,
     named_principal,
@@ -37,14 +40,15 @@ from comporta.errors import NotFound, StoreUnavailable
 from comporta.flow import Flow, run
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
-from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Put
+from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Operation, Put
 from comporta.policy.limits import Limit
 from comporta.policy.routes import Route
 from comporta.stores.base import PING, Store
 from comporta.stores.memory import MemoryStore
 
 VOUCHED_FOR = 3600
-MAX_OWED = 131_072  # accounts' days of quota use. Past it requests get 503, so that none goes unrecorded.
+MAX_OWED = 131_072  # entries of quota use. Past it requests get 503, so that none goes unrecorded.
+_DAYS_START_EVERY = 900  # in some time zone
 _REPORTING_FOR = 0.2  # seconds in each round
 _RECEIPT_KEPT = 7 * 86400
 
@@ -60,6 +64,7 @@ class QuotaUse(NamedTuple):
     quota: Limit
     at: float  # an instant of that day
     amount: int
+    since: float  # when the outage began
 
 
 class Fallback:
@@ -107,8 +112,7 @@ class Fallback:
         if refusal and refusal.cause == "unauthenticated":
             self.seen.pop(blake2s(context.request.secret or b"").digest(), None)
         elif principal and principal.guard and decision and (decision.allowed or decision.readings):
-            self.seen.keep(principal.subject, (principal, decision.at))
-            self.suspended.keep(principal.guard.name, principal.suspended)
+            self._note(principal, decision.at)
             if principal.caller.api_key_id and (secret := context.request.secret):
                 self.seen.keep(blake2s(secret).digest(), (principal, decision.at))
 
@@ -117,17 +121,31 @@ class Fallback:
         return len(self._owed) + len(self._unreported) >= MAX_OWED
 
     def note_use(self, principal: Principal, hold: Reading, used: int) -> None:
-        name = (principal.subject, hold.limit.name, hold.meter.starts_at)
-        amount = used - hold.settled - hold.held
+        meter, amount = hold.meter, used - hold.settled - hold.held
+        at = meter.starts_at
+        if principal.subject not in self.seen and hold.lease:  # its days may not be the meter's
+            began_at = min(hold.lease.until - meter.lease_for, meter.ends_at - 1)
+            at = began_at - began_at % _DAYS_START_EVERY
+        name = principal.subject, hold.limit.name, at
         with self._lock:
-            earlier = self._owed[name].amount if name in self._owed else 0
-            self._owed[name] = QuotaUse(principal, hold.limit, hold.meter.starts_at, earlier + amount)
+            earlier = self._owed.get(name) or QuotaUse(principal, hold.limit, at, 0, self._began_at)
+            self._owed[name] = earlier._replace(principal=principal, amount=earlier.amount + amount)
+
+    def learn_from(self, authenticator: Authenticator) -> None:
+        """On being turned on by a reload. No API key is taken over: it may have been revoked long ago."""
+        for principal in authenticator.known_accounts():
+            self._note(principal, 0)
+
+    def _note(self, principal: Principal, at: float) -> None:
+        assert principal.guard
+        self.seen.keep(principal.subject, (principal, at))
+        self.suspended.keep(principal.guard.name, principal.suspended)
 
     def begin(self, error: StoreUnavailable, names: list[str]) -> None:
         """`names` are of what the request needed. On a Cluster, only their shards may be down."""
         self._probe = Change([Get(name[:PARTITION_LENGTH] + "ping") for name in names])
         if self.since is None:
-            self.since = self.memory.now()
+            self.since = self._began_at = self.memory.now()
             _log.error(
                 "Limits are counted in this worker's memory, because the store cannot answer: %s", error
             )
@@ -156,7 +174,7 @@ class Fallback:
         """On stopping. What the store cannot take is logged, so that it can still be billed."""
         with suppress(StoreUnavailable):
             self.report()
-        for _, (principal, quota, _, amount) in self._unreported:
+        for _, (principal, quota, _, amount, _) in self._unreported:
             if amount:
                 caller = principal.caller
                 lost = amount, quota.name, caller.account, caller.environment
@@ -164,13 +182,33 @@ class Fallback:
 
     def _report(self, receipt: str, owed: QuotaUse) -> Flow[None]:
         """The receipt makes it safe to repeat. The account is read afresh, for its true billing day."""
-        principal, quota, at, amount = owed
+        principal, quota, at, amount, since = owed
         with suppress(NotFound):  # a deleted account is still billed
             principal = yield from self._load(principal)
         now = self._store.now()
         once = Put(f"{principal.subject}spent:{receipt}", ABSENT, "spent", "", int(now) + _RECEIPT_KEPT)
-        meter = meter_for(quota, 0, at, principal.entitlements.calendar)
-        yield Change([once, *meter.move(principal.subject, amount, now)], durable=True)
+        calendar = principal.entitlements.calendar
+        operations = [once, *meter_for(quota, 0, at, calendar).move(principal.subject, amount, now)]
+
+        def pay(ledgers: Ledgers) -> list[Operation]:
+            ledgers[quota.name].divide_late(calendar.date_at(at).isoformat(), amount, since)
+            return operations
+
+        ledger = (yield from read_ledgers(principal, now))[0].get(quota.name)
+        if ledger and ledger.expired:
+            yield from update_ledgers(principal, now, edit=pay)
+        else:
+            yield Change(operations, durable=True)
+
+
+class _LocalPlans(RoutePlans):
+    """The store may have a plan or credits that the worker has not met, so no such refusal is final."""
+
+    def __missing__(self, pair: tuple[Route, Entitlements | None]) -> RoutePlan:
+        plan = super().__missing__(pair)
+        if plan.refusal and pair[1]:
+            return self.keep(pair, replace(plan, refusal=Refusal("store_unavailable")))
+        return plan
 
 
 class _LocalAuthenticator(Authenticator):
@@ -268,6 +306,7 @@ class FallbackEngine(Engine):
             engine = Engine(self.policy, fallback.memory, fallback, self.spool, hooks, self.served)
             authenticator = engine.authenticator = _LocalAuthenticator(self.policy, self.verifier)
             authenticator.fallback, engine.origins = fallback, self.origins
+            engine.plans = _LocalPlans(self.policy)
             self._local = fallback.since or 0, engine
         return self._local[1]
 

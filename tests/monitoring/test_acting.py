@@ -95,6 +95,16 @@ def test_a_merged_backup_brings_its_blocks_which_hold_through_an_outage_until_th
         assert admit(target, peer="192.0.2.1").answer is None
 
 
+def test_a_merge_brings_back_no_block_that_was_lifted_or_shortened():
+    gate = MemoryGate()
+    gate.blocks.add("192.0.2.1", "30d"), gate.blocks.add("192.0.2.2", "30d")
+    write_backup(gate.store, file := io.BytesIO())
+    gate.blocks.remove("192.0.2.1")
+    shorter = gate.blocks.add("192.0.2.2", "1m")
+    load_backup(gate.store, io.BytesIO(file.getvalue()), merge=True)
+    assert gate.blocks.find() == [shorter]
+
+
 def lose_an_outcome(api, key="k", **named):
     with pytest.raises(httpx.TransportError):
         api.call("POST /a", {"x-stream": "1", "x-fail": "1"}, key=key)

@@ -420,6 +420,27 @@ def test_spend_in_the_sandbox_is_not_billed_when_a_caller_names_the_account():
         assert [gate.usage("acme", sandbox=each).quotas[0].month for each in (False, True)] == [0, 5]
 
 
+def test_spend_counts_in_a_users_own_limit(make_api):
+    policy = """
+        plans.default.limit = "99/day"
+        plans.default.limits.each = { limit = "100/day", unit = "tokens", per = "user" }
+        routes."POST /a".costs.tokens = 60
+    """
+    api = make_api(policy, "asgi", identify=lambda headers: comporta.Caller("acme", user=headers["x-user"]))
+    api.gate.spend(comporta.Caller("acme", user="ana"), "tokens", 50)
+    assert [api.call("POST /a", {"x-user": each}).status_code for each in ("ana", "bo")] == [429, 200]
+
+
+@pytest.mark.parametrize(
+    ("status", "location", "used"),
+    [(307, "/fixed/", 0), (301, "/fixed/", 0), (307, "/other", 7), (303, "/fixed/", 7)],
+)
+def test_a_routers_redirect_to_the_other_slash_costs_nothing(start_on_edge, status, location, used):
+    api = start_on_edge(PAGES)
+    api.call("POST /fixed", {"x-status": str(status), "x-header": f"Location: {location}"})
+    assert api.used("pages") == used
+
+
 def test_spend_refuses_what_it_cannot_record():
     with Gate(LLM, store="memory://") as gate:
         gate.accounts.create("acme")

@@ -115,6 +115,23 @@ def test_visitors_have_no_overage_since_nobody_is_billed_for_them(make_api):
     assert api.statuses(3, "GET /search") == [200, 200, 200]
 
 
+def test_an_outage_tells_no_account_that_a_plan_which_the_worker_has_not_met_lacks_a_route(make_api):
+    api = make_api(PLANS_IN_THE_STORE.replace("10/month", "0/month"), "asgi")
+    api.gate.accounts.create("globex", plan="team")
+    with outage(api):
+        assert [api.call(each, secret=token()).status_code for each in ("GET /b", "POST /a")] == [200, 503]
+
+
+def test_a_reload_that_rides_out_an_outage_knows_who_is_suspended(make_api):
+    api = make_api(PLANS_IN_THE_STORE.replace('"local"', '"refuse"'), "asgi")
+    api.gate.accounts.create("globex", suspended=True)
+    assert api.call("GET /b", secret=token()).status_code == 403
+    with outage(api):
+        api.gate.reload(as_policy(PLANS_IN_THE_STORE))
+        answers = [api.call("GET /b", secret=token(org=each)) for each in ("globex", "new")]
+    assert [each.status_code for each in answers] == [403, 200]
+
+
 def test_use_that_is_reported_after_an_outage_leaves_the_stored_plan_alone(make_api):
     api = make_api(PLANS_IN_THE_STORE, "asgi")
     api.gate.usage(Caller("globex", "default"))  # records it, as a request to another worker would

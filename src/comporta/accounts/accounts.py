@@ -12,6 +12,7 @@ from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
 from comporta.accounts.names import MAX_NAME, folded, natural_order, spellings, tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
+from comporta.engine.identity.ledger import put_in_force
 from comporta.engine.identity.principals import keeping_closed_days, principal_of
 from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
@@ -128,6 +129,7 @@ class Accounts(Registry):
             before, after = ({each: side.get(each) for each in changed} for side in (before, after))
             record = Put(record_name(new.name), tag, new_tag(), encode(new))
             if self._write(new.name, "account.set", after, [record, *conditions], before):
+                run(put_in_force(principal_of(self._policy(), new, now, False), now), self._store)
                 return new
 
     def _changed(self, account: Account, /, **settings: Any) -> Account:

@@ -15,7 +15,9 @@ from comporta.stores import Store
 _CHANGES_KEPT = 40  # one for each month at most, which outlasts the use that they describe
 
 
-def changed(store: Store, policy: Policy, account: Account, day: int) -> tuple[Account, list[Operation]]:
+def changed(
+    store: Store, policy: Policy, account: Account, day: int, is_new: bool = False
+) -> tuple[Account, list[Operation]]:
     """The account with its new day, and the conditions under which it may be written."""
     if checked("billing day", values.whole(1, 31), day) == account.billing_day:
         return account, []
@@ -26,9 +28,12 @@ def changed(store: Store, policy: Policy, account: Account, day: int) -> tuple[A
     names = [counter_name(principal.subject, quota, label) for quota in recorded_quotas(store, policy)]
     plans = (plan_for(policy, route, principal.entitlements) for route in policy.routes.routes)
     limits = [*principal.limits, *(charge.limit for plan in plans for charge in plan.charges)]
-    names += [principal.subject + each.counter + label for each in limits if each.rate.span.unit == "month"]
+    monthly = [each for each in limits if each.rate.span.unit == "month"]
+    names += [principal.subject + each.counter + label for each in monthly]
     unused: list[Operation] = [Advance(name, ceiling=0) for name in dict.fromkeys(names)]
     used = bool(unused) and not store.apply(Change(unused, peek=True)).applied
+    # The counts of users and the like cannot be listed, so they are taken to be in use.
+    used |= not is_new and any(each.per not in (None, ("account",)) for each in monthly)
     changes = calendar.with_billing_day(day, calendar.date_at(now), used).changes
     account = structs.replace(account, billing_day=day, billing_changes=changes[-_CHANGES_KEPT:])
     return account, [] if used else unused
@@ -43,7 +48,7 @@ def at_creation(store: Store, policy: Policy, account: Account, day: int | None)
         account = keeping_closed_days(policy, old, account, store.now())
     if day is None:
         return account
-    account, unused = changed(store, policy, account, day)
+    account, unused = changed(store, policy, account, day, is_new=not deleted)
     # With no past, its month is simply the one that holds today.
     return (
         structs.replace(account, billing_changes=())

@@ -18,6 +18,7 @@ from comporta.stores import Store
 MAX_BLOCKS = 1000
 
 _BLOCKS = SHARED + "blocks/"
+_LIFTED = SHARED + "lifted/"
 _PAGE = 2 * MAX_BLOCKS
 _SHORTEST_PREFIX = {4: 8, 6: 16}  # a wider network is a slip that would stop the API
 
@@ -123,4 +124,11 @@ def _block(name: str) -> Block:
 
 
 def _removing(blocks: list[Block]) -> list[Operation]:
-    return [Put(each.record_name, None, ABSENT) for each in blocks]
+    operations: list[Operation] = [Put(each.record_name, None, ABSENT) for each in blocks]
+    names = {each.record_name.replace(_BLOCKS, _LIFTED): each.ends_at for each in blocks}
+    return operations + [Put(name, None, "lifted", "", ends_at) for name, ends_at in names.items()]
+
+
+def lifted(store: Store) -> set[str]:
+    """The records of the blocks that were ended early, which a backup must not bring back."""
+    return {_BLOCKS + name for name in store.names(_LIFTED)}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec import json
 
-from comporta.accounts.registry import in_batches, revised
+from comporta.accounts.registry import in_batches
 from comporta.engine.identity import records
 from comporta.engine.identity.records import Account
 from comporta.operations import ABSENT, Change, Operation, Put
@@ -31,7 +31,7 @@ def remove_api_keys(store: Store, account: str) -> None:
         pointers = [records.pointer_name(each) for each in ids]
         # The pointers go first, since only the records say which they are.
         store.apply(Change(_removing(pointers), durable=True, replicated=True))
-        operations = [*_removing([collection + each for each in ids]), revised(account, store.now())]
+        operations = [*_removing([collection + each for each in ids]), records.revised(account, store.now())]
         store.apply(Change(operations, durable=True, replicated=True))
 
 

@@ -1,6 +1,7 @@
 """When a backup and a store hold the same record, what takes access away wins.
 
-The exception is a suspension or an expiry that the store has changed since.
+The exception is a suspension or an expiry that the store has changed since. An account that a request has
+made again gets back the settings that it lacks.
 """
 
 from collections.abc import Callable
@@ -11,28 +12,42 @@ from typing import Any, NamedTuple
 from msgspec import json, structs
 
 from comporta.accounts.registry import encode
+from comporta.engine.counters import counter_name
 from comporta.engine.identity import records
-from comporta.engine.identity.ledger import Ledgers, ledger_name, receipt_name
+from comporta.engine.identity.ledger import Ledger, Ledgers, ledger_name, receipt_name
 from comporta.engine.identity.records import Account, AdminToken, ApiKey
 
+# The members of an account that only make sense together.
+_SETTINGS = (
+    ("plan",),
+    ("limit", "limits", "quotas", "temporary", "overrides_end_at"),
+    ("timezone", "earliest_day"),
+    ("billing_day", "billing_changes"),
+)
 
-class Receipts(NamedTuple):
-    """Whether each side has a credit's receipt, by its name."""
 
-    in_store: Callable[[str], bool]
-    in_backup: Callable[[str], bool]
+class Sides(NamedTuple):
+    """What merging a ledger must know. Each takes a name."""
+
+    store_has: Callable[[str], bool]  # a credit's receipt, like the next
+    backup_has: Callable[[str], bool]
+    counter: Callable[[str], int]  # as merged
 
 
-def merged(name: str, stored: str, backed_up: str, receipts: Receipts) -> str | None:
+def merged(name: str, stored: str, backed_up: str, sides: Sides) -> str | None:
     """The value that the record must take, or None if it stays as it is."""
     if stored == backed_up or not (rule := _rule_for(name)):
         return None
     kind, merge = rule
     if kind is Ledgers:
-        merge = partial(merge, name.removesuffix(ledger_name("")), receipts)
+        merge = partial(merge, name.removesuffix(ledger_name("")), sides)
     ours = json.decode(stored, type=kind)
     result = merge(ours, json.decode(backed_up, type=kind))
     return None if result == json.decode(stored, type=kind) else encode(result)
+
+
+def is_ledger(name: str) -> bool:
+    return name.endswith(":ledger") and records.split_name(name)[1] in ("live:ledger", "sandbox:ledger")
 
 
 def is_receipt(name: str) -> bool:
@@ -49,30 +64,29 @@ def _rule_for(name: str) -> tuple[Any, Callable[..., Any]] | None:
     if name.startswith(records.DELETED_ACCOUNTS):
         return Account, lambda ours, theirs: max(ours, theirs, key=lambda each: each.deleted_at)
     record = records.split_name(name)[1]
-    if record in ("live:ledger", "sandbox:ledger"):
+    if is_ledger(name):
         return Ledgers, _ledgers
     if record.startswith("keys/"):
         return ApiKey, _api_key
-    return (Account, _suspension) if record == "record" else None
+    return (Account, _account) if record == "record" else None
 
 
-def _ledgers(subject: str, receipts: Receipts, ours: Ledgers, theirs: Ledgers) -> Ledgers:
-    """The later one fits the counters, which keep the higher value. It gains the credits it never had."""
-    merged = theirs | ours
-    for quota in ours.keys() & theirs.keys():
-        later, earlier, has_receipt = ours[quota], theirs[quota], receipts.in_store
+def _ledgers(subject: str, sides: Sides, ours: Ledgers, theirs: Ledgers) -> Ledgers:
+    """The later one fits the counters, which keep the higher value. It gains what it never had."""
+
+    def merge(quota: str) -> Ledger:
+        later, earlier, has_receipt = ours[quota], theirs[quota], sides.store_has
         if earlier.written_at > later.written_at:
-            later, earlier, has_receipt = earlier, later, receipts.in_backup
+            later, earlier, has_receipt = earlier, later, sides.backup_has
         held = {credit.id for credit in later.credits}
-        missing = [
-            credit
-            for credit in earlier.credits
-            if credit.id not in held and not has_receipt(receipt_name(subject, credit.id))
-        ]
-        if missing:
-            later.take_over(missing, earlier)
-        merged[quota] = later
-    return merged
+        later.take_over(
+            earlier,
+            lambda credit: credit.id not in held and not has_receipt(receipt_name(subject, credit.id)),
+            lambda label: sides.counter(counter_name(subject, quota, label)),
+        )
+        return later
+
+    return theirs | ours | {quota: merge(quota) for quota in ours.keys() & theirs.keys()}
 
 
 def _revocation(ours: Any, theirs: Any) -> Any:
@@ -91,7 +105,14 @@ def _api_key(ours: ApiKey, theirs: ApiKey) -> ApiKey:
     return structs.replace(ours, revoked_at=ours.revoked_at or theirs.revoked_at)
 
 
-def _suspension(ours: Account, theirs: Account) -> Account:
+def _account(ours: Account, theirs: Account) -> Account:
+    if ours.external and ours.created_at > theirs.created_at:  # a request made it again, with no settings
+        blank = Account(ours.name, "default", 0)
+        unset = (
+            each for each in _SETTINGS if all(getattr(ours, name) == getattr(blank, name) for name in each)
+        )
+        restored = {name: getattr(theirs, name) for each in unset for name in each}
+        ours = structs.replace(ours, created_at=theirs.created_at, **restored)
     if theirs.suspended > ours.suspended and (theirs.suspension_set_at or 0) >= (ours.suspension_set_at or 0):
         return structs.replace(ours, suspended=True, suspension_set_at=theirs.suspension_set_at)
     return ours

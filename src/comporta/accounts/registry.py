@@ -10,9 +10,9 @@ from zlib import crc32
 from msgspec import json
 
 from comporta.accounts.formats import format_mark
-from comporta.engine.identity.records import AUDIT_LOG, AuditEntry, revision_name
+from comporta.engine.identity.records import AUDIT_LOG, AuditEntry, revised
 from comporta.errors import AccountError
-from comporta.operations import FOREVER, UNBOUNDED, Advance, Change, Operation, Put
+from comporta.operations import UNBOUNDED, Change, Operation, Put
 from comporta.policy import Policy
 from comporta.stores import Store
 
@@ -53,12 +53,6 @@ class Registry:
         now = self._store.now()
         entry = logged(AuditEntry(now, self._actor, action, account or "", details, before or {}, self._who))
         return [entry] if account is None else [revised(account, now), entry]
-
-
-def revised(account: str, now: float) -> Advance:
-    """Makes every worker read the account and its API keys again."""
-    # The floor keeps revisions apart even if the store loses data and the account is made again.
-    return Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED, FOREVER)
 
 
 def logged(entry: AuditEntry) -> Put:

@@ -9,7 +9,7 @@ from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
 from comporta.engine import usage
-from comporta.engine.identity.ledger import with_ledgers
+from comporta.engine.identity.ledger import as_shown
 from comporta.engine.identity.principals import Caller, Principal, named_principal, principal_of
 from comporta.engine.identity.records import DELETED_ACCOUNTS
 from comporta.engine.usage import account_limits, read_days, read_limits
@@ -104,7 +104,7 @@ def _as_it_stands(gate: Gate, seen: Caller) -> Principal | None:
     if not (account.external or seen.api_key_id):  # its record does not follow the application's plan
         account = structs.replace(account, plan=seen.plan)
     now = gate.store.now()
-    return run(with_ledgers(principal_of(gate.policy, account, now, seen.sandbox), now), gate.store)
+    return run(as_shown(principal_of(gate.policy, account, now, seen.sandbox), now), gate.store)
 
 
 def _share(allowance: docs.Allowance) -> float:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -51,11 +51,24 @@ def subject_with(limit: Limit, found: list[str | None], context: Context, own: s
     """`found` has a value for each of the limit's `per`."""
     if None in found:
         return None
-    per, digest = limit.per or (), digest_of(ascii(found))
+    per = limit.per or ()
     if "account" in per or "api_key" in per or "user" in per or limit.owner == "plan.":
-        return f"{own}{digest}:"
+        return _within(own, found)
+    digest = digest_of(ascii(found))
     environment = context.principal.caller.environment if context.principal else "live"
     return f"{partition_of(digest)}{environment}:{digest}:"
+
+
+def users_subject(limit: Limit, own: str, user: str) -> str | None:
+    """Outside a request. None unless the limit has one count for each user."""
+    per = limit.per or ()
+    if set(per) - {"account"} != {"user"}:
+        return None
+    return _within(own, [user if each == "user" else "" for each in per])
+
+
+def _within(own: str, found: Sequence[str | None]) -> str:
+    return f"{own}{digest_of(ascii(found))}:"
 
 
 def value_of(per: Per, context: Context, fields: Mapping[str, object]) -> str | None:

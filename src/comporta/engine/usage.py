@@ -1,6 +1,6 @@
 """What an account has used, and changes to that from outside a request."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from typing import Any
@@ -9,8 +9,9 @@ from comporta.engine.counters import USAGE_KEPT, counter_name, digest_of
 from comporta.engine.deciding.decisions import Meters, decide
 from comporta.engine.deciding.meters import Reading, meter_for
 from comporta.engine.hooks import Hooks
-from comporta.engine.identity.ledger import INCLUDED, Ledgers, update_ledgers
+from comporta.engine.identity.ledger import INCLUDED, Ledgers, read_ledgers, update_ledgers
 from comporta.engine.identity.principals import Principal
+from comporta.engine.subjects import users_subject
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Advance, Change, Operation, Put
 from comporta.policy.limits import Limit
@@ -82,7 +83,7 @@ def read_quotas(principal: Principal, now: float) -> Flow[list[Reading]]:
 
 def read_usage(principal: Principal, now: float) -> Flow[Usage]:
     quotas, calendar = principal.entitlements.quotas, principal.entitlements.calendar
-    ledgers = (yield from update_ledgers(principal, now)) or {}
+    ledgers = (yield from read_ledgers(principal, now))[0]
     periods = {unit: calendar.period_at(now, unit) for unit in ("day", "month")}
     names = [
         counter_name(principal.subject, name, each.label) for name in quotas for each in periods.values()
@@ -127,32 +128,38 @@ def read_days(principal: Principal, first: date, last: date) -> Flow[dict[str, d
 
 def record_rejection(principal: Principal, code: str, now: float, hooks: Hooks) -> Flow[list[str]]:
     quotas = [quota for quota in principal.entitlements.quotas.values() if code.lower() in quota.counts]
-    yield from _record(principal, quotas, 1, now, hooks, [])
+    yield from _record(principal, quotas, 1, now, hooks)
     return [quota.name for quota in quotas]
 
 
 def spend(
-    principal: Principal, unit: str, amount: int, id: str | None, now: float, hooks: Hooks
+    principal: Principal, user: str | None, unit: str, amount: int, id: str | None, now: float, hooks: Hooks
 ) -> Flow[bool]:
     """Record work that is done, whether or not it fits. False if its id has been recorded before."""
     limits = [*account_limits(principal), *principal.entitlements.quotas.values()]
-    once: list[Operation] = []
+    others: list[Operation] = []
     if id is not None:
         name = f"{principal.subject}spent:{digest_of(f'{unit}:{id}')}"
-        once.append(Put(name, ABSENT, "spent", "", int(now) + USAGE_KEPT))
-    return (
-        yield from _record(
-            principal, [each for each in limits if each.unit == unit], amount, now, hooks, once
-        )
-    )
+        others.append(Put(name, ABSENT, "spent", "", int(now) + USAGE_KEPT))
+    for limit in principal.limits if user is not None else ():
+        if limit.unit == unit and (subject := users_subject(limit, principal.subject, str(user))):
+            others += meter_for(limit, 0, now, principal.entitlements.calendar).move(subject, amount, now)
+    limits = [each for each in limits if each.unit == unit]
+    return (yield from _record(principal, limits, amount, now, hooks, others, durable=id is not None))
 
 
 def _record(
-    principal: Principal, limits: list[Limit], amount: int, now: float, hooks: Hooks, once: list[Operation]
+    principal: Principal,
+    limits: list[Limit],
+    amount: int,
+    now: float,
+    hooks: Hooks,
+    others: Sequence[Operation] = (),
+    durable: bool = False,
 ) -> Flow[bool]:
     readings = yield from read_limits(principal, limits, now)
     operations = [each for reading in readings for each in reading.meter.move(principal.subject, amount, now)]
-    if (operations or once) and not (yield Change([*operations, *once], durable=bool(once))).applied:
+    if (operations or others) and not (yield Change([*operations, *others], durable=durable)).applied:
         return False
     for reading in readings:
         if reading.limit.algorithm == "quota":

@@ -14,7 +14,7 @@ from msgspec import json, structs
 from comporta.bounded import BoundedCache
 from comporta.engine.identity import records
 from comporta.engine.identity.identifying import Identity
-from comporta.engine.identity.ledger import ledger_name, with_ledgers
+from comporta.engine.identity.ledger import ledger_name, update_ledgers, with_ledgers
 from comporta.engine.identity.principals import (
     Caller,
     Principal,
@@ -27,7 +27,7 @@ from comporta.engine.identity.principals import (
 from comporta.engine.identity.records import Account, ApiKey
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
 from comporta.flow import Flow
-from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Names, Operation, Put
+from comporta.operations import ABSENT, Advance, Change, Get, Names, Operation, Put
 from comporta.policy import Policy
 
 if TYPE_CHECKING:
@@ -76,6 +76,10 @@ class Authenticator:
         else:
             return None
         return principal if principal is not None and now < principal.until else None
+
+    def known_accounts(self) -> list[Principal]:
+        """Those that a token or `identify` has named."""
+        return [each for each in list(self._remembered.values()) if not each.caller.api_key_id]
 
     def look_up(self, credentials: Credentials, now: float) -> Flow[Principal]:
         if isinstance(credentials, Identity) and credentials.failure:
@@ -135,7 +139,7 @@ class Authenticator:
             return None
         self._require_environment(api_key.sandbox)
         principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
-        return _guarded((yield from with_ledgers(principal, now, ledgers[api_key.sandbox])), revision)
+        return (yield from _for_requests(principal, revision, ledgers[api_key.sandbox], now))
 
     def principal_named(
         self, caller: Caller, now: float, on_stored_plan: bool = False, calling: bool = False
@@ -154,8 +158,8 @@ class Authenticator:
             if on_stored_plan:
                 plan, caller = account.plan, replace(caller, plan=self._policy.plan(account.plan).name)
             stated = as_stated(account, caller, plan)
-            # One that was made by hand, and has no API key, is on whichever plan its requests are.
-            if calling and stated.plan != plan and not (yield _any_api_key_of(name)).seen[0]:
+            # One that was made by hand, and has no API key that works, is on whichever plan its requests are.
+            if calling and stated.plan != plan and not (yield from _has_active_api_key(name, now)):
                 stated = structs.replace(stated, plan=plan, external=True)
             stated = keeping_closed_days(self._policy, account, stated, now) if record else stated
             principal = named_principal(self._policy, caller, stated, now)  # a bad value is never stored
@@ -165,8 +169,9 @@ class Authenticator:
                 break
             if (yield Change(_recording(stated, record[0] if record else ABSENT, now))).applied and record:
                 self._written_at.keep(terms, now)
-        principal = yield from with_ledgers(principal, now, ledgers[caller.sandbox])
-        return _guarded(principal, revision).ending_by(rewrite_at if behind and now < rewrite_at else None)
+        if calling:
+            principal = yield from _for_requests(principal, revision, ledgers[caller.sandbox], now)
+        return principal.ending_by(rewrite_at if behind and now < rewrite_at else None)
 
     def _new_account(self, name: str, plan: str, now: float) -> Flow[Account]:
         """A name that was deleted keeps its days and months, so that no use is billed twice."""
@@ -179,8 +184,13 @@ class Authenticator:
         return account
 
 
-def _any_api_key_of(account: str) -> Change:
-    return Change([Names(records.api_keys_of(account), "", 1)])
+def _has_active_api_key(account: str, now: float) -> Flow[bool]:
+    collection, after = records.api_keys_of(account), ""
+    while ids := (yield Change([Names(collection, after, 100)])).seen[0]:
+        found, after = (yield Change([Get(collection + each) for each in ids])).seen, ids[-1]
+        if any(each and _decode_api_key(each[1]).state(now) == "active" for each in found):
+            return True
+    return False
 
 
 def _reads_of(account: str) -> list[Operation]:
@@ -193,11 +203,14 @@ def _recording(account: Account, expected: str, now: float) -> list[Operation]:
     return [
         Put(records.ACCOUNT_INDEX + account.name, None, "listed"),
         Put(records.record_name(account.name), expected, secrets.token_hex(8), json.encode(account).decode()),
-        Advance(records.revision_name(account.name), int(now * 1e6), 1, UNBOUNDED),
+        records.revised(account.name, now),
     ]
 
 
-def _guarded(principal: Principal, revision: int) -> Principal:
+def _for_requests(
+    principal: Principal, revision: int, ledger: list[str] | bool, now: float
+) -> Flow[Principal]:
+    principal = with_ledgers(principal, (yield from update_ledgers(principal, now, ledger)), now)
     guard = Advance(records.revision_name(str(principal.caller.account)), 0, 0, revision)
     return structs.replace(principal, guard=guard)
 

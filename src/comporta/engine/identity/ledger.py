@@ -6,7 +6,7 @@ twice or left out, and requests pay nothing for it. An account with only its pla
 """
 
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from math import inf
@@ -16,6 +16,7 @@ from msgspec import Struct, json, structs
 from comporta.clock import DAY, month_label
 from comporta.engine.counters import HELD, USAGE_KEPT, counter_name, digest_of
 from comporta.engine.identity.principals import Entitlements, Principal, with_extras
+from comporta.engine.identity.records import revised
 from comporta.flow import Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Lease, Operation, Put
 from comporta.stores.base import MARK_FORMAT
@@ -23,6 +24,7 @@ from comporta.stores.base import MARK_FORMAT
 INCLUDED, OVERAGE = "included", "overage"  # any other source is a credit's id after a `+`
 # A worker that still ran the last policy may have written its terms after ours.
 _RECHECK_AFTER = 600
+_EXPIRED_KEPT = 86400
 
 
 class StoredCredit(Struct):
@@ -76,6 +78,7 @@ class Ledger(Struct):
     cycles: list[Cycle] = []  # the last two: a request that began in the earlier may still be running
     closed: dict[str, tuple[int, int]] = {}  # what was billed in older ones, by their first day
     written_at: float = 0
+    expired: list[StoredCredit] = []  # lately, with something left for use that is reported late
 
     @property
     def balance(self) -> int:
@@ -95,19 +98,34 @@ class Ledger(Struct):
     def add(self, credit: StoredCredit) -> None:
         self.credits = sorted([*self.credits, credit], key=lambda each: each.expires_at or inf)
 
-    def take_over(self, credits: list[StoredCredit], other: "Ledger") -> None:
-        """Add credits that were sold in another store, whose counters are merged with ours."""
-        for credit in credits:
+    def take_over(
+        self, other: "Ledger", is_new: Callable[[StoredCredit], bool], used: Callable[[str], int]
+    ) -> None:
+        """Add the periods and the credits of another store, whose counters are merged with ours.
+
+        `used` gives a period's counter by its label.
+        """
+        known = {*self.closed, *(cycle.first_day for cycle in self.cycles)}
+        is_daily, labels = self.cycles[-1].is_daily, {cycle.label for cycle in self.cycles}
+        # Periods that only the other has a record of are billed as it has them, from its own credits.
+        self.closed |= {day: figures for day, figures in other.closed.items() if day not in known}
+        missing = [each for each in other.cycles if each.first_day not in known and each.is_daily == is_daily]
+        for cycle in missing:
+            other.divide(cycle, used(cycle.label))
+        for credit in filter(is_new, other.credits):
             # Our cycles divide the merged counters, so what it paid there for their periods is paid afresh.
-            labels = {cycle.label for cycle in self.cycles}
             again = sum(cycle.spent_of("+" + credit.id) for cycle in other.cycles if cycle.label in labels)
             self.add(structs.replace(credit, left=credit.left + again))
-        # Periods that only the other has a record of are billed as it has them.
-        known = {*self.closed, *(cycle.first_day for cycle in self.cycles)}
-        self.closed |= {day: figures for day, figures in other.closed.items() if day not in known}
-        is_daily = self.cycles[-1].is_daily
-        missing = [each for each in other.cycles if each.first_day not in known and each.is_daily == is_daily]
         self.cycles = sorted([*missing, *self.cycles], key=lambda cycle: cycle.first_day)
+
+    def divide_late(self, day: str, amount: int, since: float) -> None:
+        """Account for more use on a day, which the credits that were valid at `since` may pay for."""
+        valid = self.credits
+        self.credits = [*(each for each in self.expired if since < (each.expires_at or 0)), *valid]
+        for cycle in self.cycles:
+            if cycle.first_day <= day <= cycle.last_day:
+                self.divide(cycle, cycle.used + amount)
+        self.credits = valid
 
     def divide(self, cycle: Cycle, used: int) -> None:
         """Account for a counter that now stands at `used`."""
@@ -147,6 +165,11 @@ class Ledger(Struct):
         while len(self.cycles) > 2:
             self._close(self.cycles.pop(0), now)
         in_use = {source for each in self.cycles for source, _ in each.spent}
+        self.expired = [
+            credit
+            for credit in (*self.expired, *self.credits)
+            if credit.left and now - _EXPIRED_KEPT < (credit.expires_at or inf) <= now
+        ]
         self.credits = [
             credit
             for credit in self.credits
@@ -157,8 +180,8 @@ class Ledger(Struct):
 
     def _close(self, cycle: Cycle, now: float) -> None:
         (credits, overage), earlier = cycle.billed, self.closed.get(cycle.first_day, (0, 0))
-        if credits or overage:
-            self.closed[cycle.first_day] = earlier[0] + credits, earlier[1] + overage
+        # Even if it is nothing, or a merge would take the period for one that only a backup knows.
+        self.closed[cycle.first_day] = earlier[0] + credits, earlier[1] + overage
         oldest = datetime.fromtimestamp(max(now - USAGE_KEPT - 62 * 86400, 0), UTC).date().isoformat()
         self.closed = {day: figures for day, figures in self.closed.items() if day >= oldest}
 
@@ -194,47 +217,58 @@ def catch_up(subject: str, ledgers: Ledgers, counters: Mapping[str, int]) -> Non
             ledger.divide(cycle, counters[counter_name(subject, quota, cycle.label)])
 
 
+def read_ledgers(
+    principal: Principal, now: float, record: list[str] | bool | None = None, also: Collection[str] = ()
+) -> Flow[tuple[Ledgers, str, bool]]:
+    """An account's ledgers as of now, with one for each quota that has overage and each in `also`.
+
+    They leave out the units that are reserved. `record` is the stored one, if it is at hand.
+    With them come that record's tag, and whether its terms are out of date. Nothing is written.
+    """
+    subject, entitlements = principal.subject, principal.entitlements
+    if record is None:
+        (record,) = (yield Change([Get(ledger_name(subject))])).seen
+    ledgers, changed = parse_ledgers(record or False), False
+    kept = [name for name, each in entitlements.quotas.items() if each.overage or name in (*ledgers, *also)]
+    if kept or ledgers:
+        counters = yield from _settled_use(principal, ledgers, kept, now)
+        catch_up(subject, ledgers, counters)
+        for name in kept:
+            cycle = _cycle_at(entitlements, name, now)
+            used = counters[counter_name(subject, name, cycle.label)]
+            changed |= ledgers.setdefault(name, Ledger()).turn(cycle, used, now)
+    return ledgers, _tag_of(record), changed
+
+
 def update_ledgers(
     principal: Principal,
     now: float,
     record: list[str] | bool | None = None,
     also: Collection[str] = (),
     edit: Edit | None = None,
+    announcing: Sequence[Operation] = (),
 ) -> Flow[Ledgers | None]:
-    """Bring an account's ledgers up to now, starting one for each quota with overage and each in `also`.
+    """Put the principal's terms in force. None if a condition that `edit` gave does not hold.
 
-    They leave out the units that are reserved.
-    `record` is the stored one, if it is at hand. None if a condition that `edit` gave does not hold.
+    `announcing` goes with any write.
     """
-    subject, entitlements = principal.subject, principal.entitlements
     while True:
-        if record is None:
-            (record,) = (yield Change([Get(ledger_name(subject))])).seen
-        ledgers, tag = parse_ledgers(record or False), record[0] if isinstance(record, list) else ABSENT
-        kept = [
-            name for name, each in entitlements.quotas.items() if each.overage or name in (*ledgers, *also)
-        ]
-        if not (kept or ledgers):
+        ledgers, tag, changed = yield from read_ledgers(principal, now, record, also)
+        if not (changed or (edit and ledgers)):
             return ledgers
-        cycles = {name: _cycle_at(entitlements, name, now) for name in kept}
-        counters = yield from _settled_use(principal, ledgers, kept, now)
-        catch_up(subject, ledgers, counters)
-        changed = False
-        for name, cycle in cycles.items():
-            used = counters[counter_name(subject, name, cycle.label)]
-            changed |= ledgers.setdefault(name, Ledger()).turn(cycle, used, now)
         others = [*edit(ledgers), MARK_FORMAT] if edit else []
-        if not (changed or edit):
-            return ledgers
         for ledger in ledgers.values():
             ledger.written_at = now
-        put = Put(ledger_name(subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
-        reply = yield Change([put, *others], durable=True, replicated=edit is not None)
+        put = Put(ledger_name(principal.subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
+        reply = yield Change([put, *others, *announcing], durable=True, replicated=edit is not None)
         if reply.applied:
             return ledgers
-        record = reply.seen[0]
-        if (record[0] if isinstance(record, list) else ABSENT) == tag:
+        if _tag_of(record := reply.seen[0]) == tag:
             return None
+
+
+def _tag_of(record: list[str] | bool | None) -> str:
+    return record[0] if isinstance(record, list) else ABSENT
 
 
 def _settled_use(
@@ -259,11 +293,10 @@ def _settled_use(
     return used
 
 
-def with_ledgers(principal: Principal, now: float, record: list[str] | bool | None = None) -> Flow[Principal]:
+def with_ledgers(principal: Principal, ledgers: Ledgers | None, now: float) -> Principal:
     """The principal with all that it can still spend, until that changes by itself."""
-    ledgers = (yield from update_ledgers(principal, now, record)) or {}
     entitlements, extras, ends = principal.entitlements, [], [now + _RECHECK_AFTER]
-    for name, ledger in ledgers.items():
+    for name, ledger in (ledgers or {}).items():
         if quota := entitlements.quotas.get(name):
             ends += (credit.expires_at for credit in ledger.credits if credit.expires_at)
             period = entitlements.calendar.period_at(now, quota.rate.span.unit)
@@ -277,6 +310,17 @@ def with_ledgers(principal: Principal, now: float, record: list[str] | bool | No
     return structs.replace(principal, entitlements=with_extras(entitlements, tuple(extras))).ending_by(
         min(ends)
     )
+
+
+def as_shown(principal: Principal, now: float) -> Flow[Principal]:
+    """For showing. Its terms may be a draft's, so they are not put in force."""
+    return with_ledgers(principal, (yield from read_ledgers(principal, now))[0], now)
+
+
+def put_in_force(principal: Principal, now: float) -> Flow[Principal]:
+    """From outside a request. Workers are told, so that requests on other terms put theirs back."""
+    told = [revised(str(principal.caller.account), now)]
+    return with_ledgers(principal, (yield from update_ledgers(principal, now, announcing=told)), now)
 
 
 def _cycle_at(entitlements: Entitlements, name: str, now: float) -> Cycle:

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 from msgspec import Struct, structs
 
 from comporta.clock import BillingChange
-from comporta.operations import SHARED, partition_of
+from comporta.operations import SHARED, UNBOUNDED, Advance, partition_of
 
 ACCOUNT_INDEX = SHARED + "accounts/"
 DELETED_ACCOUNTS = SHARED + "deleted/"
@@ -166,6 +166,12 @@ def record_name(account: str) -> str:
 def revision_name(account: str) -> str:
     """A counter that moves with each change to the account or to its API keys."""
     return home_of(account) + "revision"
+
+
+def revised(account: str, now: float) -> Advance:
+    """Makes every worker read the account and its API keys again."""
+    # The floor keeps revisions apart even if the store loses data and the account is made again.
+    return Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED)
 
 
 def api_keys_of(account: str) -> str:
