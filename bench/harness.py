@@ -115,14 +115,21 @@ class Bench(ExitStack):
         options = f"--bind 127.0.0.1:{port} --threads 4 --keep-alive 30".split()
         return self.start([python, "-m", "gunicorn", f"{app}()", *options], port, **env)
 
-    def race(self, title: str, contenders: list[Contender], connections: int = 64, warm_up: int = 1) -> None:
+    def race(
+        self,
+        title: str,
+        contenders: list[Contender],
+        connections: int = 64,
+        warm_up: int = 1,
+        seconds: int = 0,
+    ) -> None:
         for each in contenders:
             eventually(lambda each=each: _answers(each), each.name)
             self._load(each, connections, warm_up, check=False)
             each.rates, each.p99s = [], []
         for _ in range(self.rounds):
             for each in random.sample(contenders, len(contenders)):
-                result = self._load(each, connections, self.seconds)
+                result = self._load(each, connections, seconds or self.seconds)
                 each.rates.append(result["requests"] / result["seconds"])
                 each.p99s.append(result["p99"] / 1000)
         print(f"\n{title}, {connections} connection{'s' * (connections > 1)}")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from statistics import mean
 
 from bench.apps import PLENTY
 from bench.harness import PEERS, STORES, Bench, Contender, ratio
@@ -108,10 +109,13 @@ def wsgi_features(bench: Bench) -> None:
 
 
 def accounts(bench: Bench) -> None:
+    """A crowd's counters start to expire after two minutes, and in bursts. So it runs alone, and for long."""
     for kind in ("SQLite", "Redis"):
         hot, usual, many = (ours(bench, f"{count:,} accounts", kind, count) for count in (1, 1000, 100_000))
-        bench.race(f"Accounts, on {kind}", [hot, usual, many], warm_up=25)
-        ratio("100,000 accounts, against 1,000", many.rates, usual.rates)
+        bench.race(f"Accounts, on {kind}", [hot, usual], warm_up=3)
+        bench.race(f"A crowd, on {kind}", [many], warm_up=120, seconds=max(60 // bench.rounds, 1))
+        many.server.kill()
+        ratio("100,000 accounts over a minute, against 1,000", [mean(many.rates)], [usual.rate])
 
 
 def routes(bench: Bench) -> None:
