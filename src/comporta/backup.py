@@ -10,6 +10,7 @@ from msgspec import DecodeError, Meta, Struct, json
 
 from comporta.accounts import blocks, deletion, merging
 from comporta.accounts.formats import format_mark
+from comporta.accounts.ledger_merging import LedgerMerge, is_ledger, is_receipt
 from comporta.accounts.registry import logged, new_tag
 from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
@@ -110,34 +111,54 @@ def load_backup(store: Store, file: IO[bytes], *, merge: bool = False) -> Conten
         for _ in _read(copy):  # all of it is checked before any is believed
             pass
         try:
-            deletions = _Deletions(store)
-            receipts: dict[str, _Entry] = {}
-            for entry in _read(copy):
-                deletions.notice(entry)
-                if merging.is_receipt(entry.name):
-                    receipts[entry.name] = entry
-            deletions.carry_out()
-            lifted = blocks.lifted(store)
-            sides = merging.Sides(
-                lambda name: bool(store.values([name])),
-                receipts.__contains__,
-                lambda name: store.apply(Change([Advance(name)], peek=True)).seen[0],
-            )
-            early = (
-                each for each in _read(copy) if not (each.name in receipts or merging.is_ledger(each.name))
-            )
-            ledgers = (each for each in _read(copy) if merging.is_ledger(each.name))
-            # A ledger's merge reads the counters, and takes a receipt in the store for a credit that it had.
-            for part in (early, ledgers, receipts.values()):
-                entries = (each for each in part if deletions.spares(each) and each.name not in lifted)
-                for batch in _batches(_unexpired(entries, store, contents)):
-                    _add(store, batch, merge, sides)
+            _load(store, copy, merge, contents)
             store.apply(Change(PING.operations, durable=True))  # one sync for all
         except StoreUnavailable as error:
             raise BackupError(
                 f"The import stopped part of the way. Run it again with --merge. {error}"
             ) from error
     return contents
+
+
+def _load(store: Store, file: IO[bytes], merge: bool, contents: Contents) -> None:
+    """Accounts go first, since ledgers follow their calendars. The order of the rest is `LedgerMerge`'s."""
+    receipts: set[str] = set()
+    deletions, ledgers, lifted = _Deletions(store), LedgerMerge(store, receipts), blocks.lifted(store)
+    for entry in _read(file):
+        deletions.notice(entry)
+        if is_receipt(entry.name):
+            receipts.add(entry.name)
+        elif isinstance(entry, _Record) and is_ledger(entry.name):
+            ledgers.notice_ledger(entry.name, entry.value, in_backup=True)
+            contents.records += 1
+    for stored in store.dump() if merge else ():
+        if isinstance(stored, Put) and is_ledger(stored.name):
+            ledgers.notice_ledger(stored.name, stored.value, in_backup=False)
+    deletions.carry_out()
+
+    def accounts() -> Iterator[_Entry]:
+        for entry in _read(file):
+            if isinstance(entry, _Counter):
+                ledgers.notice_counter(_raising(entry))
+            elif _is_account(entry.name):
+                yield entry
+
+    def add(entries: Iterable[_Entry]) -> None:
+        kept = (each for each in entries if deletions.spares(each) and each.name not in lifted)
+        for batch in _batches(_unexpired(kept, store, contents)):
+            _add(store, batch, merge)
+
+    add(accounts())
+    ledgers.carry_out()
+    add(each for each in _read(file) if not (_is_account(each.name) or is_ledger(each.name)))
+
+
+def _is_account(name: str) -> bool:
+    return name.endswith(":record") and split_name(name)[1] == "record"
+
+
+def _raising(counter: _Counter) -> Advance:
+    return Advance(counter.name, counter.value, 0, UNBOUNDED, counter.expires_at)
 
 
 class _Deletions:
@@ -235,7 +256,7 @@ def _batches(entries: Iterable[_Entry]) -> Iterator[list[Operation]]:
     size = 0
     for entry in entries:
         if isinstance(entry, _Counter):
-            batch[entry.name] = Advance(entry.name, entry.value, 0, UNBOUNDED, entry.expires_at)
+            batch[entry.name] = _raising(entry)
         else:
             batch[entry.name] = Put(entry.name, ABSENT, entry.tag, entry.value, entry.expires_at)
             size += len(entry.value)
@@ -245,7 +266,7 @@ def _batches(entries: Iterable[_Entry]) -> Iterator[list[Operation]]:
     yield list(batch.values())
 
 
-def _add(store: Store, operations: list[Operation], merge: bool, sides: merging.Sides) -> None:
+def _add(store: Store, operations: list[Operation], merge: bool) -> None:
     puts = [each for each in operations if isinstance(each, Put)]
     backed_up = {put.name: put.value for put in puts}
     while True:
@@ -254,7 +275,7 @@ def _add(store: Store, operations: list[Operation], merge: bool, sides: merging.
         changes = [each for each in operations if each.name not in stored]
         notices: list[Operation] = []
         for name, (tag, value) in stored.items():
-            if (result := merging.merged(name, value, backed_up[name], sides)) is not None:
+            if (result := merging.merged(name, value, backed_up[name])) is not None:
                 changes.append(Put(name, tag, new_tag(), result))
                 notices.append(_logged_merge(name, value, result, store.now()))
         if merge:  # workers may remember these accounts as they were
@@ -272,10 +293,8 @@ def _add(store: Store, operations: list[Operation], merge: bool, sides: merging.
 def _logged_merge(name: str, old: str, new: str, now: float) -> Put:
     before, after = json.decode(old), json.decode(new)
     changed = [each for each in _AUDITED if before.get(each) != after.get(each)]
-    account, record = split_name(name)
+    account = split_name(name)[0]
     details = {each: after[each] for each in ("id" if account else "name", *changed) if each in after}
-    if record.endswith(":ledger"):
-        changed, details = [], {"ledgers": sorted(after)}
     return logged(
         AuditEntry(
             now,

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from msgspec import json
+from msgspec import json, structs
 
 from comporta import billing
 from comporta.accounts.accounts import Accounts
@@ -31,7 +31,14 @@ from comporta.engine.exchange.metering import checked_amount
 from comporta.engine.hooks import Hooks
 from comporta.engine.identity.identifying import Identify
 from comporta.engine.identity.ledger import as_shown, put_in_force
-from comporta.engine.identity.principals import Caller, Principal, as_admitted, named_principal, principal_of
+from comporta.engine.identity.principals import (
+    Caller,
+    Principal,
+    as_admitted,
+    named_principal,
+    on_plan,
+    principal_of,
+)
 from comporta.engine.identity.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
@@ -183,7 +190,12 @@ class Gate:
                     self._adopt(policy)
 
     def _reloaded(self, principal: Principal) -> Flow[Principal]:
-        return self.principal(as_admitted(principal.caller), recording=True)
+        """As the store has it, but on the plan that its requests stated, if they did."""
+        caller, policy = as_admitted(principal.caller), self.policy
+        stored = yield from self._named(caller, False, True, self.store.now())
+        if caller.api_key_id or (policy.jwt and policy.jwt.plan is None):
+            return stored
+        return structs.replace(stored, entitlements=on_plan(stored.entitlements, policy, caller.plan))
 
     def _verifier_for(self, policy: Policy) -> "TokenVerifier | None":
         if policy.jwt is None or not (self._serving or self._always_checks_tokens):
@@ -287,7 +299,11 @@ class Gate:
         if not given._only_names_account:
             # Where tokens state no plan, a Caller that leaves it out must not undo the stored one.
             unstated = bool(self.policy.jwt and self.policy.jwt.plan is None and caller.plan == "default")
-            return (yield from self.engine.authenticator.principal_named(caller, now, unstated))
+            return (
+                yield from self.engine.authenticator.principal_named(
+                    caller, now, unstated, recording=recording
+                )
+            )
         name = str(caller.account)
         for spelling in [name] if given is account else spellings(name):
             (record,) = (yield Change([Get(record_name(spelling))])).seen

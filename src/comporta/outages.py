@@ -24,14 +24,13 @@ from comporta.engine.hooks import Hooks
 from comporta.engine.identity import records
 from comporta.engine.identity.authentication import MAX_REMEMBERED, Authenticator
 from comporta.engine.identity.identifying import Identify
-from comporta.engine.identity.ledger import Ledgers, read_ledgers, update_ledgers
+from comporta.engine.identity.ledger import record_late
 from comporta.engine.identity.principals import (
     Caller,
     Entitlements,
     Principal,
-    entitlements_of,
     named_principal,
-    with_extras,
+    on_plan,
 )
 from comporta.engine.identity.secret_places import take_secret
 from comporta.engine.request import Refusal, Request, is_jwt
@@ -40,7 +39,7 @@ from comporta.errors import NotFound, StoreUnavailable
 from comporta.flow import Flow, run
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
-from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Operation, Put
+from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Put
 from comporta.policy.limits import Limit
 from comporta.policy.routes import Route
 from comporta.stores.base import PING, Store
@@ -87,7 +86,7 @@ class Fallback:
         self.seen: BoundedCache[bytes | str, tuple[Principal, float]] = BoundedCache(MAX_REMEMBERED)
         # By the name of the account's revision, which its two environments share.
         self.suspended: BoundedCache[str, bool] = BoundedCache(MAX_REMEMBERED)
-        self._owed: dict[tuple[str, str, float], QuotaUse] = {}
+        self._owed: dict[tuple[str, str, str, float], QuotaUse] = {}
         self._unreported: deque[tuple[str, QuotaUse]] = deque()
 
     def renew(self, lease: Lease, seconds: float) -> None:
@@ -126,7 +125,7 @@ class Fallback:
         if principal.subject not in self.seen and hold.lease:  # its days may not be the meter's
             began_at = min(hold.lease.until - meter.lease_for, meter.ends_at - 1)
             at = began_at - began_at % _DAYS_START_EVERY
-        name = principal.subject, hold.limit.name, at
+        name = principal.subject, principal.plan.name, hold.limit.name, at
         with self._lock:
             earlier = self._owed.get(name) or QuotaUse(principal, hold.limit, at, 0, self._began_at)
             self._owed[name] = earlier._replace(principal=principal, amount=earlier.amount + amount)
@@ -187,18 +186,8 @@ class Fallback:
             principal = yield from self._load(principal)
         now = self._store.now()
         once = Put(f"{principal.subject}spent:{receipt}", ABSENT, "spent", "", int(now) + _RECEIPT_KEPT)
-        calendar = principal.entitlements.calendar
-        operations = [once, *meter_for(quota, 0, at, calendar).move(principal.subject, amount, now)]
-
-        def pay(ledgers: Ledgers) -> list[Operation]:
-            ledgers[quota.name].divide_late(calendar.date_at(at).isoformat(), amount, since)
-            return operations
-
-        ledger = (yield from read_ledgers(principal, now))[0].get(quota.name)
-        if ledger and ledger.expired:
-            yield from update_ledgers(principal, now, edit=pay)
-        else:
-            yield Change(operations, durable=True)
+        moves = meter_for(quota, 0, at, principal.entitlements.calendar).move(principal.subject, amount, now)
+        yield from record_late(principal, quota.name, amount, at, since, [once, *moves], now)
 
 
 class _LocalPlans(RoutePlans):
@@ -232,7 +221,12 @@ class _LocalAuthenticator(Authenticator):
         return self._unguarded(principal, caller).ending_by(seen_at + VOUCHED_FOR)
 
     def principal_named(
-        self, caller: Caller, now: float, on_stored_plan: bool = False, calling: bool = False
+        self,
+        caller: Caller,
+        now: float,
+        on_stored_plan: bool = False,
+        calling: bool = False,
+        recording: bool = True,
     ) -> Flow[Principal]:
         yield from ()
         principal = named_principal(self._policy, caller)
@@ -245,13 +239,7 @@ class _LocalAuthenticator(Authenticator):
         return self._unguarded(structs.replace(stored, expires_at=inf), caller)
 
     def _unguarded(self, principal: Principal, caller: Caller) -> Principal:
-        policy, entitlements = self._policy, principal.entitlements
-        if entitlements.plan is not (plan := policy.plan(caller.plan)):
-            own = tuple(entitlements.own_limits.items()), tuple(entitlements.own_quotas.items())
-            credits = {name: max(each.extra - each.overage, 0) for name, each in entitlements.quotas.items()}
-            entitlements = entitlements_of(policy, plan, caller.sandbox, entitlements.calendar, *own)
-            extras = ((name, each.extra + credits.get(name, 0)) for name, each in entitlements.quotas.items())
-            entitlements = with_extras(entitlements, tuple(extras))
+        entitlements = on_plan(principal.entitlements, self._policy, caller.plan)
         suspended = self.fallback.suspended.get(
             records.revision_name(str(caller.account)), principal.suspended
         )

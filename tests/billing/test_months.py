@@ -115,7 +115,10 @@ def test_a_caller_with_only_an_account_goes_by_its_record(open_shop, call):
     assert gate.usage(Caller("theirs")) == usage
 
 
-def test_a_caller_that_names_the_default_plan_moves_its_account_there(open_shop):
-    gate = open_shop().gate
+def test_a_caller_that_names_the_default_plan_is_shown_on_it_and_moved_only_by_use(open_shop):
+    gate, lowered = open_shop().gate, Caller("theirs", "default")
     gate.spend(Caller("theirs", "pro"), "tokens", 1)
-    assert gate.usage(Caller("theirs", "default")).plan == gate.accounts.get("theirs").plan == "default"
+    assert (gate.usage(lowered).plan, gate.accounts.get("theirs").plan) == ("default", "pro")
+    gate.usage(Caller("mistyped", "pro"))
+    gate.spend(lowered, "tokens", 1)
+    assert {each.name: each.plan for each in gate.accounts.find()} == {"acme": "default", "theirs": "default"}

@@ -76,3 +76,23 @@ def test_a_credit_that_expires_in_an_outage_pays_for_its_use(clock, others_came_
             gate.store.down = False
             gate.credits.add("acme", "calls", 1, expires_at=clock() + DAY)
     assert month(gate) == ((10, 21, 5) if others_came_first else (10, 20, 6))
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "billed"), [("default", "pro", (45, 0, 0)), ("pro", "default", (10, 0, 35))]
+)
+def test_use_in_an_outage_is_billed_on_the_plan_that_its_requests_stated(clock, before, during, billed):
+    serve(gate := open_gate(clock, before), 5)
+    gate.identify = lambda _: Caller("acme", during)
+    with gate.outage():
+        serve(gate, 40)
+    assert month(gate) == billed
+
+
+def test_a_month_that_was_used_only_in_an_outage_keeps_its_overage(clock):
+    gate = open_gate(clock)
+    clock.set("2030-01-31T23:50:00Z")
+    with gate.outage():
+        serve(gate, 50)
+        clock.advance(1200)
+    assert month(gate, previous=True) == (10, 0, 40)

@@ -134,7 +134,7 @@ def test_a_reload_that_rides_out_an_outage_knows_who_is_suspended(make_api):
 
 def test_use_that_is_reported_after_an_outage_leaves_the_stored_plan_alone(make_api):
     api = make_api(PLANS_IN_THE_STORE, "asgi")
-    api.gate.usage(Caller("globex", "default"))  # records it, as a request to another worker would
+    api.gate.spend(Caller("globex"), "tokens", 0)  # records it, as a request to another worker would
     api.gate.accounts.set("globex", plan="team")
     with outage(api):
         assert api.call("POST /a", secret=token()).status_code == 200

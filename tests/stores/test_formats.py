@@ -115,7 +115,7 @@ def test_everyday_changes_leave_a_store_open_to_older_workers(gate):
     gate.accounts.set("acme", limit="5/hour", quotas={"daily": "10/day"})
     gate.keys.revoke(gate.keys.rotate(gate.keys.create("acme").secret).secret)
     gate.accounts.reset("acme")
-    gate.usage(Caller("own", "default"))
+    gate.record_rejection(Caller("own"), "invalid")
     gate.tokens.create("dashboard", "viewer")
     gate.accounts.delete("acme")
     assert format_of(gate.store) == 1

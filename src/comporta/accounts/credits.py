@@ -56,7 +56,8 @@ class Credits(Registry):
         def edit(ledgers: ledger.Ledgers) -> builtins.list[Operation]:
             if sum(each.left > 0 for each in ledgers[quota].credits) >= MAX_CREDITS:
                 raise AccountError(f"{stored.name} has {MAX_CREDITS} unspent credits for {quota} already.")
-            ledgers[quota].add(ledger.StoredCredit(id, amount, amount, now, expires_at))
+            if all(each.id != id for each in ledgers[quota].credits):  # an import brings its receipt later
+                ledgers[quota].add(ledger.StoredCredit(id, amount, amount, now, expires_at))
             details = {"id": id, "quota": quota, "amount": amount, "expires_at": expires_at}
             return [receipt, *self._announcing(stored.name, "credits.add", details)]
 

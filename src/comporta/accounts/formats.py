@@ -17,7 +17,7 @@ def _is_format_2(put: Put) -> bool:
     if put.tag == ABSENT:
         return False
     if record != "record":
-        return record.endswith(":ledger") or put.name.startswith(SHARED + "blocks/")
+        return put.name.startswith(SHARED + "blocks/")
     account = json.decode(put.value, type=Account)
     rates = [rate for rate in (account.limit, *account.quotas.values()) if rate]
     return bool(

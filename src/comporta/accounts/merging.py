@@ -5,16 +5,13 @@ made again gets back the settings that it lacks.
 """
 
 from collections.abc import Callable
-from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import json, structs
 
 from comporta.accounts.registry import encode
-from comporta.engine.counters import counter_name
 from comporta.engine.identity import records
-from comporta.engine.identity.ledger import Ledger, Ledgers, ledger_name, receipt_name
 from comporta.engine.identity.records import Account, AdminToken, ApiKey
 
 # The members of an account that only make sense together.
@@ -26,32 +23,14 @@ _SETTINGS = (
 )
 
 
-class Sides(NamedTuple):
-    """What merging a ledger must know. Each takes a name."""
-
-    store_has: Callable[[str], bool]  # a credit's receipt, like the next
-    backup_has: Callable[[str], bool]
-    counter: Callable[[str], int]  # as merged
-
-
-def merged(name: str, stored: str, backed_up: str, sides: Sides) -> str | None:
+def merged(name: str, stored: str, backed_up: str) -> str | None:
     """The value that the record must take, or None if it stays as it is."""
     if stored == backed_up or not (rule := _rule_for(name)):
         return None
     kind, merge = rule
-    if kind is Ledgers:
-        merge = partial(merge, name.removesuffix(ledger_name("")), sides)
     ours = json.decode(stored, type=kind)
     result = merge(ours, json.decode(backed_up, type=kind))
-    return None if result == json.decode(stored, type=kind) else encode(result)
-
-
-def is_ledger(name: str) -> bool:
-    return name.endswith(":ledger") and records.split_name(name)[1] in ("live:ledger", "sandbox:ledger")
-
-
-def is_receipt(name: str) -> bool:
-    return records.split_name(name)[1].startswith("live:credit:")
+    return None if result == ours else encode(result)
 
 
 def decides_access(name: str) -> bool:
@@ -64,29 +43,9 @@ def _rule_for(name: str) -> tuple[Any, Callable[..., Any]] | None:
     if name.startswith(records.DELETED_ACCOUNTS):
         return Account, lambda ours, theirs: max(ours, theirs, key=lambda each: each.deleted_at)
     record = records.split_name(name)[1]
-    if is_ledger(name):
-        return Ledgers, _ledgers
     if record.startswith("keys/"):
         return ApiKey, _api_key
     return (Account, _account) if record == "record" else None
-
-
-def _ledgers(subject: str, sides: Sides, ours: Ledgers, theirs: Ledgers) -> Ledgers:
-    """The later one fits the counters, which keep the higher value. It gains what it never had."""
-
-    def merge(quota: str) -> Ledger:
-        later, earlier, has_receipt = ours[quota], theirs[quota], sides.store_has
-        if earlier.written_at > later.written_at:
-            later, earlier, has_receipt = earlier, later, sides.backup_has
-        held = {credit.id for credit in later.credits}
-        later.take_over(
-            earlier,
-            lambda credit: credit.id not in held and not has_receipt(receipt_name(subject, credit.id)),
-            lambda label: sides.counter(counter_name(subject, quota, label)),
-        )
-        return later
-
-    return theirs | ours | {quota: merge(quota) for quota in ours.keys() & theirs.keys()}
 
 
 def _revocation(ours: Any, theirs: Any) -> Any:

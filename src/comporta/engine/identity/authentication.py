@@ -142,7 +142,12 @@ class Authenticator:
         return (yield from _for_requests(principal, revision, ledgers[api_key.sandbox], now))
 
     def principal_named(
-        self, caller: Caller, now: float, on_stored_plan: bool = False, calling: bool = False
+        self,
+        caller: Caller,
+        now: float,
+        on_stored_plan: bool = False,
+        calling: bool = False,
+        recording: bool = True,
     ) -> Flow[Principal]:
         """Of an account that the application keeps. It is recorded here too, from its first request."""
         name, plan = str(caller.account), self._policy.plan(caller.plan).name
@@ -165,7 +170,7 @@ class Authenticator:
             principal = named_principal(self._policy, caller, stated, now)  # a bad value is never stored
             behind = not record or stated != account
             rewrite_at = self._written_at.get(terms, 0) + _REWRITTEN_AFTER if record else 0
-            if not behind or now < rewrite_at or not _is_recordable(name):
+            if not (behind and recording) or now < rewrite_at or not _is_recordable(name):
                 break
             if (yield Change(_recording(stated, record[0] if record else ABSENT, now))).applied and record:
                 self._written_at.keep(terms, now)

@@ -24,7 +24,7 @@ from comporta.stores.base import MARK_FORMAT
 INCLUDED, OVERAGE = "included", "overage"  # any other source is a credit's id after a `+`
 # A worker that still ran the last policy may have written its terms after ours.
 _RECHECK_AFTER = 600
-_EXPIRED_KEPT = 86400
+_EXPIRED_KEPT = 31 * 86400
 
 
 class StoredCredit(Struct):
@@ -77,7 +77,6 @@ class Ledger(Struct):
     credits: list[StoredCredit] = []  # soonest to expire first
     cycles: list[Cycle] = []  # the last two: a request that began in the earlier may still be running
     closed: dict[str, tuple[int, int]] = {}  # what was billed in older ones, by their first day
-    written_at: float = 0
     expired: list[StoredCredit] = []  # lately, with something left for use that is reported late
 
     @property
@@ -98,34 +97,18 @@ class Ledger(Struct):
     def add(self, credit: StoredCredit) -> None:
         self.credits = sorted([*self.credits, credit], key=lambda each: each.expires_at or inf)
 
-    def take_over(
-        self, other: "Ledger", is_new: Callable[[StoredCredit], bool], used: Callable[[str], int]
-    ) -> None:
-        """Add the periods and the credits of another store, whose counters are merged with ours.
-
-        `used` gives a period's counter by its label.
-        """
-        known = {*self.closed, *(cycle.first_day for cycle in self.cycles)}
-        is_daily, labels = self.cycles[-1].is_daily, {cycle.label for cycle in self.cycles}
-        # Periods that only the other has a record of are billed as it has them, from its own credits.
-        self.closed |= {day: figures for day, figures in other.closed.items() if day not in known}
-        missing = [each for each in other.cycles if each.first_day not in known and each.is_daily == is_daily]
-        for cycle in missing:
-            other.divide(cycle, used(cycle.label))
-        for credit in filter(is_new, other.credits):
-            # Our cycles divide the merged counters, so what it paid there for their periods is paid afresh.
-            again = sum(cycle.spent_of("+" + credit.id) for cycle in other.cycles if cycle.label in labels)
-            self.add(structs.replace(credit, left=credit.left + again))
-        self.cycles = sorted([*missing, *self.cycles], key=lambda cycle: cycle.first_day)
-
-    def divide_late(self, day: str, amount: int, since: float) -> None:
-        """Account for more use on a day, which the credits that were valid at `since` may pay for."""
+    def divide_late(self, period: Cycle, used: int, amount: int, since: float, now: float) -> None:
+        """Account for more use in a period whose counter is at `used`, with the credits valid at `since`."""
+        cycle = next((each for each in self.cycles if each.label == period.label), period)
+        if cycle is period:
+            cycle.earlier = self.billed(cycle.first_day, cycle.last_day)
+            cycle.spent = [(INCLUDED, max(used - cycle.used, 0))]
         valid = self.credits
         self.credits = [*(each for each in self.expired if since < (each.expires_at or 0)), *valid]
-        for cycle in self.cycles:
-            if cycle.first_day <= day <= cycle.last_day:
-                self.divide(cycle, cycle.used + amount)
+        self.divide(cycle, cycle.used + amount)
         self.credits = valid
+        if cycle is period:
+            self.close(cycle, now)
 
     def divide(self, cycle: Cycle, used: int) -> None:
         """Account for a counter that now stands at `used`."""
@@ -154,7 +137,7 @@ class Ledger(Struct):
         continues = last is not None and last.is_daily == cycle.is_daily
         # A day's use is in its month's counter too, so a day and a month must never both be open.
         while self.cycles and not continues:
-            self._close(self.cycles.pop(0), now)
+            self.close(self.cycles.pop(0), now)
         same = next((each for each in self.cycles if each.label == cycle.label), cycle)
         if same is cycle:
             cycle.earlier = self.billed(cycle.first_day, cycle.last_day)
@@ -163,7 +146,7 @@ class Ledger(Struct):
         same.included, same.overage = cycle.included, cycle.overage
         self.cycles = [*(each for each in self.cycles if each is not same), same]
         while len(self.cycles) > 2:
-            self._close(self.cycles.pop(0), now)
+            self.close(self.cycles.pop(0), now)
         in_use = {source for each in self.cycles for source, _ in each.spent}
         self.expired = [
             credit
@@ -178,10 +161,10 @@ class Ledger(Struct):
         self.divide(same, used)
         return before != ((same.label, same.included, same.overage), len(self.credits))
 
-    def _close(self, cycle: Cycle, now: float) -> None:
+    def close(self, cycle: Cycle, now: float) -> None:
         (credits, overage), earlier = cycle.billed, self.closed.get(cycle.first_day, (0, 0))
-        # Even if it is nothing, or a merge would take the period for one that only a backup knows.
-        self.closed[cycle.first_day] = earlier[0] + credits, earlier[1] + overage
+        if credits or overage:
+            self.closed[cycle.first_day] = earlier[0] + credits, earlier[1] + overage
         oldest = datetime.fromtimestamp(max(now - USAGE_KEPT - 62 * 86400, 0), UTC).date().isoformat()
         self.closed = {day: figures for day, figures in self.closed.items() if day >= oldest}
 
@@ -254,17 +237,41 @@ def update_ledgers(
     """
     while True:
         ledgers, tag, changed = yield from read_ledgers(principal, now, record, also)
-        if not (changed or (edit and ledgers)):
+        if not (changed or edit):
             return ledgers
         others = [*edit(ledgers), MARK_FORMAT] if edit else []
-        for ledger in ledgers.values():
-            ledger.written_at = now
-        put = Put(ledger_name(principal.subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
+        put = _putting(principal, ledgers, tag)
         reply = yield Change([put, *others, *announcing], durable=True, replicated=edit is not None)
         if reply.applied:
             return ledgers
         if _tag_of(record := reply.seen[0]) == tag:
             return None
+
+
+def record_late(
+    principal: Principal, quota: str, amount: int, at: float, since: float, moves: list[Operation], now: float
+) -> Flow[None]:
+    """Carry out the `moves` that count an outage's use, and bill it under the principal's terms.
+
+    `at` is in its period, and `since` is when the outage began.
+    """
+    subject, entitlements = principal.subject, principal.entitlements
+    while True:
+        ledgers, tag, _ = yield from read_ledgers(principal, now)
+        if quota not in ledgers or quota not in entitlements.quotas:
+            yield Change(moves, durable=True)
+            return
+        period = _cycle_at(entitlements, quota, at)
+        (used,) = (yield Change([Advance(counter_name(subject, quota, period.label))])).seen
+        ledgers[quota].divide_late(period, used, amount, since, now)
+        told = revised(str(principal.caller.account), now)
+        reply = yield Change([_putting(principal, ledgers, tag), *moves, told], durable=True)
+        if reply.applied or _tag_of(reply.seen[0]) == tag:
+            return
+
+
+def _putting(principal: Principal, ledgers: Ledgers, tag: str) -> Put:
+    return Put(ledger_name(principal.subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
 
 
 def _tag_of(record: list[str] | bool | None) -> str:

@@ -107,6 +107,18 @@ def with_extras(entitlements: Entitlements, extras: tuple[tuple[str, int], ...])
     return replace(entitlements, quotas={**entitlements.quotas, **raised})
 
 
+def on_plan(entitlements: Entitlements, policy: Policy, name: str) -> Entitlements:
+    """Another plan's, with the account's own values and credits."""
+    if entitlements.plan is (plan := policy.plan(name)):
+        return entitlements
+    own = tuple(entitlements.own_limits.items()), tuple(entitlements.own_quotas.items())
+    moved = entitlements_of(policy, plan, entitlements.sandbox, entitlements.calendar, *own)
+    credits = {name: max(each.extra - each.overage, 0) for name, each in entitlements.quotas.items()}
+    return with_extras(
+        moved, tuple((name, each.extra + credits.get(name, 0)) for name, each in moved.quotas.items())
+    )
+
+
 @lru_cache(maxsize=256)
 def anonymous_entitlements(policy: Policy, plan: str) -> Entitlements:
     named = entitlements_of(policy, policy.plan(plan), False, policy.calendar)
