@@ -8,6 +8,9 @@ from comporta.dialects.reading import read_allowances
 from comporta.dialects.reading_errors import ApiError, codes_of, parse_error
 from comporta.dialects.reading_times import Headers, read_retry_after
 
+# gunicorn closes a connection after two idle seconds. A request sent on it just then "may have run".
+CLOSE_IDLE_AFTER = 1.5
+
 # The statuses whose error code bears on what happens next.
 STATUSES_WITH_CODE = frozenset({403, 409, 429})
 

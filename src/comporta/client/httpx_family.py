@@ -9,14 +9,19 @@ from comporta.client import idempotency
 from comporta.client.bodies import Body
 from comporta.client.core import Call, Core
 from comporta.client.drivers import run, run_async
-from comporta.client.exchange import STATUSES_WITH_CODE, Failure, Reply, is_bad_certificate, is_json
+from comporta.client.exchange import (
+    CLOSE_IDLE_AFTER,
+    STATUSES_WITH_CODE,
+    Failure,
+    Reply,
+    is_bad_certificate,
+    is_json,
+)
 from comporta.client.options import Options, Settings
 from comporta.client.target import Target
 from comporta.dialects.reading_times import Headers
 
 READ_AHEAD_BYTES = 64 * 1024
-# Many servers close a connection after five idle seconds. A request sent on it just then "may have run".
-CLOSE_IDLE_AFTER = 4.0
 # A redirect, or a request object that is sent again, comes back with the idempotency key that we gave it.
 # This extension keeps it from passing for the caller's own.
 _OUR_IDEMPOTENCY_KEY = "comporta.idempotency_key"

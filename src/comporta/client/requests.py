@@ -1,5 +1,7 @@
 """A paced adapter for requests."""
 
+import threading
+import time
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
@@ -11,11 +13,34 @@ from comporta.client import idempotency
 from comporta.client.bodies import Body
 from comporta.client.core import Call, Core
 from comporta.client.drivers import run
-from comporta.client.exchange import STATUSES_WITH_CODE, Failure, Reply, is_bad_certificate, is_json
+from comporta.client.exchange import (
+    CLOSE_IDLE_AFTER,
+    STATUSES_WITH_CODE,
+    Failure,
+    Reply,
+    is_bad_certificate,
+    is_json,
+)
 from comporta.client.options import Options, Settings
 from comporta.client.target import Target
 
 __all__ = ["PacedAdapter"]
+
+
+class _ClosingIdle(HTTPAdapter):
+    """urllib3 keeps a connection for ever, and pacing leaves them all idle at once."""
+
+    _used_at, _lock = 0.0, threading.Lock()
+
+    def send(self, *args: Any, **kwargs: Any) -> Response:
+        with self._lock:
+            if time.monotonic() - self._used_at > CLOSE_IDLE_AFTER:
+                self.close()
+            self._used_at = time.monotonic()
+        try:
+            return super().send(*args, **kwargs)
+        finally:
+            self._used_at = time.monotonic()
 
 
 class PacedAdapter(BaseAdapter):
@@ -27,7 +52,7 @@ class PacedAdapter(BaseAdapter):
     def __init__(self, adapter: BaseAdapter | None = None, **options: Unpack[Options]) -> None:
         super().__init__()
         self._core = Core(Settings(**options))
-        self._adapter = adapter or HTTPAdapter(pool_maxsize=self._core.settings.max_concurrency)
+        self._adapter = adapter or _ClosingIdle(pool_maxsize=self._core.settings.max_concurrency)
 
     def send(self, request: PreparedRequest, stream: bool = False, *args: Any, **kwargs: Any) -> Response:
         call, request = _prepare(request)
