@@ -1,9 +1,9 @@
 """A decorator for the views of a Flask application that is under `comporta.wsgi.GateMiddleware`."""
 
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import partial, wraps
 from io import BytesIO
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, NamedTuple, TypeVar, Unpack, cast
 
 import flask
 
@@ -13,39 +13,67 @@ from comporta.handlers import GATE, admission_in, as_form, qualified_name
 
 __all__ = ["limit"]
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function | flask.Blueprint)
 
-_limited_views: dict[int, Callable[..., Any]] = {}  # by the id of the function inside
+
+class _Limited(NamedTuple):
+    view: Function  # as the decorator returned it
+    around: Callable[[Function], Function]  # puts the same limit on another
+
+
+_limited: dict[int, _Limited] = {}  # by the id of the function inside
+_ours: dict[int, Function] = {}  # every view that the decorator has returned
+_checked: dict[int, Function] = {}  # the registered views that have all their limits
 
 
 def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Settings]) -> Callable[[F], F]:
-    """`@limit("5/minute")` goes above or below the view's route."""
+    """`@limit("5/minute")` goes above or below the view's route. Given a blueprint, it limits each view."""
     code_limit = CodeLimit(_FLASK, rate, settings)
 
-    def decorate(function: F) -> F:
-        name = qualified_name(function)
+    def refusal(name: str) -> flask.Response | None:
+        request = cast(Any, flask.request)._get_current_object()
+        environ, endpoint = request.environ, request.endpoint or ""
+        admission, gate, view = admission_in(environ), environ[GATE], View(f"{name} {endpoint}", endpoint)
+        allowed = run(code_limit.enforce(admission, gate, environ, view, request), gate.store)
+        return None if allowed else flask.Response(status=429)
 
+    def around(name: str, function: Function) -> Function:
         @wraps(function)
         def limited(*arguments: Any, **keywords: Any) -> Any:
-            request = cast(Any, flask.request)._get_current_object()
-            environ, endpoint = request.environ, request.endpoint or ""
-            admission, gate, view = admission_in(environ), environ[GATE], View(f"{name} {endpoint}", endpoint)
-            if not run(code_limit.enforce(admission, gate, environ, view, request), gate.store):
-                return flask.Response(status=429)
-            return flask.current_app.ensure_sync(function)(*arguments, **keywords)
+            return refusal(name) or flask.current_app.ensure_sync(function)(*arguments, **keywords)
 
-        _limited_views[id(function)] = limited
-        return cast(F, limited)
+        return limited
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, flask.Blueprint):
+            target.before_request(lambda: refusal("blueprint"))
+            return target
+        name = qualified_name(target)
+        view = around(name, target)
+        _limited[id(target)] = _Limited(view, partial(around, name))
+        _ours[id(view)] = view
+        _checked.pop(id(target), None)
+        return view
 
     return decorate
 
 
 @flask.request_started.connect
 def _use_limited_view(app: flask.Flask, **_: object) -> None:
-    """A limit above the route wraps a view that Flask has registered already."""
+    """A limit above the route wraps a view that Flask has registered already, and that others may wrap."""
     endpoint = flask.request.endpoint or ""
-    while limited := _limited_views.get(id(app.view_functions.get(endpoint))):
-        app.view_functions[endpoint] = limited
+    if (view := app.view_functions.get(endpoint)) is None or id(view) in _checked:
+        return
+    outer: object = None
+    layer: object = view
+    while layer is not None:
+        inner = layer
+        while id(outer) not in _ours and (above := _limited.get(id(inner))):
+            view, inner = above.around(view), above.view
+        outer, layer = layer, getattr(layer, "__wrapped__", None)
+    _checked[id(view)] = view
+    app.view_functions[endpoint] = view
 
 
 def _body(request: flask.Request) -> tuple[str, bytes]:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
 from typing import Annotated
 
 import flask
@@ -232,6 +233,25 @@ def test_a_flask_view_still_gets_the_bytes_that_a_limit_has_read():
         site.wsgi_app = comporta.wsgi.GateMiddleware(site.wsgi_app, gate=gate)
         assert site.test_client().post("/a", data={"email": "ana"}).data == b"email=ana"
         assert site.test_client().post("/b", json={"email": "ana"}).data == b'{"email": "ana"}'
+
+
+def test_a_flask_limit_holds_on_a_blueprint_and_above_a_view_that_is_wrapped_later():
+    site, blueprint = flask.Flask("shop"), flask.Blueprint("part", __name__)
+    for name in "ab":
+        blueprint.get(f"/{name}", endpoint=name)(lambda: "")
+    site.register_blueprint(comporta.flask.limit("2/minute")(blueprint))
+    for name in "cd":
+        view = comporta.flask.limit("2/minute")(lambda: "") if name == "d" else lambda: ""
+        comporta.flask.limit("3/minute" if name == "d" else "2/minute")(
+            site.get(f"/{name}", endpoint=name)(view)
+        )
+        site.view_functions[name] = wraps(view)(partial(view))  # as a tracer does
+    with MemoryGate(PUBLIC) as gate:
+        site.wsgi_app = comporta.wsgi.GateMiddleware(site.wsgi_app, gate=gate)
+        for name in "abcd":
+            answers = [site.test_client().get(f"/{name}") for _ in range(3)]
+            assert [each.status_code for each in answers] == [200, 200, 429]
+            assert answers[1].headers["ratelimit"].count("view.") == 1 + (name == "d")
 
 
 def test_flasks_test_client_follows_a_redirect_with_its_body_and_its_key():

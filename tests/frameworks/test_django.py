@@ -13,7 +13,7 @@ from django.core.asgi import get_asgi_application
 from django.core.exceptions import PermissionDenied
 from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
-from django.test import AsyncClient, Client, override_settings
+from django.test import AsyncClient, Client, modify_settings, override_settings
 from django.urls import path
 from django.utils.asyncio import async_unsafe
 from django.utils.decorators import method_decorator
@@ -209,6 +209,57 @@ def test_sync_middleware_below_it_and_an_async_identify(project, connect):
     assert first.json() == again.json() and first.json()["size"] == 600_000
 
 
+def test_a_stream_that_is_cut_may_state_its_cost_as_it_ends(project):
+    def view(request):
+        def events():
+            try:
+                yield from [b"data: word\n\n"] * 9
+            finally:
+                comporta.charge(request, "tokens", 3)
+
+        return StreamingHttpResponse(events(), content_type="text/event-stream")
+
+    gate, client = project([path("stream", view)]), Client()
+    client.cookies["session"] = "acme"
+    answer = client.post("/stream")
+    next(iter(answer))
+    answer.close()
+    assert remaining(gate, "tokens") == 97
+
+
+def test_the_site_cache_gives_no_account_the_answer_of_another(project, connect):
+    caching = [f"django.middleware.cache.{each}CacheMiddleware" for each in ("Update", "FetchFrom")]
+    gate, client = project([path("cached", me)], {}, caching, identify=None), connect()
+    answers = [
+        client.get("/cached", headers={"x-api-key": gate.api_key(each)}) for each in ("acme", "globex")
+    ]
+    assert [each.json()["account"] for each in answers] == ["acme", "globex"]
+    assert client.get("/cached").status_code == 401
+
+
+def test_a_limit_on_a_base_class_leaves_the_checks_of_later_ones(project):
+    @limit("1/minute")
+    class Limited(View):
+        def get(self, request):
+            return HttpResponse()
+
+    class Guarded(View):
+        def dispatch(self, request):
+            return HttpResponse(status=403)
+
+    project([path("a", type("Both", (Limited, Guarded), {}).as_view())], {"public": True})
+    assert [Client().get("/a").status_code for _ in range(2)] == [403, 429]
+
+
+def test_a_browser_reads_a_refusal_whatever_headers_the_project_exposes(project):
+    project(middleware=["corsheaders.middleware.CorsMiddleware"])
+    with override_settings(CORS_ALLOW_ALL_ORIGINS=True, CORS_EXPOSE_HEADERS=["Content-Disposition"]):
+        refusal = Client().post("/jobs", headers={"origin": "https://shop.example.com"})
+    assert {"www-authenticate", "Content-Disposition"} <= set(
+        refusal["access-control-expose-headers"].split(", ")
+    )
+
+
 def test_a_visitor_is_anonymous_unless_it_sends_credentials(project):
     project([path("me", lambda _: HttpResponse())], middleware=["authentication"])
     assert Client().get("/me", HTTP_X_NUMBER=1)["RateLimit"].startswith('"default";r=1;')
@@ -291,8 +342,8 @@ def heard_of_hang_up(request):
     return comporta.handlers.admission_of(request).exchange._hung_up_at
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_hang_up_does_not_hide_a_failure_from_a_guard(project, served, wrapped):
+@pytest.mark.parametrize("place", ["listed", "listed before a sync one", "wrapped"])
+def test_a_hang_up_does_not_hide_a_failure_from_a_guard(project, served, cleanup, place):
     requests = []
 
     @limit("1/hour", counts=[401])
@@ -303,7 +354,9 @@ def test_a_hang_up_does_not_hide_a_failure_from_a_guard(project, served, wrapped
         return HttpResponse(status=401)
 
     gate = project([path("a", login)], {"public": True})
-    client = served(wrapped and gate)
+    if "sync" in place:
+        cleanup.enter_context(modify_settings(MIDDLEWARE={"append": f"{__name__}.authentication"}))
+    client = served(place == "wrapped" and gate)
     hang_up(client, lambda: requests)
     eventually(lambda: client.post("/a?last").headers["retry-after"] == "3600")
     assert len(requests) == 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from importlib import import_module
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.http import HttpRequest, HttpResponse, RawPostDataException
@@ -29,8 +29,15 @@ def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Set
             return import_module("ninja.decorators").decorate_view(around)(view)
         if not isinstance(view, type):
             return _limited(code_limit, view, iscoroutinefunction(view))
-        is_async = cast(Any, view).view_is_async
-        cast(Any, view).dispatch = _limited(code_limit, view.dispatch, is_async, qualified_name(view))  # type: ignore[attr-defined]
+        kind: Any = view
+
+        def dispatch(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            return super(kind, self).dispatch(*arguments, **keywords)  # a subclass may put others next
+
+        own = vars(kind).get("dispatch") and kind.dispatch
+        kind.dispatch = _limited(
+            code_limit, own or wraps(kind.dispatch)(dispatch), kind.view_is_async, qualified_name(view)
+        )
         return view
 
     return decorate

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
@@ -47,6 +47,7 @@ class GateMiddleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response, self._is_async = get_response, iscoroutinefunction(get_response)
+        self._get_on_loop = get_response if self._is_async else sync_to_async(get_response)
         if self._is_async:
             markcoroutinefunction(self)
         self._add_cors = ApplicationCors(BaseHandler()).add_to
@@ -57,14 +58,23 @@ class GateMiddleware:
             return self._call_async(request)
         gate = configuration().gate
         admission = run(self._admit(request), gate.store)
-        return run(self._respond(request, admission, gate), gate.store)
+        if hasattr(request, "scope") and _may_await_outcome(
+            admission
+        ):  # a hang-up passes through sync layers
+            return async_to_sync(self._respond_shielded)(request, admission, gate)
+        return run(self._respond(request, admission, gate, on_loop=False), gate.store)
 
     async def _call_async(self, request: HttpRequest) -> HttpResponseBase:
         gate = configuration().gate
         admission = await run_async(self._admit(request), gate.store)
-        responding = run_async(self._respond(request, admission, gate), gate.store)
-        if not (admission.exchange or CodeLimit.any_awaits_outcome):
-            return await responding
+        if _may_await_outcome(admission):
+            return await self._respond_shielded(request, admission, gate)
+        return await run_async(self._respond(request, admission, gate, on_loop=True), gate.store)
+
+    async def _respond_shielded(
+        self, request: HttpRequest, admission: Admission, gate: Gate
+    ) -> HttpResponseBase:
+        responding = run_async(self._respond(request, admission, gate, on_loop=True), gate.store)
         task = asyncio.ensure_future(responding)
         try:
             return await asyncio.shield(task)
@@ -96,16 +106,22 @@ class GateMiddleware:
             hide_secret(request, seen_as)
         return admission
 
-    def _respond(self, request: HttpRequest, admission: Admission, gate: Gate) -> Flow[HttpResponseBase]:
+    def _respond(
+        self, request: HttpRequest, admission: Admission, gate: Gate, on_loop: bool
+    ) -> Flow[HttpResponseBase]:
         answer, spooled = admission.answer, None
         try:
             if admission.exchange:
-                answer = yield from self._prepare(request, admission, admission.exchange, gate.store)
+                answer = yield from _prepare(request, admission, admission.exchange, gate.store, on_loop)
             if answer is None:
                 if lacks_length(request, admission.request):
                     spooled = spool_input(request.META, gate.spool)
                     request._stream = spooled.file
-                response: HttpResponseBase = yield Call(partial(self.get_response, request))
+                response: HttpResponseBase = yield Call(
+                    partial(self._get_on_loop if on_loop else self.get_response, request)
+                )
+                if not admission.route.public:  # Django's site cache would give it to anyone
+                    request._cache_update_cache = False
                 if exchange := admission.exchange:  # a limit beside the code may have made one
                     if exchange.refusal:
                         raise exchange.refusal
@@ -133,18 +149,23 @@ class GateMiddleware:
             response._resource_closers.append(CallerInput(request.META).linger)
         return response
 
-    def _prepare(
-        self, request: HttpRequest, admission: Admission, exchange: Exchange, store: Store
-    ) -> Flow[Answer | None]:
-        body = Body(request, admission.request, self._is_async)
-        if answer := (yield from exchange.prepare(body.read)):
-            exchange.close()
-            return answer
-        yield from body.pass_on(exchange, store)
-        if (encoding := exchange.accept_encoding) is not None:
-            request.META["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")
-            vars(request).pop("headers", None)
-        return None
+
+def _may_await_outcome(admission: Admission) -> bool:
+    return bool(admission.exchange or CodeLimit.any_awaits_outcome)
+
+
+def _prepare(
+    request: HttpRequest, admission: Admission, exchange: Exchange, store: Store, on_loop: bool
+) -> Flow[Answer | None]:
+    body = Body(request, admission.request, on_loop)
+    if answer := (yield from exchange.prepare(body.read)):
+        exchange.close()
+        return answer
+    yield from body.pass_on(exchange, store)
+    if (encoding := exchange.accept_encoding) is not None:
+        request.META["HTTP_ACCEPT_ENCODING"] = encoding.decode("latin-1")
+        vars(request).pop("headers", None)
+    return None
 
 
 def _follow(response: Any, exchange: Exchange, store: Store, under_asgi: bool) -> Flow[None]:
@@ -154,7 +175,7 @@ def _follow(response: Any, exchange: Exchange, store: Store, under_asgi: bool) -
         exchange.close()
         return
     yield from exchange.record(b"", last=False)
-    stream = (AsyncStream if response.is_async else SyncStream)(response.streaming_content, exchange, store)
+    stream = (AsyncStream if response.is_async else SyncStream)(response, exchange, store)
     if isinstance(stream, AsyncStream):
         stream.under_asgi, response.comporta_stream = under_asgi, stream
     response.streaming_content = stream

@@ -14,9 +14,16 @@ from comporta.flow import Flow, run, run_async
 from comporta.stores import Store
 
 
+class _OwnResponse(HttpResponse):  # type: ignore[misc]
+    def __setitem__(self, name: str, value: str) -> None:
+        """django-cors-headers would put the application's list in place of ours."""
+        known = self.get(name) if name.lower() == "access-control-expose-headers" else None
+        super().__setitem__(name, f"{known}, {value}" if known and known not in value else value)
+
+
 def response_of(answer: Answer, admission: Admission) -> HttpResponse:
     request = admission.request
-    response = HttpResponse(b"" if request.method == "HEAD" else answer.body, status=answer.status)
+    response = _OwnResponse(b"" if request.method == "HEAD" else answer.body, status=answer.status)
     del response["Content-Type"]
     for name, value in request.readable_by_site(answer.headers):
         text, known = value.decode("latin-1"), response.get(name.decode())
@@ -58,8 +65,9 @@ async def wait_unheard(work: "asyncio.Future[Any]", exchange: Exchange) -> None:
 class FollowedStream:
     """Shows each chunk to the exchange before it is sent. Django closes it with the response."""
 
-    def __init__(self, chunks: Any, exchange: Exchange, store: Store) -> None:
-        self._chunks, self._exchange, self._store = chunks, exchange, store
+    def __init__(self, response: Any, exchange: Exchange, store: Store) -> None:
+        self._chunks, self._exchange, self._store = response.streaming_content, exchange, store
+        self._close_view = getattr(response._iterator, "close", lambda: None)
 
     def close(self) -> None:
         self._exchange.close()
@@ -91,6 +99,7 @@ class SyncStream(FollowedStream):
             while exchange.must_finish and not exchange.ended:
                 next(self, None)
             if not exchange.ended:
+                self._close_view()  # it may state its cost as it ends
                 run(exchange.break_off(), self._store)
         finally:
             exchange.close()
