@@ -36,7 +36,8 @@ class HttpxCaller:
         self.client = self.open(library, paced, options)
 
     def open(self, library, paced, options):
-        transport = paced.PacedTransport(library.HTTPTransport(verify=NO_CERTIFICATES), **options)
+        options = {"transport": library.HTTPTransport(verify=NO_CERTIFICATES), **options}
+        transport = paced.PacedTransport(**options)
         return library.Client(transport=transport, follow_redirects=True)
 
     def request(self, method, url, **arguments):
@@ -49,7 +50,8 @@ class HttpxCaller:
 class AsyncHttpxCaller(HttpxCaller):
     def open(self, library, paced, options):
         self.runner = asyncio.Runner()
-        transport = paced.AsyncPacedTransport(library.AsyncHTTPTransport(verify=NO_CERTIFICATES), **options)
+        options = {"transport": library.AsyncHTTPTransport(verify=NO_CERTIFICATES), **options}
+        transport = paced.AsyncPacedTransport(**options)
         return library.AsyncClient(transport=transport, follow_redirects=True)
 
     def request(self, method, url, **arguments):

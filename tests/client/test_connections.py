@@ -3,7 +3,8 @@ import time
 from tests.client.scripted_server import answer
 
 
-def test_a_connection_is_not_used_again_when_its_server_may_be_closing_it(server, caller, monkeypatch):
+def test_a_connection_is_not_used_again_when_its_server_may_be_closing_it(server, kind, connect, monkeypatch):
+    caller = connect() if kind == "requests" else connect(transport=None)
     ports, monotonic = [], time.monotonic
 
     def noting_the_port(handler):
