@@ -45,7 +45,7 @@ def main() -> None:
         (policy := Path(directory, "comporta.toml")).write_text(POLICY)
         print("\n`comporta statement --csv` on SQLite, with two quotas and a ledger for each account")
         with Gate(policy) as gate:
-            gate.usage(gate.accounts.create("first").name)
+            gate.spend(gate.accounts.create("first").name, "tokens", 0)
             for numbers in (range(10_000), range(10_000, 100_000)):
                 seed(gate, numbers)
                 command = [sys.executable, "-c", _COMMAND, "statement", "--csv", "--policy", policy]
