@@ -4,13 +4,10 @@ import logging
 import os
 from collections import ChainMap
 from collections.abc import Awaitable, Iterator, Mapping
-from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
-
-from msgspec import json, structs
 
 from comporta import billing
 from comporta.accounts.accounts import Accounts
@@ -18,41 +15,31 @@ from comporta.accounts.blocks import Blocks, BlockWatcher
 from comporta.accounts.credits import Credits
 from comporta.accounts.idempotency import IdempotencyKeys
 from comporta.accounts.keys import Keys
-from comporta.accounts.names import spellings
 from comporta.accounts.policy_zone import with_closed_days
 from comporta.accounts.quota_index import QuotaIndex
 from comporta.accounts.tokens import Tokens
 from comporta.bodies import Spool
 from comporta.clock import Clock
-from comporta.engine import usage
 from comporta.engine.admit import Engine, Responder
 from comporta.engine.calls import Calls, Decision, Limits
-from comporta.engine.exchange.metering import checked_amount
 from comporta.engine.hooks import Hooks
 from comporta.engine.identity.identifying import Identify
-from comporta.engine.identity.ledger import as_shown, put_in_force
 from comporta.engine.identity.principals import (
     Caller,
     Principal,
-    as_admitted,
-    named_principal,
-    on_plan,
-    principal_of,
 )
-from comporta.engine.identity.records import Account, record_name
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
-from comporta.errors import NotFound, PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
+from comporta.errors import PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.flow import Flow, run, run_async
 from comporta.forking import ProcessLock
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
 from comporta.monitoring.why import Why, why
-from comporta.operations import Change, Get
-from comporta.policy import Policy, read_policy_file, values
+from comporta.outside_requests import OutsideRequests
+from comporta.policy import Policy, read_policy_file
 from comporta.reload import PolicyWatcher
 from comporta.stores import Store, open_store
-from comporta.stores.base import PING
 
 if TYPE_CHECKING:
     from comporta.alerts import Alerts
@@ -180,7 +167,7 @@ class Gate:
         else:
             engine = Engine(*parts)
         self._block_watcher.enforce(engine.origins)
-        self.engine = engine
+        self.engine, self._outside = engine, OutsideRequests(engine, lambda: self.has_own_accounts)
 
     def _check_zone(self) -> None:
         if not self._zone_is_checked:
@@ -190,12 +177,7 @@ class Gate:
                     self._adopt(policy)
 
     def _reloaded(self, principal: Principal) -> Flow[Principal]:
-        """As the store has it, but on the plan that its requests stated, if they did."""
-        caller, policy = as_admitted(principal.caller), self.policy
-        stored = yield from self._named(caller, False, True, self.store.now())
-        if caller.api_key_id or (policy.jwt and policy.jwt.plan is None):
-            return stored
-        return structs.replace(stored, entitlements=on_plan(stored.entitlements, policy, caller.plan))
+        return self._outside.reloaded(principal)
 
     def _verifier_for(self, policy: Policy) -> "TokenVerifier | None":
         if policy.jwt is None or not (self._serving or self._always_checks_tokens):
@@ -240,17 +222,17 @@ class Gate:
         self._run(self._calls.reset(limits, subject))
 
     def usage(self, account: str | Caller, *, sandbox: bool = False) -> Usage:
-        return self._run(self._usage(account, sandbox))
+        return self._run(self._outside.usage(account, sandbox))
 
     def record_rejection(self, account: str | Caller, code: str, *, sandbox: bool = False) -> list[str]:
         """Count a rejection that was found after the response. Returns the quotas that count its code."""
-        return self._run(self._record_rejection(account, code, sandbox))
+        return self._run(self._outside.record_rejection(account, code, sandbox))
 
     def spend(
         self, account: str | Caller, unit: str, amount: float, *, id: str | None = None, sandbox: bool = False
     ) -> bool:
         """Record work done outside a request, even past the allowance. False if `id` was seen before."""
-        return self._run(self._spend(account, unit, amount, id, sandbox))
+        return self._run(self._outside.spend(account, unit, amount, id, sandbox))
 
     def statement(
         self, account: str | None = None, *, previous: bool = False, on: date | None = None
@@ -284,56 +266,8 @@ class Gate:
             self.housekeeper.start()
         return run(flow, self.store)
 
-    def principal(
-        self, account: str | Caller, sandbox: bool = False, recording: bool = False
-    ) -> Flow[Principal]:
-        if not self.store.ready:
-            yield PING
-        now = self.store.now()
-        principal = yield from self._named(account, sandbox, recording, now)
-        return (yield from (put_in_force if recording else as_shown)(principal, now))
-
-    def _named(self, account: str | Caller, sandbox: bool, recording: bool, now: float) -> Flow[Principal]:
-        given = account if isinstance(account, Caller) else Caller(account)
-        caller = replace(given, sandbox=True) if sandbox else given
-        if not given._only_names_account:
-            # Where tokens state no plan, a Caller that leaves it out must not undo the stored one.
-            unstated = bool(self.policy.jwt and self.policy.jwt.plan is None and caller.plan == "default")
-            return (
-                yield from self.engine.authenticator.principal_named(
-                    caller, now, unstated, recording=recording
-                )
-            )
-        name = str(caller.account)
-        for spelling in [name] if given is account else spellings(name):
-            (record,) = (yield Change([Get(record_name(spelling))])).seen
-            if record:
-                return principal_of(self.policy, json.decode(record[1], type=Account), now, caller.sandbox)
-        if caller.api_key_id or not (self.has_own_accounts or given is account):
-            raise NotFound(f"There is no account {name!r}. For one that your app keeps, pass a Caller.")
-        if recording:  # it has made no request yet
-            return (yield from self.engine.authenticator.principal_named(caller, now))
-        return named_principal(self.policy, caller)
-
-    def _spend(
-        self, account: str | Caller, unit: str, amount: float, id: str | None, sandbox: bool
-    ) -> Flow[bool]:
-        if unit not in self.policy.units:
-            raise ValueError(
-                f"No quota or plan counts {unit!r}. {values.suggestion(unit, self.policy.units)}"
-            )
-        whole = checked_amount(amount)
-        principal = yield from self.principal(account, sandbox, recording=True)
-        user = account.user if isinstance(account, Caller) else None
-        return (yield from usage.spend(principal, user, unit, whole, id, self.store.now(), self.hooks))
-
-    def _usage(self, account: str | Caller, sandbox: bool) -> Flow[Usage]:
-        principal = yield from self.principal(account, sandbox)
-        return (yield from usage.read_usage(principal, self.store.now()))
-
-    def _record_rejection(self, account: str | Caller, code: str, sandbox: bool) -> Flow[list[str]]:
-        principal = yield from self.principal(account, sandbox, recording=True)
-        return (yield from usage.record_rejection(principal, code, self.store.now(), self.hooks))
+    def principal(self, account: str | Caller, sandbox: bool = False) -> Flow[Principal]:
+        return self._outside.principal(account, sandbox)
 
 
 class AsyncGate:
@@ -355,15 +289,15 @@ class AsyncGate:
         await self._run(self._gate._calls.reset(limits, subject))
 
     async def usage(self, account: str | Caller, *, sandbox: bool = False) -> Usage:
-        return await self._run(self._gate._usage(account, sandbox))
+        return await self._run(self._gate._outside.usage(account, sandbox))
 
     async def record_rejection(self, account: str | Caller, code: str, *, sandbox: bool = False) -> list[str]:
-        return await self._run(self._gate._record_rejection(account, code, sandbox))
+        return await self._run(self._gate._outside.record_rejection(account, code, sandbox))
 
     async def spend(
         self, account: str | Caller, unit: str, amount: float, *, id: str | None = None, sandbox: bool = False
     ) -> bool:
-        return await self._run(self._gate._spend(account, unit, amount, id, sandbox))
+        return await self._run(self._gate._outside.spend(account, unit, amount, id, sandbox))
 
     def _run(self, flow: Flow[T]) -> Awaitable[T]:
         gate = self._gate

@@ -58,9 +58,8 @@ class GateMiddleware:
             return self._call_async(request)
         gate = configuration().gate
         admission = run(self._admit(request), gate.store)
-        if hasattr(request, "scope") and _may_await_outcome(
-            admission
-        ):  # a hang-up passes through sync layers
+        # A hang-up passes through sync middleware too.
+        if hasattr(request, "scope") and _may_await_outcome(admission):
             return async_to_sync(self._respond_shielded)(request, admission, gate)
         return run(self._respond(request, admission, gate, on_loop=False), gate.store)
 
