@@ -24,7 +24,6 @@ from comporta.engine.hooks import Hooks
 from comporta.engine.identity import records
 from comporta.engine.identity.authentication import MAX_REMEMBERED, Authenticator
 from comporta.engine.identity.identifying import Identify
-from comporta.engine.identity.ledger import record_late
 from comporta.engine.identity.principals import (
     Caller,
     Entitlements,
@@ -33,6 +32,7 @@ from comporta.engine.identity.principals import (
     on_plan,
 )
 from comporta.engine.identity.secret_places import take_secret
+from comporta.engine.identity.terms import record_late
 from comporta.engine.request import Refusal, Request, is_jwt
 from comporta.engine.routing import find_route
 from comporta.errors import NotFound, StoreUnavailable

@@ -9,7 +9,6 @@ from comporta.accounts.names import spellings
 from comporta.engine import usage
 from comporta.engine.admit import Engine
 from comporta.engine.exchange.metering import checked_amount
-from comporta.engine.identity.ledger import as_shown, put_in_force
 from comporta.engine.identity.principals import (
     Caller,
     Principal,
@@ -19,6 +18,7 @@ from comporta.engine.identity.principals import (
     principal_of,
 )
 from comporta.engine.identity.records import Account, record_name
+from comporta.engine.identity.terms import as_shown, put_in_force
 from comporta.engine.usage import Usage
 from comporta.errors import NotFound
 from comporta.flow import Flow
@@ -35,21 +35,21 @@ class OutsideRequests:
 
     def principal(self, account: str | Caller, sandbox: bool, recording: bool = False) -> Flow[Principal]:
         """Nothing is written, unless it is for `recording` use."""
-        if not self._store.ready:
-            yield PING
-        now = self._store.now()
-        principal = yield from self._named(account, sandbox, recording, now)
-        return (yield from (put_in_force if recording else as_shown)(principal, now))
+        principal = yield from self._named(account, sandbox, recording)
+        return (yield from (put_in_force if recording else as_shown)(principal, self._store.now()))
 
     def reloaded(self, principal: Principal) -> Flow[Principal]:
         """As the store has it, but on the plan that its requests stated, if they did."""
         caller = as_admitted(principal.caller)
-        stored = yield from self._named(caller, False, True, self._store.now())
+        stored = yield from self._named(caller, sandbox=False, recording=True)
         if caller.api_key_id or self._tokens_state_no_plan:
             return stored
         return structs.replace(stored, entitlements=on_plan(stored.entitlements, self._policy, caller.plan))
 
-    def _named(self, account: str | Caller, sandbox: bool, recording: bool, now: float) -> Flow[Principal]:
+    def _named(self, account: str | Caller, sandbox: bool, recording: bool) -> Flow[Principal]:
+        if not self._store.ready:
+            yield PING
+        now = self._store.now()
         given = account if isinstance(account, Caller) else Caller(account)
         caller = replace(given, sandbox=True) if sandbox else given
         as_stated = self._authenticator.principal_named
@@ -67,7 +67,7 @@ class OutsideRequests:
         return (yield from as_stated(caller, now)) if recording else named_principal(self._policy, caller)
 
     def usage(self, account: str | Caller, sandbox: bool) -> Flow[Usage]:
-        principal = yield from self.principal(account, sandbox)
+        principal = yield from self._named(account, sandbox, recording=False)
         return (yield from usage.read_usage(principal, self._store.now()))
 
     def spend(

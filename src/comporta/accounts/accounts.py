@@ -12,7 +12,6 @@ from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
 from comporta.accounts.names import MAX_NAME, folded, natural_order, spellings, tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.identity.ledger import put_in_force
 from comporta.engine.identity.principals import keeping_closed_days, principal_of
 from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
@@ -24,6 +23,7 @@ from comporta.engine.identity.records import (
     api_keys_of,
     record_name,
 )
+from comporta.engine.identity.terms import put_in_force
 from comporta.engine.usage import clear_allowances
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.flow import run

@@ -8,7 +8,7 @@ from msgspec import Struct, json
 
 from comporta.accounts.accounts import read_account
 from comporta.accounts.registry import Registry, checked, encode, require_future
-from comporta.engine.identity import ledger
+from comporta.engine.identity import ledger, terms
 from comporta.engine.identity.principals import principal_of
 from comporta.engine.identity.records import home_of
 from comporta.errors import AccountError
@@ -64,7 +64,7 @@ class Credits(Registry):
         while not (receipts := self._store.values([receipt.name])):
             require_future("A credit's expiry", expires_at, now)
             self._store.require_durability()
-            if run(ledger.update_ledgers(principal, now, also=[quota], edit=edit), self._store) is not None:
+            if run(terms.update_ledgers(principal, now, also=[quota], edit=edit), self._store) is not None:
                 return Added(credit, True)
         first = json.decode(receipts[0], type=Credit)
         if (first.quota, first.amount) != (quota, amount):

@@ -67,10 +67,9 @@ class LedgerMerge:
 
     def carry_out(self) -> None:
         for subjects in in_batches(self._backed_up, _AT_ONCE):
-            while (operations := self._operations(subjects)) and not self._store.apply(
-                Change(operations)
-            ).applied:
-                pass
+            while operations := self._operations(subjects):
+                if self._store.apply(Change(operations)).applied:
+                    break
 
     def _operations(self, subjects: list[str]) -> list[Operation]:
         """A ledger goes with its counters, or a request could find them and bill them afresh."""

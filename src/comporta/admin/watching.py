@@ -9,9 +9,9 @@ from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
 from comporta.engine import usage
-from comporta.engine.identity.ledger import as_shown
 from comporta.engine.identity.principals import Caller, Principal, named_principal, principal_of
 from comporta.engine.identity.records import DELETED_ACCOUNTS
+from comporta.engine.identity.terms import as_shown
 from comporta.engine.usage import account_limits, read_days, read_limits
 from comporta.errors import NotFound
 from comporta.flow import run

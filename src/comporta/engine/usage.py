@@ -9,8 +9,9 @@ from comporta.engine.counters import USAGE_KEPT, counter_name, digest_of
 from comporta.engine.deciding.decisions import Meters, decide
 from comporta.engine.deciding.meters import Reading, meter_for
 from comporta.engine.hooks import Hooks
-from comporta.engine.identity.ledger import INCLUDED, Ledgers, read_ledgers, update_ledgers
+from comporta.engine.identity.ledger import INCLUDED, Ledgers
 from comporta.engine.identity.principals import Principal
+from comporta.engine.identity.terms import read_ledgers, update_ledgers
 from comporta.engine.subjects import users_subject
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Advance, Change, Operation, Put

@@ -28,7 +28,7 @@ from comporta.engine.subjects import own_subject, subject_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 
-_DID_NOT_RUN = (401, 403, 408, 429)
+_DECLINING = (401, 403, 408, 429)
 
 
 class Exchange:
@@ -234,10 +234,11 @@ class Exchange:
         self.metering.charge(unit, amount)
 
     @property
-    def _is_routers_redirect(self) -> bool:
-        return self.status in (301, 307, 308) and _mends_slash(
-            self._fields.get(b"location", b""), self._context.request
-        )
+    def _did_not_run(self) -> bool:
+        """The answer says so, or is a router's redirect."""
+        if self.status in (301, 307, 308) and _mends_slash(self._fields, self._context.request):
+            return True
+        return "not-run" in self._codes
 
     def _settle_holds(self) -> Flow[None]:
         codes = self._codes
@@ -245,7 +246,7 @@ class Exchange:
             encoding = self._fields.get(b"content-encoding", b"").decode("latin-1")
             if code := bodies.error_code(bytes(self._kept), encoding):
                 codes = [*codes, code.lower()]
-        succeeded = self.status < 400 and "not-run" not in codes and not self._is_routers_redirect
+        succeeded = self.status < 400 and not self._did_not_run
         costs = self.metering.costs(succeeded) if self.metering else {}
         return self._reservation.settle(Outcome(succeeded, self.status, codes, costs))
 
@@ -253,13 +254,8 @@ class Exchange:
         claim, body, status = self._claim, self._body, self.status
         assert claim and claim.lease and body
         # A router sends a bare 503 once it has given up on work that still runs.
-        declined = status in _DID_NOT_RUN or (status == 503 and b"retry-after" in self._fields)
-        if (
-            declined
-            or self._is_routers_redirect
-            or "not-run" in self._codes
-            or (not body.whole and 400 <= status < 500)
-        ):
+        declined = status in _DECLINING or (status == 503 and b"retry-after" in self._fields)
+        if declined or self._did_not_run or (not body.whole and 400 <= status < 500):
             return (yield from self._release_claim(may_have_run=False))
         if not body.whole and not self.refusal:
             self._draining = True  # it did its work without the rest, which the fingerprint needs
@@ -332,10 +328,10 @@ class Exchange:
         self._body, self.ended = None, True  # it holds the edge, which holds this
 
 
-def _mends_slash(location: bytes, request: Request) -> bool:
+def _mends_slash(fields: Mapping[bytes, bytes], request: Request) -> bool:
     """A router sends such a redirect before any handler runs, and clients follow it with the same key."""
     try:
-        target = urlsplit(location.decode(errors="replace"))
+        target = urlsplit(fields.get(b"location", b"").decode(errors="replace"))
     except ValueError:
         return False
     mended = slash_toggled(request.path)

@@ -14,7 +14,7 @@ from msgspec import json, structs
 from comporta.bounded import BoundedCache
 from comporta.engine.identity import records
 from comporta.engine.identity.identifying import Identity
-from comporta.engine.identity.ledger import ledger_name, update_ledgers, with_ledgers
+from comporta.engine.identity.ledger import ledger_name
 from comporta.engine.identity.principals import (
     Caller,
     Principal,
@@ -25,6 +25,7 @@ from comporta.engine.identity.principals import (
     recorded_calendar,
 )
 from comporta.engine.identity.records import Account, ApiKey
+from comporta.engine.identity.terms import update_ledgers, with_ledgers
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Advance, Change, Get, Names, Operation, Put
