@@ -4,13 +4,13 @@ import asyncio
 import sys
 import time
 from asyncio import sleep as sleep_async
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextvars import copy_context
 from inspect import isawaitable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from comporta.operations import Change, Reply
-from comporta.threads import in_thread
+from comporta.threads import in_thread, in_turn
 
 T = TypeVar("T")
 
@@ -26,19 +26,42 @@ class Blocking(NamedTuple):
 
     function: Callable[[], Any]
     waits: bool = False  # for another server, instead of working, so that many may run at once
+    owner: str = ""  # the caller whose input decides how long it takes. Callers then take turns.
+
+    def start(self) -> Awaitable[Any]:
+        if self.owner:
+            return in_turn(self.owner, self.function)
+        return (in_thread if self.waits else asyncio.to_thread)(self.function)
+
+
+class Bulk(NamedTuple):
+    """Run a flow of large changes apart from the small ones, so that they never wait behind it."""
+
+    changes: Generator[Change, Reply, Any]  # what it returns is the result
+    bytes_each: int  # the most that one change writes or reads
+    owner: str  # owners take turns
 
 
 class Sleep(NamedTuple):
     seconds: float
 
 
-Flow: TypeAlias = Generator[Change | Call | Blocking | Sleep, Any, T]
+Flow: TypeAlias = Generator[Change | Call | Blocking | Bulk | Sleep, Any, T]
 
 
 class Target(Protocol):
     def apply(self, change: Change) -> Reply: ...
 
     def submit(self, change: Change) -> Awaitable[Reply]: ...
+
+    @property
+    def bulk(self) -> "BulkTarget": ...
+
+
+class BulkTarget(Protocol):
+    def run(self, bulk: Bulk) -> Any: ...
+
+    def submit(self, bulk: Bulk) -> Awaitable[Any]: ...
 
 
 def run(flow: Flow[T], store: Target) -> T:
@@ -51,6 +74,8 @@ def run(flow: Flow[T], store: Target) -> T:
                     result = store.apply(command)
                 elif isinstance(command, Sleep):
                     sleep(command.seconds)
+                elif isinstance(command, Bulk):
+                    result = store.bulk.run(command)
                 elif isawaitable(result := command.function()):
                     result = _wait_for(result)
             except BaseException as error:
@@ -72,7 +97,9 @@ async def run_async(flow: Flow[T], store: Target) -> T:
                 elif isinstance(command, Sleep):
                     await sleep_async(command.seconds)
                 elif isinstance(command, Blocking):
-                    result = await (in_thread if command.waits else asyncio.to_thread)(command.function)
+                    result = await command.start()
+                elif isinstance(command, Bulk):
+                    result = await store.bulk.submit(command)
                 elif isawaitable(result := command.function()):
                     result = await result
             except BaseException as error:  # cancellation too, so that a flow can give back what it holds
@@ -81,6 +108,29 @@ async def run_async(flow: Flow[T], store: Target) -> T:
                 command = flow.send(result)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
+
+
+def run_together(
+    flows: Sequence[Flow[None]], apply_each: Callable[[list[Change]], Sequence[Reply | Exception]]
+) -> list[Exception | None]:
+    """Advance flows that yield only changes side by side, so that they share their trips to the store.
+
+    Returns the error that ended each flow, or None.
+    """
+    errors: list[Exception | None] = [None] * len(flows)
+    results: dict[int, Reply | Exception | None] = dict.fromkeys(range(len(flows)))
+    while results:
+        changes: dict[int, Any] = {}
+        for place, result in results.items():
+            flow = flows[place]
+            try:
+                changes[place] = flow.throw(result) if isinstance(result, Exception) else flow.send(result)
+            except StopIteration:
+                pass
+            except Exception as error:
+                errors[place] = error
+        results = dict(zip(changes, apply_each(list(changes.values())) if changes else [], strict=True))
+    return errors
 
 
 def sleep(seconds: float) -> None:

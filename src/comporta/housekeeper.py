@@ -21,9 +21,8 @@ from comporta.stores.base import Store, take_from
 _log = logging.getLogger("comporta")
 
 ROUND_AFTER = 0.25
-# Beyond these the oldest is dropped, and its lease lapses as a dead worker's does.
-MAX_RETRIES = 10_000
-MAX_FLOWS = 1000
+MAX_RETRIES = 10_000  # beyond it the oldest is dropped, and its lease lapses as a dead worker's does
+MAX_DROPPABLE_FLOWS = 1000
 _AT_ONCE = 250  # changes in one trip: requests wait behind it
 _PAUSE = 0.0005  # between trips, so that they get their turn
 _FILE_RESTS_AFTER = 0.05  # a changed policy is adopted once it has been seen twice
@@ -51,7 +50,8 @@ class Housekeeper:
         self._retries: deque[Change] = deque(maxlen=MAX_RETRIES)
         self._deferred = self._store.deferred
         self._deferred.clear()
-        self._flows: deque[Callable[[], Flow[None]]] = deque(maxlen=MAX_FLOWS)
+        self._flows: deque[Callable[[], Flow[None]]] = deque()
+        self._at_once = _AT_ONCE
         self.stopped = threading.Event()
 
     def renew(self, lease: Lease, seconds: float) -> None:
@@ -72,9 +72,13 @@ class Housekeeper:
         if ran or len(self._retries) < MAX_RETRIES // 2:
             self._retries.append(change)
 
-    def later(self, work: Callable[[], Flow[None]]) -> None:
-        """Run a flow in the background, and again until the store answers."""
-        self._flows.append(work)
+    def later(self, work: Callable[[], Flow[None]], droppable: bool = True) -> None:
+        """Run a flow in the background, and again until the store answers.
+
+        If it is not `droppable`, the caller must bound how many such flows there are.
+        """
+        if not droppable or len(self._flows) < MAX_DROPPABLE_FLOWS:
+            self._flows.append(work)
 
     def start(self) -> None:
         notice_fork()
@@ -123,20 +127,35 @@ class Housekeeper:
 
     def _catch_up(self) -> StoreUnavailable | None:
         """Try once all that is waiting. What fails goes to the back: the next may be for a live shard."""
-        gives_up_at, failure = time.monotonic() + _GIVE_UP_AFTER, None
-        for queue in (self._retries, self._deferred):
-            for left in range(len(queue), 0, -_AT_ONCE):
-                changes = take_from(queue, min(left, _AT_ONCE))
-                for change, result in zip(changes, self._store.apply_each(changes), strict=True):
-                    if isinstance(result, StoreUnavailable):
-                        failure = result
-                        queue.append(change)
-                if failure and time.monotonic() > gives_up_at:
-                    break
-                time.sleep(_PAUSE)
-        for _ in range(len(self._flows)):
+        gives_up_at = time.monotonic() + _GIVE_UP_AFTER
+        failures = [
+            self._apply_changes(self._retries, gives_up_at),
+            self._apply_changes(self._deferred, gives_up_at),
+            self._run_flows(gives_up_at),
+        ]
+        return next(filter(None, failures), None)
+
+    def _apply_changes(self, queue: deque[Change], gives_up_at: float) -> StoreUnavailable | None:
+        left, failure = len(queue), None
+        while changes := take_from(queue, min(left, self._at_once)):
+            left -= len(changes)
+            failed = 0
+            for change, result in zip(changes, self._store.apply_each(changes), strict=True):
+                if isinstance(result, StoreUnavailable):
+                    failure, failed = result, failed + 1
+                    queue.append(change)
+            # A trip may have failed because it was too large, so the next one is smaller.
+            self._at_once = (
+                max(failed // 2, 1) if failed == len(changes) else min(self._at_once * 2, _AT_ONCE)
+            )
             if failure and time.monotonic() > gives_up_at:
                 break
+            time.sleep(_PAUSE)
+        return failure
+
+    def _run_flows(self, gives_up_at: float) -> StoreUnavailable | None:
+        failure, renewed_at = None, time.monotonic()
+        for _ in range(len(self._flows)):
             work = self._flows.popleft()
             try:
                 run(work(), self._store)
@@ -145,6 +164,11 @@ class Housekeeper:
                 self._flows.append(work)
             except Exception:
                 _log.exception("Background work failed.")
+            if failure and time.monotonic() > gives_up_at:
+                break
+            if time.monotonic() - renewed_at > ROUND_AFTER:  # a long queue must not let a lease lapse
+                self._renew_leases()
+                renewed_at = time.monotonic()
         return failure
 
     def _run_jobs(self, jobs: Iterable[Callable[[], object]]) -> None:

@@ -69,6 +69,7 @@ class Get(Operation, tag=4):
 class Put(Operation, tag=5):
     """Write a record, or delete it if `tag` is ABSENT, under the same condition as Get.
 
+    With no condition it sees False, so that deleting a large record does not fetch it.
     A name with a slash belongs to the collection that ends at its first slash.
     """
 

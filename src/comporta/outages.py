@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import blake2s
+from itertools import islice
 from math import inf
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ from comporta.engine.identity.terms import record_late
 from comporta.engine.request import Refusal, Request, is_jwt
 from comporta.engine.routing import find_route
 from comporta.errors import NotFound, StoreUnavailable
-from comporta.flow import Flow, run
+from comporta.flow import Flow, run, run_together
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
 from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Put
@@ -48,7 +49,9 @@ from comporta.stores.memory import MemoryStore
 VOUCHED_FOR = 3600
 MAX_OWED = 131_072  # entries of quota use. Past it requests get 503, so that none goes unrecorded.
 _DAYS_START_EVERY = 900  # in some time zone
-_REPORTING_FOR = 0.2  # seconds in each round
+_REPORTING_FOR = 0.6  # seconds in each round of the housekeeper, which has leases to renew too
+_REPORTING_ON_STOP_FOR = 20  # seconds. Supervisors commonly kill a worker that takes 30 to stop.
+_REPORTED_AT_ONCE = 250
 _RECEIPT_KEPT = 7 * 86400
 
 _log = logging.getLogger("comporta")
@@ -100,7 +103,7 @@ class Fallback:
 
     retry = defer
 
-    def later(self, work: Callable[[], Flow[None]]) -> None:
+    def later(self, work: Callable[[], Flow[None]], droppable: bool = True) -> None:
         run(work(), self.memory)
 
     def note_valid(self, context: Context, refusal: Refusal | None = None) -> None:
@@ -116,8 +119,12 @@ class Fallback:
                 self.seen.keep(blake2s(secret).digest(), (principal, decision.at))
 
     @property
+    def entries_owed(self) -> int:
+        return len(self._owed) + len(self._unreported)
+
+    @property
     def is_full(self) -> bool:
-        return len(self._owed) + len(self._unreported) >= MAX_OWED
+        return self.entries_owed >= MAX_OWED
 
     def note_use(self, principal: Principal, hold: Reading, used: int) -> None:
         meter, amount = hold.meter, used - hold.settled - hold.held
@@ -159,25 +166,33 @@ class Fallback:
             self._store.apply(self._probe)
             self.since, self.partial = None, False
             _log.warning("The store answers again, so limits are counted in it.")
-        self.report(time.monotonic() + _REPORTING_FOR)
+        self.report(_REPORTING_FOR)
 
-    def report(self, stops_at: float = inf) -> None:
+    def report(self, seconds: float = inf) -> None:
+        """Add what is owed to the store. What fails goes to the back: the next may be on a live shard."""
+        stops_at = time.monotonic() + seconds
         with self._lock:
-            owed, self._owed = self._owed, {}
-        self._unreported += ((secrets.token_hex(12), each) for each in owed.values())
+            self._unreported += ((secrets.token_hex(12), each) for each in self._owed.values())
+            self._owed = {}
         while self._unreported and time.monotonic() < stops_at:
-            run(self._report(*self._unreported[0]), self._store)
-            self._unreported.popleft()
+            entries = list(islice(self._unreported, _REPORTED_AT_ONCE))
+            errors = run_together([self._report(*each) for each in entries], self._store.apply_each)
+            for entry, error in zip(entries, errors, strict=True):
+                self._unreported.popleft()
+                if isinstance(error, StoreUnavailable):
+                    self._unreported.append(entry)
+                elif error:  # trying again would not help, and it must not hold up the rest
+                    _log.error("An outage's use could not be recorded.", exc_info=error)
+                    _log_lost(entry[1])
+            if all(isinstance(error, StoreUnavailable) for error in errors):
+                raise StoreUnavailable(str(errors[0]))
 
     def _report_or_log(self) -> None:
-        """On stopping. What the store cannot take is logged, so that it can still be billed."""
+        """On stopping. What the store cannot take in time is logged, so that it can still be billed."""
         with suppress(StoreUnavailable):
-            self.report()
-        for _, (principal, quota, _, amount, _) in self._unreported:
-            if amount:
-                caller = principal.caller
-                lost = amount, quota.name, caller.account, caller.environment
-                _log.error("The store is still down, so it lacks %d of the quota %s for %r (%s).", *lost)
+            self.report(_REPORTING_ON_STOP_FOR)
+        while self._unreported:
+            _log_lost(self._unreported.popleft()[1])
 
     def _report(self, receipt: str, owed: QuotaUse) -> Flow[None]:
         """The receipt makes it safe to repeat. The account is read afresh, for its true billing day."""
@@ -188,6 +203,13 @@ class Fallback:
         once = Put(f"{principal.subject}spent:{receipt}", ABSENT, "spent", "", int(now) + _RECEIPT_KEPT)
         moves = meter_for(quota, 0, at, principal.entitlements.calendar).move(principal.subject, amount, now)
         yield from record_late(principal, quota.name, amount, at, since, [once, *moves], now)
+
+
+def _log_lost(use: QuotaUse) -> None:
+    if use.amount:
+        caller, day = use.principal.caller, use.principal.entitlements.calendar.date_at(use.at)
+        lost = use.amount, use.quota.name, caller.account, caller.environment, day
+        _log.error("After an outage, the store lacks %d of the quota %s for %r (%s) on %s.", *lost)
 
 
 class _LocalPlans(RoutePlans):

@@ -43,7 +43,7 @@ def test_exactly_the_cap_passes_in_any_encoding_and_content_type(encoding, conte
         (b'{"itens": []} "a', "json_malformed"),
         (b'{"itens": [1', "json_malformed"),
         (b'{"itens": ["\xff"]}', "json_malformed"),
-        (b'{"itens": [1e99999999999999999999]}', "json_malformed"),
+        (b'{"itens": [1e99999999999999999999]}', 1),
         (b"\xef\xbb\xbf", "json_malformed"),
         (b"<itens/>", "json_malformed"),
     ],

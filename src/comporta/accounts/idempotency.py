@@ -6,6 +6,7 @@ from msgspec import Struct, json
 
 from comporta.accounts.accounts import read_account
 from comporta.accounts.registry import Registry
+from comporta.engine.exchange import shelf
 from comporta.engine.exchange.claims import Record, claim_name, parse_key
 from comporta.engine.identity.records import home_of
 from comporta.engine.request import Refusal
@@ -77,5 +78,7 @@ class IdempotencyKeys(Registry):
             Put(name, stored[0] if stored else ABSENT, ABSENT),
         ]
         if record and record.response:
-            removal.append(Put(f"{subject}responses/{record.response}", None, ABSENT))
+            removal += (
+                Put(each, None, ABSENT) for each in shelf.names_of(subject, record.response, record.size)
+            )
         return found, removal

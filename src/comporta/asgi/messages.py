@@ -15,6 +15,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
+_LARGE_BODY = 64 * 1024
+
 
 async def send_answer(answer: Answer, request: Request, receive: Receive | None, send: Send) -> None:
     """`receive` is given while some of the request's body may be unread."""
@@ -24,7 +26,9 @@ async def send_answer(answer: Answer, request: Request, receive: Receive | None,
     if not request.unframed and ((linger and b"expect" in request.headers) or answer.status == 500):
         headers = [*headers, (b"connection", b"close")]
     await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    await send({"type": "http.response.body", "body": body, "more_body": linger})
+    # The server takes one more message only once the caller has read a large body, such as a replay's.
+    ends_apart = linger or len(body) > _LARGE_BODY
+    await send({"type": "http.response.body", "body": body, "more_body": ends_apart})
     if receive and linger:
         with suppress(TimeoutError):
             async with asyncio.timeout(LINGER_FOR):
@@ -32,6 +36,7 @@ async def send_answer(answer: Answer, request: Request, receive: Receive | None,
                 while more:
                     async with asyncio.timeout(LINGER_IDLE):
                         more = (await receive()).get("more_body", False)
+    if ends_apart:
         with suppress(OSError):
             await send({"type": "http.response.body"})
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.fingerprint import Fingerprint
-from comporta.bodies.media import is_multipart
+from comporta.bodies.media import is_json, is_multipart
 from comporta.bodies.rules import (
     DEFAULT_MAX_DEPTH,
     DEFAULT_MAX_JSON,
+    MAX_JSON_FOR_A_FIELD,
     MULTIPART_FRAMING,
     BatchRule,
     BodyRules,
@@ -30,6 +31,7 @@ __all__ = [
     "DEFAULT_SPOOL_PER_ACCOUNT",
     "DEFAULT_SPOOL_TOTAL",
     "MAX_ERROR_BODY",
+    "MAX_JSON_FOR_A_FIELD",
     "MULTIPART_FRAMING",
     "READABLE_ENCODINGS",
     "BatchRule",
@@ -46,6 +48,7 @@ __all__ = [
     "error_code",
     "field_values",
     "inspect",
+    "is_json",
     "is_multipart",
 ]
 

@@ -1,16 +1,14 @@
 """Finding the batch and the period's ends wherever an application could read them."""
 
 import re
-from collections.abc import Iterator
+from typing import Any
 
 from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
 from comporta.bodies.forms import Field, multipart_fields, unquote, urlencoded_fields
-from comporta.bodies.json_events import CLOSES, OPENS, Event, json_events
+from comporta.bodies.json_outline import Path, outline, wanted_for
 from comporta.bodies.media import FORM, is_multipart, media_type, parameters, sole_parameter
 from comporta.bodies.rules import BodyRules
-
-Path = tuple[str, ...]
 
 _MAX_DATE = 96
 _SEGMENT = re.compile(r"[^.\[\]]+")
@@ -37,8 +35,8 @@ class Reading:
         self._batch = path_of(rules.batch.field) if rules.batch else None
         self._ends = {path_of(rules.period.start), path_of(rules.period.end)} if rules.period else set()
         watched = self._ends if self._batch is None else {self._batch, *self._ends}
-        self._parents = {path[:length] for path in watched for length in range(len(path))}
-        self._wanted = watched | self._parents
+        self._parents = wanted_for(watched)
+        self._wanted = watched | set(self._parents)
         self._item_labels: set[str] = set()
         self._json_left = rules.max_json
 
@@ -48,12 +46,12 @@ class Reading:
             raise BodyRefused("json_too_large", limit=self._rules.max_json)
         # Accents that are not UTF-8 can only be in text that does not matter, unless a name here has one.
         is_lenient = is_latin and all(name.isascii() for each in self._wanted for name in each)
-        events = json_events(document, self._rules.max_depth, "replace" if is_lenient else "strict")
-        for event in events:  # one value, and then the parser's check that nothing follows it
-            self._read_value(path, event, events)
+        errors = "replace" if is_lenient else "strict"
+        counted = {} if self._batch is None else {self._batch: self._add_items}
+        self._read_value(path, outline(document, self._parents, self._rules.max_depth, path, counted, errors))
 
     def read_urlencoded(self, encoded: bytes) -> None:
-        for name, value in urlencoded_fields(encoded):
+        for name, value in urlencoded_fields([encoded]):
             if self._concerns(path_of(name)):
                 self._read_field(Field(name, ByteRange.of(unquote(value))))
 
@@ -91,42 +89,23 @@ class Reading:
         else:
             self._add_items(1)
 
-    def _read_value(self, path: Path, event: Event, events: Iterator[Event]) -> None:
-        kind, value = event
-        if kind == "null":
+    def _read_value(self, path: Path, value: Any) -> None:
+        """`value` is an outline, whose batch has been counted."""
+        if value is None:
             return
         if path == self._batch:
-            if kind != "start_array":
+            if type(value) is not list:
                 raise BodyRefused("batch_not_a_list", field=".".join(path) or "$")
-            for item, _ in events:
-                if item == "end_array":
-                    break
-                self._add_items(1)
-                skip(item, events)
         elif path in self._ends:
-            if kind != "string":
+            if type(value) is not str:
                 raise BodyRefused("period_unreadable", field=".".join(path))
             self._add_date(path, value[:_MAX_DATE])
-        elif kind == "start_map":
-            self._read_members(path, events)
-        elif kind == "start_array" and not path and self._batch is None:
-            skip(kind, events)  # a list in the body, with its period in the query
-        else:
+        elif type(value) is tuple:
+            for name, member in value:
+                self._read_value((*path, name.casefold()), member)
+        # The body may be a list whose period is in the query.
+        elif not (type(value) is list and not path and self._batch is None):
             raise BodyRefused("not_an_object", field=".".join(path) or "$")
-
-    def _read_members(self, parent: Path, events: Iterator[Event]) -> None:
-        seen = set()
-        for kind, name in events:
-            if kind == "end_map":
-                return
-            path = (*parent, name.casefold())
-            if path not in self._wanted:
-                skip(next(events)[0], events)
-            elif path in seen:  # parsers take the first, take the last, or merge them
-                raise BodyRefused("field_repeated", field=".".join(path))
-            else:
-                seen.add(path)
-                self._read_value(path, next(events), events)
 
     def _add_items(self, count: int) -> None:
         self.items += count
@@ -166,14 +145,6 @@ def _opens_array(content: ByteRange) -> bool:
         if text := chunk.lstrip(b" \t\r\n\x00\xef\xbb\xbf\xfe\xff"):
             return text.startswith(b"[")
     return False
-
-
-def skip(kind: str, events: Iterator[Event]) -> None:
-    """Passes over the rest of the value that began with `kind`."""
-    depth = int(kind in OPENS)
-    while depth:
-        kind = next(events)[0]
-        depth += (kind in OPENS) - (kind in CLOSES)
 
 
 def require_known_charset(content_type: str, *, wide: bool) -> None:

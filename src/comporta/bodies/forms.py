@@ -6,7 +6,8 @@ alike. It finds each part's offsets and copies nothing.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -66,9 +67,9 @@ def multipart_fields(body: ByteRange, content_type: str) -> Iterator[Field]:
     raise BodyRefused("multipart_malformed")
 
 
-def urlencoded_fields(encoded: bytes) -> Iterator[tuple[str, bytes]]:
+def urlencoded_fields(pieces: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:
     """Each name, with its value still encoded: most values are never looked at."""
-    for count, pair in enumerate(_PAIR.finditer(encoded), start=1):
+    for count, pair in enumerate(chain.from_iterable(map(_PAIR.finditer, pieces)), start=1):
         _limit_fields(count)
         yield unquote(pair[1][:_MAX_NAME]).decode(errors="replace"), pair[2]
 

@@ -16,6 +16,10 @@ def is_multipart(content_type: str) -> bool:
     return media_type(content_type).startswith("multipart/")
 
 
+def is_json(content_type: str) -> bool:
+    return media_type(content_type).endswith(("/json", "+json"))
+
+
 def parameters(header: str) -> dict[str, str]:
     return {name.lower(): quoted or bare.strip() for name, quoted, bare in _PARAMETER.findall(header)}
 

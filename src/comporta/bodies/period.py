@@ -7,7 +7,8 @@ from contextlib import suppress
 from datetime import date
 
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.fields import Path, path_of
+from comporta.bodies.fields import path_of
+from comporta.bodies.json_outline import Path
 from comporta.bodies.rules import PeriodRule
 
 # The day counts as written, in any zone. An unescaped + in a query arrives as a space.

@@ -6,6 +6,7 @@ from comporta.bodies.media import is_multipart
 
 MULTIPART_FRAMING = 64 * 1024
 DEFAULT_MAX_JSON = 10_000_000
+MAX_JSON_FOR_A_FIELD = 64_000_000  # more than the model vendors take in a request with images
 DEFAULT_MAX_DEPTH = 64
 DEFAULT_MAX_ZIP = 1_000_000_000
 DEFAULT_MAX_FILES = 100_000

@@ -2,22 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, BinaryIO
 
 from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.errors import BodyRefused
-from comporta.bodies.fields import Path, path_of, require_known_charset, skip
+from comporta.bodies.fields import path_of, require_known_charset
 from comporta.bodies.forms import multipart_fields, unquote, urlencoded_fields, urlencoded_pieces
-from comporta.bodies.json_events import Event, json_events
+from comporta.bodies.json_outline import Path, outline, wanted_for
+from comporta.bodies.json_windows import MAX_VALUE
 from comporta.bodies.media import FORM, media_type
-from comporta.bodies.rules import DEFAULT_MAX_JSON
+from comporta.bodies.rules import MAX_JSON_FOR_A_FIELD
 
 Scalar = str | int | float | bool
 
-MAX_VALUE = 4096
 ENCODED_NAME = re.compile(rb"name\*(?<!filename\*)")  # of a part
 _MAX_DEPTH = 500
 _PARSED_WHOLE = 32 * 1024
@@ -31,7 +30,7 @@ def field_values(
     content_type: str,
     fields: tuple[str, ...],
     query: bytes = b"",
-    max_json: int = DEFAULT_MAX_JSON,
+    max_json: int = MAX_JSON_FOR_A_FIELD,
 ) -> dict[str, Scalar]:
     """The values of those dotted `fields` that JSON, a form or the query gives. The file is left rewound.
 
@@ -41,7 +40,7 @@ def field_values(
     wanted, body = _wanted(fields), ByteRange(file, 0, file.seek(0, 2))
     found: dict[Path, Scalar] = {}
     if query:
-        wanted.read_urlencoded(query, found)
+        wanted.read_urlencoded([query], found)
     if body.size:
         try:
             wanted.read_body(body, content_type, max_json, found)
@@ -58,10 +57,7 @@ class _Wanted:
         self.paths = {field: path_of(field) for field in fields}
         self._leaves = set(self.paths.values())
         self._spellings = {name for field in fields for name in field.split(".")}
-        self._members: dict[Path, set[str]] = {(): set()}  # the names that matter in each object
-        for path in self._leaves:
-            for length, name in enumerate(path):
-                self._members.setdefault(path[:length], set()).add(name)
+        self._members = {(): set[str](), **wanted_for(self._leaves)}
         names = [re.escape(name.encode()) for path in self._leaves for name in path[-1:]]
         self._names = [*map(re.compile, [*names, rb"\\u00[2-7][0-9a-f]"]), ENCODED_NAME]
 
@@ -76,14 +72,13 @@ class _Wanted:
             if multipart:
                 return self._read_multipart(body, content_type, found)
             if kind in (FORM, ""):  # Rack takes a body with no type for a form
-                for piece in urlencoded_pieces(body):
-                    self.read_urlencoded(piece, found)
+                self.read_urlencoded(urlencoded_pieces(body), found)
                 if not _OBJECT_START.match(body.read(0, 64)):
                     return None
         return self._read_json(body, (), max_json, found)
 
-    def read_urlencoded(self, encoded: bytes, found: dict[Path, Scalar]) -> None:
-        for name, value in urlencoded_fields(encoded):
+    def read_urlencoded(self, pieces: Iterable[bytes], found: dict[Path, Scalar]) -> None:
+        for name, value in urlencoded_fields(pieces):
             if path := self._path_in_form(name):
                 self._read_field(path, unquote(value), found)
 
@@ -123,30 +118,11 @@ class _Wanted:
                 _decode(document.read(0, _PARSED_WHOLE).decode()) if document.size <= _PARSED_WHOLE else None
             )
         except (ValueError, RecursionError):
-            value = None  # the streaming parser knows more encodings, and names the fault
+            value = None  # `outline` knows more encodings, and names the fault
         if value is None:
-            events = json_events(document, _MAX_DEPTH)
-            for event in events:  # one value, and then the parser's check that nothing follows it
-                value = self._pruned(path, event, events)
+            value = outline(document, self._members, _MAX_DEPTH, path)
         if type(value) is tuple:
             self._read_members(path, value, found)
-
-    def _pruned(self, path: Path, event: Event, events: Iterator[Event]) -> Any:
-        """What `_decode` would give, without all that is not wanted."""
-        kind, value = event
-        if kind != "start_map" or path not in self._members:
-            skip(kind, events)
-            return [] if kind.startswith("start_") else float(value) if type(value) is Decimal else value
-        members: dict[str, Any] = {}
-        while (event := next(events))[0] != "end_map":
-            name = event[1].casefold()
-            if name in members:
-                raise _repeated((*path, name))
-            if name in self._members[path]:
-                members[name] = event[1], self._pruned((*path, name), next(events), events)
-            else:
-                skip(next(events)[0], events)
-        return tuple(members.values())
 
     def _read_members(
         self, parent: Path, pairs: tuple[tuple[str, Any], ...], found: dict[Path, Scalar], exact: bool = True

@@ -9,7 +9,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypedDict, TypeVar
 
 from msgspec import structs
 
-from comporta import bodies
 from comporta.bodies import BodyRefused, Spool
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.counters import digest_of
@@ -19,7 +18,7 @@ from comporta.engine.deciding.plans import never_fitting
 from comporta.engine.deciding.reservations import Reservation
 from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.exchange.metering import Metering, checked_amount
-from comporta.engine.exchange.request_body import Read
+from comporta.engine.exchange.request_body import Read, read_fields
 from comporta.engine.hooks import Hooks
 from comporta.engine.request import Refusal
 from comporta.engine.subjects import as_read, own_subject, subject_with, value_of
@@ -188,7 +187,7 @@ class CodeLimit(Generic[R]):
         fields: Mapping[str, object] = {}
         if self._fields:
             content_type, body = yield Call(partial(self._framework.body, request))
-            fields = bodies.field_values(BytesIO(body), content_type, self._fields, admission.request.query)
+            fields = yield from read_fields(BytesIO(body), content_type, self._fields, admission, None)
         found: list[str | None] = []
         for per in self._per:
             if callable(per):

@@ -49,6 +49,11 @@ class Context(Struct, frozen=True):
     def path_parameters(self) -> dict[str, str]:
         return dict(zip(self.route.template.parameters, self.arguments))  # noqa: B905
 
+    @property
+    def owner(self) -> str:
+        """Whose share of the worker's spool and threads the request uses."""
+        return f"account:{self.principal.caller.account}" if self.principal else self.origin.subject
+
     def response_headers(self, given: Iterable[Header], as_of: float | None = None) -> list[Header]:
         """The application's headers with ours, which replace any of the same name."""
         if (trace := TRACING.on_answer) and self.admitted:

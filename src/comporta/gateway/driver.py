@@ -6,7 +6,7 @@ from collections.abc import Generator
 from inspect import isawaitable
 from typing import Any, TypeAlias, TypeVar
 
-from comporta.flow import Blocking, Sleep, Target
+from comporta.flow import Blocking, Bulk, Sleep, Target
 from comporta.operations import Change
 
 _log = logging.getLogger("comporta")
@@ -68,7 +68,9 @@ class Driver:
                 elif isinstance(command, Sleep):
                     result = asyncio.sleep(command.seconds)
                 elif isinstance(command, Blocking):
-                    result = self._loop.run_in_executor(None, command.function)
+                    result = command.start()
+                elif isinstance(command, Bulk):
+                    result = self._store.bulk.submit(command)
                 elif (result := command.function()) is NOT_YET:
                     break
                 elif not isawaitable(result):

@@ -84,6 +84,8 @@ class Forwarding:
                         answer = admission.refuse(refusal)
             if answer:
                 caller.answer(answer)
+                while exchange and caller.blocked and not caller.cut_short:
+                    yield  # a replay counts against the worker's memory until its caller has taken it
         except Exception:
             _log.exception("The gateway failed on a request.")
             caller.refuse(Refusal("application_error"))

@@ -157,7 +157,9 @@ class _Worker:
                 if text := self.ticks.recv_bytes():
                     self._on_reload(text.decode())
                 self.silent_for = 0
-        if self.silent_for > _HUNG_AFTER:
+        if self.silent_for > _HUNG_AFTER and self.process.is_alive():
+            _log.error("A worker has been silent for %d s, so it is killed.", _HUNG_AFTER)
+            self.silent_for = 0
             self.process.kill()
         return not self.process.is_alive()
 

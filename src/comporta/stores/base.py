@@ -12,6 +12,7 @@ from comporta import forking
 from comporta.clock import Clock, SteadyClock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import SHARED, Advance, Change, Get, Names, Put, Reply
+from comporta.stores.bulk import TRIP_BYTES, BulkLane
 
 FORMAT_VERSION = 2
 FIRST_FORMAT = 1  # of a new SQLite or Redis store, until it is marked
@@ -42,6 +43,7 @@ class Store(ABC):
         self.now = self._clock.now
         # Changes that nobody waits for. The housekeeper applies those that no group has taken along.
         self.deferred: deque[Change] = deque(maxlen=MAX_DEFERRED)
+        self.bulk = BulkLane(self.apply_bulk)
         forking.notice_fork()
         forking.connected.add(self)
         if forking.forks_unannounced():
@@ -76,6 +78,10 @@ class Store(ABC):
             except StoreUnavailable as error:
                 return results + [error] * (len(changes) - len(results))
         return results
+
+    def apply_bulk(self, changes: list[Change]) -> list[Reply | StoreUnavailable]:
+        """Like `apply_each`, for large changes. They must not share a trip with any other."""
+        return self.apply_each(changes)
 
     @abstractmethod
     def dump(self) -> Iterator[Advance | Put]:
@@ -123,10 +129,16 @@ class Store(ABC):
 
 
 def take_from(queue: deque[Change], most: int) -> list[Change]:
-    taken = []
+    """The first changes: at most `most`, and no more once their records fill a trip."""
+    taken: list[Change] = []
+    size = 0
     with suppress(IndexError):  # another thread takes from it too
-        for _ in range(min(len(queue), most)):
-            taken.append(queue.popleft())
+        while len(taken) < most and size < TRIP_BYTES:
+            change = queue.popleft()
+            taken.append(change)
+            for operation in change.operations:
+                if type(operation) is Put:
+                    size += len(operation.value)
     return taken
 
 

@@ -15,6 +15,7 @@ from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
 from comporta.stores.base import FIRST_FORMAT, PING, TIMEOUT, Store, require_known_format, take_from
+from comporta.stores.bulk import TRIP_BYTES
 from comporta.stores.grouping import MAX_GROUP, Groupers
 from comporta.stores.sqlite_files import RESTART_LOG_BYTES, Checkpointer, Room, connect, sync_log, touch
 from comporta.stores.sqlite_sweeping import next_steps
@@ -27,21 +28,12 @@ _SWEEP_FOR = 0.2  # seconds in each call of `tend`
 _PAUSE = 0.002  # between two steps of background work: longer than a waiting writer sleeps
 _OPERATIONS_AT_ONCE = 400  # in one transaction of `apply_each`
 _UNTENDED_LOG_BYTES = 8 * RESTART_LOG_BYTES
+_BULK_BYTES_PER_CHECKPOINT = RESTART_LOG_BYTES // 2
+_WAIT_FOR_THREAD = TIMEOUT / 7  # in one attempt
 
 
 class _Busy(StoreUnavailable):
     """Another thread or process is writing. Nothing was done, so trying again is safe."""
-
-
-def _retry_while_busy(attempt: Callable[[A], T], argument: A) -> T:
-    gives_up_at = time.monotonic() + TIMEOUT
-    while True:
-        try:
-            return attempt(argument)
-        except _Busy:
-            if time.monotonic() > gives_up_at:
-                raise
-            time.sleep(0.0002)
 
 
 class SQLiteStore(Store):
@@ -54,6 +46,8 @@ class SQLiteStore(Store):
         self._room = Room(self.path)
         self._lock = threading.Lock()
         self._background_lock = threading.Lock()
+        self._transactions = 0  # that this process has completed
+        self._bulk_bytes = 0  # written since their last checkpoint
         self._start_threads()
         super().__init__(clock)
 
@@ -84,8 +78,20 @@ class SQLiteStore(Store):
             results += [error] * (len(changes) - len(results))
         return results
 
+    def apply_bulk(self, changes: list[Change]) -> list[Reply | StoreUnavailable]:
+        results = self.apply_each(changes)
+        puts = (each for change in changes for each in change.operations if type(each) is Put)
+        written = sum(len(put.value) for put in puts)
+        self._bulk_bytes += written
+        # Large writes wait for their own checkpoints. A long log would make everyone wait for the disk.
+        if self._bulk_bytes >= _BULK_BYTES_PER_CHECKPOINT:
+            self._bulk_bytes = 0
+            self._shorten_log()
+        time.sleep(_PAUSE * min(written / TRIP_BYTES, 1))  # other writers get the lock meanwhile
+        return results
+
     def _apply_together(self, changes: list[Change]) -> list[Reply]:
-        replies = _retry_while_busy(self._attempt, partial(self._carry_out, changes))
+        replies = self._retry_while_busy(self._attempt, partial(self._carry_out, changes))
         for change, reply in zip(changes, replies, strict=True):
             if change.durable and reply.applied:
                 sync_log(self.path)
@@ -139,13 +145,31 @@ class SQLiteStore(Store):
             raise
         return replies
 
-    def _attempt(self, work: Callable[[SQLiteTables], T], wait: float = TIMEOUT / 4) -> T:
+    def _retry_while_busy(self, attempt: Callable[[A], T], argument: A) -> T:
+        """Give up only on a file that has let no thread of this process write for the whole timeout."""
+        patience, transactions, tried_at = TIMEOUT, self._transactions, time.monotonic()
+        while True:
+            try:
+                return attempt(argument)
+            except _Busy:
+                # If an attempt ran over, this process was stalled, as by a garbage collection.
+                now = time.monotonic()
+                patience, tried_at = patience - min(now - tried_at, _WAIT_FOR_THREAD), now
+                if transactions != self._transactions:
+                    patience, transactions = TIMEOUT, self._transactions
+                if patience <= 0:
+                    raise
+                time.sleep(0.0002)
+
+    def _attempt(self, work: Callable[[SQLiteTables], T], wait: float = _WAIT_FOR_THREAD) -> T:
         """Run one transaction, unless the write lock is taken. SQLite's own wait sleeps far too long."""
         if not self._lock.acquire(timeout=wait):
             raise _Busy(f"{self.path} is busy.")
         try:
             tables = self._tables = self._tables or SQLiteTables(self._connect())
-            return work(tables)
+            result = work(tables)
+            self._transactions += 1
+            return result
         except (sqlite3.Error, OSError) as error:
             raise self._explain(error) from error
         finally:
@@ -214,7 +238,7 @@ class SQLiteStore(Store):
                 return
             first = False
             for step in steps:
-                _retry_while_busy(self._attempt, step)
+                self._retry_while_busy(self._attempt, step)
                 self._checkpoint(only_if_scarce=True)
                 time.sleep(_PAUSE)
 
@@ -228,7 +252,7 @@ class SQLiteStore(Store):
             shrink = self._room.scarce()
             if (only_if_scarce and not shrink) or not checkpointer.catch_up(shrink):
                 return
-        _retry_while_busy(self._restart_log, shrink)
+        self._retry_while_busy(self._restart_log, shrink)
 
     def _restart_log(self, shrink: bool) -> None:
         with self._background() as checkpointer:

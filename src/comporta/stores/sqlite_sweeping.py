@@ -35,7 +35,7 @@ def next_steps(reader: sqlite3.Connection, now: float, first: bool) -> list[Step
 
 def _expired(reader: sqlite3.Connection, table: str, now: float) -> list[str]:
     # The newest go first: they lie at the end of the file, which then shrinks with no page moved.
-    size = "length(value)" if table == "records" else "0"
+    size = "length(CAST(value AS BLOB))" if table == "records" else "0"  # as text it would end at a NUL
     query = f"SELECT name, {size} FROM {table} WHERE expires_at > 0 AND expires_at <= ?"
     names, total = [], 0
     rows = reader.execute(f"{query} ORDER BY expires_at DESC LIMIT {_STEP_ROWS[table]}", (now,))

@@ -8,6 +8,7 @@ from msgspec import json
 
 from comporta.operations import ABSENT, Advance, Change, Get, Lease, Names, Put
 from comporta.stores.base import FORMAT_RECORD
+from comporta.stores.lease_rows import AFTER_ROW_MARK, ROW_MARK, LeaseRows
 from comporta.stores.tables import UNSET, Holders, Tables, holders_expire_at
 
 TABLES = {
@@ -18,8 +19,6 @@ TABLES = {
 
 MAX_REMEMBERED = 16_384  # a larger one costs more to churn than it saves
 _MAX_READ = 512  # names in one statement
-
-_decode_holders = json.Decoder(Holders).decode
 
 
 def create_tables(database: sqlite3.Connection) -> None:
@@ -33,7 +32,10 @@ def create_tables(database: sqlite3.Connection) -> None:
 @cache
 def _select(columns: str, table: str, count: int) -> str:
     wanted = ", ".join(["(?)"] * count)
-    return f"SELECT name, {columns} FROM (VALUES {wanted}) CROSS JOIN {table} ON name = column1"
+    matches = "name = column1"
+    if table == "leases":  # a name may have several rows
+        matches = f"name >= column1 AND name < column1 || '{AFTER_ROW_MARK}'"
+    return f"SELECT column1, {columns} FROM (VALUES {wanted}) CROSS JOIN {table} ON {matches}"
 
 
 class SQLiteTables(Tables):
@@ -49,13 +51,13 @@ class SQLiteTables(Tables):
         cursor = database.cursor()
         self._execute, self._execute_many = cursor.execute, cursor.executemany
         self.counters = {}
-        self._leases: dict[str, Holders] = {}
+        self._leases: dict[str, LeaseRows] = {}
         self._version: object = None
 
     def forget(self, names: list[str]) -> None:
         for name in names:
             self.counters.pop(name, None)
-            self._leases.pop(name, None)
+            self._leases.pop(name.partition(ROW_MARK)[0], None)
 
     def forget_all(self) -> None:
         self.counters.clear()
@@ -75,10 +77,10 @@ class SQLiteTables(Tables):
             for each in change.operations:
                 name, kind = each.name, type(each)
                 if kind is not Advance:
-                    if kind is Get or kind is Put:
+                    if kind is Get or (type(each) is Put and each.expected is not None):
                         records[name] = None
-                    elif kind is not Names and name not in leases:
-                        leases[name] = {}
+                    elif kind is not Names and kind is not Put and name not in leases:
+                        leases[name] = LeaseRows()
                         unknown_leases.append(name)
                     if type(each) is not Lease or not (name := each.beside):
                         continue
@@ -90,16 +92,22 @@ class SQLiteTables(Tables):
             for name, value, expires_at in self._read("value, expires_at", "counters", unknown_counters):
                 counters[name] = before[name] = value, expires_at
         if unknown_leases:
-            for name, holders in self._read("holders", "leases", unknown_leases):
-                leases[name] = _decode_holders(holders)
+            self._load_leases(unknown_leases)
         if records:
             for name, tag, value in self._read("tag, value", "records", list(records)):
                 records[name] = [tag, value]
         self._before, self._records = before, records
         self.moved = {}
-        self._changed_leases: dict[str, Holders] = {}
+        self._changed_leases: set[str] = set()
         self._puts: dict[str, Put] = {}
         self.bytes_put = 0
+
+    def _load_leases(self, names: list[str]) -> None:
+        found: dict[str, dict[str, bytes]] = {}
+        for name, row_name, holders in self._read("name, holders", "leases", names):
+            found.setdefault(name, {})[row_name.removeprefix(name)] = holders
+        for name, rows in found.items():
+            self._leases[name].load(rows)
 
     def _read(self, columns: str, table: str, names: list[str]) -> list[Any]:
         rows: list[Any] = []
@@ -110,10 +118,10 @@ class SQLiteTables(Tables):
         return rows
 
     def holders(self, name: str) -> Holders:
-        return self._leases[name]
+        return self._leases[name].holders
 
     def set_holders(self, name: str, holders: Holders) -> None:
-        self._changed_leases[name] = holders
+        self._changed_leases.add(name)
 
     def record(self, name: str) -> list[str] | None:
         return self._records[name]
@@ -156,11 +164,14 @@ class SQLiteTables(Tables):
 
     def _flush_leases(self) -> None:
         held, released = [], []
-        for name, holders in self._changed_leases.items():
-            if holders:
-                held.append((name, json.encode(holders), holders_expire_at(holders)))
-            else:
-                released.append((name,))
+        for name in self._changed_leases:
+            leases = self._leases[name]
+            for suffix, holders in leases.changed_rows().items():
+                if holders:
+                    held.append((name + suffix, json.encode(holders), holders_expire_at(holders)))
+                else:
+                    released.append((name + suffix,))
+            if not leases.holders:
                 del self._leases[name]  # most are an idempotency key's, and never come back
         self._write_rows("DELETE FROM leases WHERE name = ?", released)
         self._write_rows("REPLACE INTO leases VALUES (?, ?, ?)", held)

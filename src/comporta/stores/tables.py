@@ -99,6 +99,9 @@ class Tables(ABC):
             present = operation.owner in self.holders(operation.name)
             seen.append(present)
             return present or not operation.required
+        if type(operation) is Put and operation.expected is None:
+            seen.append(False)
+            return True
         if type(operation) is Put or type(operation) is Get:
             record = self.record(operation.name)
             seen.append(record or False)

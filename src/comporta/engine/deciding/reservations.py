@@ -36,7 +36,7 @@ class Outcome(Struct, frozen=True, gc=False):
 class Reservation:
     """Each part settles once. A store that fails changes no answer: the change is retried later."""
 
-    __slots__ = ("_background", "_in_background", "_now", "decision", "holds", "on_used", "slots")
+    __slots__ = ("_background", "_now", "decision", "holds", "in_background", "on_used", "slots")
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Reservation:
         self.decision, self._background, self._now, self.on_used = decision, background, now, on_used
         self.holds: list[Reading] = []
         self.slots: list[Reading] = []
-        self._in_background = False
+        self.in_background = False
         self._hold(decision.readings)
 
     def _hold(self, readings: list[Reading]) -> None:
@@ -142,7 +142,7 @@ class Reservation:
 
     def leave_to_background(self) -> None:
         """From here on, settling yields nothing. It is for a request that can wait for nothing more."""
-        self._in_background = True
+        self.in_background = True
 
     def apply(
         self, changes: list[Change], leases: Sequence[Lease] = (), repeatable: bool = False
@@ -151,10 +151,10 @@ class Reservation:
         replies: list[Reply] = []
         local = self._background.local
         try:
-            for change in () if self._in_background else changes:
+            for change in () if self.in_background else changes:
                 replies.append(local(change) if local else (yield change))
         except StoreUnavailable:
-            self._in_background = True  # the caller has waited long enough
+            self.in_background = True  # the caller has waited long enough
         finally:
             for change in changes[len(replies) :]:
                 if repeatable or local or any(isinstance(each, Extend) for each in change.operations):

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 
 from comporta.bodies import Fingerprint
 from comporta.clock import GRACE
@@ -23,18 +23,20 @@ from comporta.engine.context import Answer, Context
 from comporta.engine.counters import digest_of
 from comporta.engine.deciding.meters import SHORT_WAIT
 from comporta.engine.deciding.plans import FIRST_ATTEMPT, REPLAY, RERUN, RoutePlan
-from comporta.engine.exchange import stored_responses
+from comporta.engine.exchange import response_memory, shelf, stored_responses
 from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal, Request, bearer_token
 from comporta.flow import Flow
-from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get, Lease, Names, Operation, Put
+from comporta.operations import ABSENT, Change, Extend, Get, Lease, Operation, Put
 
 REPLAYED = (b"idempotent-replayed", b"true")
 
-_QUOTED = re.compile(rb'"((?:[ !#-\[\]-~]|\\["\\])+)"')
+_IN_QUOTES = rb'(?:[ !#-\[\]-~]|\\["\\])'
+# A structured field may carry parameters, as in `"a";x=1`. None has a meaning here (RFC 9651, 3.1.2).
+_PARAMETERS = rb'(?:; *[a-z*][a-z0-9_.*-]*(?:=(?:%%?"%b*"|[!#-+\--:<-~]+))?)*' % _IN_QUOTES
+_QUOTED = re.compile(rb'"(%b+)"%b' % (_IN_QUOTES, _PARAMETERS))
 _BARE = re.compile(rb"[!#-+\--~][ -+\--~]*")  # no comma: that is what a repeated header looks like
 _LONGEST_RUN = 86400  # a started record outlives its key by this, for its owner to finish
-_SEGMENTS = 8  # an account's responses fill one segment after another, and the oldest is cleared
 
 
 class Record(Struct, omit_defaults=True):
@@ -45,6 +47,8 @@ class Record(Struct, omit_defaults=True):
     location: str | None = None
     response: str | None = None  # its name among the account's responses
     caller: bytes = b""  # a digest of the credentials that told callers of the account apart
+    scopes: tuple[str, ...] = ()  # that the first attempt had
+    size: int = 0  # of a response that is stored in pieces
 
 
 _decode_record = json.Decoder(Record).decode
@@ -92,12 +96,13 @@ class Claim:
     busy = False
     purpose = FIRST_ATTEMPT
     _expected = ABSENT
+    _bytes_replayed = 0
 
     def __init__(self, plan: RoutePlan, principal: Principal, request: Request, given: bytes) -> None:
-        self._plan, self._rules, self._subject = plan, plan.policy.idempotency, principal.subject
+        self._plan, self.rules, self.subject = plan, plan.policy.idempotency, principal.subject
         self._name = claim_name(principal.subject, parse_key(given).decode(), principal.caller.user)
         self._caller, self.key_as_sent = _credentials_digest(request, principal), given.strip()
-        self._request = request
+        self._request, self._scopes = request, principal.caller.scopes
         self.fingerprint = _fingerprint(request, request.path)
 
     def conditions(self, now: float) -> Sequence[Operation]:
@@ -107,14 +112,13 @@ class Claim:
             return ()
         until = now + self._plan.policy.timeouts.lease
         self.lease = Lease(self._name + ":lease", os.urandom(8).hex(), 1, 1, until)
-        return self.lease, Get(self._name, self._expected), Advance(self._subject + "shelved")
+        return self.lease, Get(self._name, self._expected)
 
     def read(self, seen: Sequence[Any], now: float) -> bool:
         """False if the key was not as assumed. The next conditions take what was found into account."""
         if self.lease is None:
             return True
-        held, stored, bytes_stored = seen[:3]
-        self._segment = bytes_stored // self._segment_size
+        held, stored = seen[:2]
         assumed, self._expected = self._expected, stored[0] if stored else ABSENT
         record = _decode_record(stored[1]) if stored else None
         self.busy, self.record = held > 0, record if record and now < record.expires_at else None
@@ -129,10 +133,6 @@ class Claim:
             self.purpose = FIRST_ATTEMPT
         return not self.busy and self._expected == assumed
 
-    @property
-    def _segment_size(self) -> int:
-        return max(self._rules.max_stored // _SEGMENTS, 1)
-
     def start(self, now: float, whole: bool) -> Flow[None]:
         """Write down that the work may be done from here on."""
         assert self.lease
@@ -141,7 +141,10 @@ class Claim:
         lease, seconds = self.lease, self._plan.policy.timeouts.lease
         until = lease.until if lease.until - now > seconds / 2 else now + seconds  # the same writes nothing
         still_ours = Extend(lease.name, lease.owner, until, True)
-        if not (yield Change([still_ours, put], durable=True)).applied:
+        reply = yield Change([still_ours, put], durable=True)
+        if not reply.applied and not reply.seen[1]:  # the expired record that the claim saw has been swept
+            reply = yield Change([still_ours, structs.replace(put, expected=ABSENT)], durable=True)
+        if not reply.applied:
             raise Refusal("request_in_progress", SHORT_WAIT)
 
     def release(self, now: float, whole: bool, may_have_run: bool) -> Change:
@@ -153,7 +156,7 @@ class Claim:
         return Change([release, put], lead=1)
 
     def finish(
-        self, now: float, whole: bool, status: int, headers: list[Header], body: bytes | None
+        self, now: float, whole: bool, status: int, headers: list[Header], response: shelf.NewResponse | None
     ) -> Change:
         assert self.lease
         owner, record = self.lease.owner, self._new_record(now, whole)
@@ -162,30 +165,15 @@ class Claim:
             if name.lower() == b"location":
                 record.location = value[:2048].decode("latin-1")
         operations: list[Operation] = [Extend(self.lease.name, owner, 0)]
-        if body is not None:
-            record.response = f"{self._segment:012d}{owner}"
-            stored, expires_at = stored_responses.encode(headers, body), int(record.expires_at) + GRACE
-            operations += (
-                Advance(self._subject + "shelved", 0, len(stored), UNBOUNDED, expires_at),
-                Put(f"{self._subject}responses/{record.response}", None, "response", stored, expires_at),
-            )
+        if response:
+            record.response, record.size = response.name, response.size
+            operations += response.shelving(self.kept_until(now))
         operations.append(self._put(owner, "finished:" + owner, record, GRACE))
         return Change(operations, lead=1, durable=True)
 
-    def segment_begun(self, change: Change, seen: list[Any]) -> int | None:
-        """After `finish`: the segment that its response began, if it did."""
-        if not isinstance(stored := change.operations[1], Advance):
-            return None
-        before, after = seen[1] // self._segment_size, (seen[1] + stored.step) // self._segment_size
-        return after if after > before else None
-
-    def clear_old_segments(self, newest: int) -> Flow[None]:
-        collection, first_kept = self._subject + "responses/", f"{max(newest - _SEGMENTS + 2, 0):012d}"
-        while names := (yield Change([Names(collection, "", 8)])).seen[0]:
-            old = [name for name in names if name < first_kept]
-            if not old:
-                return
-            yield Change([Put(collection + name, None, ABSENT) for name in old])
+    def kept_until(self, now: float) -> int:
+        """When the store may delete what a request that ends now has left."""
+        return int(now + self.rules.keep_for) + GRACE
 
     def replay(self, context: Context) -> Flow[Answer]:
         """Answer from the record, once the whole body has been fingerprinted."""
@@ -194,24 +182,39 @@ class Claim:
         self._require_same_request(whole=True)
         if record.status is None:
             return context.refuse(Refusal("outcome_unknown"), [REPLAYED])
-        name = f"{self._subject}responses/{record.response}"
-        stored = record.response and (yield Change([Get(name)])).seen[0]
-        response = stored and (yield from stored_responses.decode_for(context.request, stored[1]))
+        if record.size:
+            yield from response_memory.wait_to_replay(self.subject, record.size)
+            self._bytes_replayed = record.size
+        stored = (
+            (yield from shelf.read(self.subject, record.response, record.size)) if record.response else None
+        )
+        response = stored and (yield from stored_responses.adapted_for(context.request, stored, self.subject))
         if not response:
             location = [(b"location", record.location.encode("latin-1"))] if record.location else []
             return context.refuse(Refusal("response_not_kept", status=record.status), [REPLAYED, *location])
-        return context.respond(record.status, [*response[0], REPLAYED], response[1])
+        return context.respond(record.status, [*response.headers, REPLAYED], response.body)
+
+    def end_replay(self) -> None:
+        """The caller has taken the response, or has gone."""
+        if self._bytes_replayed:
+            response_memory.being_replayed.give_back(self.subject, self._bytes_replayed)
+            self._bytes_replayed = 0
 
     def _require_same_request(self, whole: bool) -> None:
         if record := self.record:
             same_body = not (whole and record.whole) or record.whole == self.fingerprint.digest()
-            if record.head != self.fingerprint.head or record.caller != self._caller or not same_body:
+            # The application may have shown the first attempt what only its scopes allow.
+            same_caller = record.caller == self._caller and set(record.scopes).issubset(
+                map(str, self._scopes)
+            )
+            if record.head != self.fingerprint.head or not same_caller or not same_body:
                 raise Refusal("idempotency_key_reused")
 
     def _new_record(self, now: float, whole: bool) -> Record:
         fingerprint = self.fingerprint
         digest = fingerprint.digest() if whole else None
-        return Record(now + self._rules.keep_for, fingerprint.head, digest, caller=self._caller)
+        expires_at, scopes = now + self.rules.keep_for, tuple(map(str, self._scopes))
+        return Record(expires_at, fingerprint.head, digest, caller=self._caller, scopes=scopes)
 
     def _put(self, expected: str, tag: str, record: Record, outlives: int) -> Put:
         return Put(self._name, expected, tag, json.encode(record).decode(), int(record.expires_at) + outlives)

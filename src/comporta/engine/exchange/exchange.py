@@ -7,7 +7,6 @@ and `record` or its failure with `interrupt`, and always ends with `close`.
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fractions import Fraction
-from functools import partial
 from urllib.parse import unquote, urlsplit
 
 from comporta import bodies
@@ -20,8 +19,10 @@ from comporta.engine.deciding.meters import SHORT_WAIT
 from comporta.engine.deciding.plans import never_fitting
 from comporta.engine.deciding.reservations import Outcome
 from comporta.engine.exchange.claims import Claim, slash_toggled
+from comporta.engine.exchange.finishing import Finishing
 from comporta.engine.exchange.metering import Metering
 from comporta.engine.exchange.request_body import Read, RequestBody
+from comporta.engine.exchange.response_memory import ResponseCopy
 from comporta.engine.hooks import Hooks
 from comporta.engine.request import CallerGone, OutcomeLost, Refusal, Request
 from comporta.engine.subjects import own_subject, subject_of
@@ -37,10 +38,11 @@ class Exchange:
     length: int | None = None  # of its answer, where declared
     ended = False
     _body: RequestBody | None = None
+    _copy: ResponseCopy | None = None  # of the answer, for as long as it can be stored
     _codes: Collection[str] = ()  # that the answer gives for its outcome
     _hung_up_at: float | None = None
     _called = False  # the application has been
-    _draining = _is_event_stream = _seeks_code = _storable = _unheard = False
+    _draining = _is_event_stream = _seeks_code = _unheard = False
 
     def __init__(
         self, context: Context, claim: Claim | None, background: Background, spool: Spool, hooks: Hooks
@@ -59,7 +61,7 @@ class Exchange:
         """Whether the work must go on if the caller hangs up."""
         if self._is_event_stream or self._unheard:
             return False
-        return bool(self._reservation.holds or (self._claim and (not self.status or self._storable)))
+        return bool(self._reservation.holds or (self._claim and (not self.status or self._copy)))
 
     @property
     def settles_at_end(self) -> bool:
@@ -103,10 +105,9 @@ class Exchange:
     def prepare(self, read: Read) -> Flow[Answer | None]:
         """All that comes before the application. Returns the answer if it is not to be called."""
         context, plan, claim = self._context, self._plan, self._claim or self._known
-        owner = f"account:{context.principal.caller.account}" if context.principal else context.origin.subject
         try:
             fingerprint = claim.fingerprint if claim else None
-            body = self._body = RequestBody(context.request, plan, read, fingerprint, self._spool, owner)
+            body = self._body = RequestBody(context, plan, read, fingerprint, self._spool)
             if known := self._known:
                 if known.record is None or (known.busy and known.record.status is None):
                     raise Refusal("request_in_progress", SHORT_WAIT)
@@ -184,13 +185,15 @@ class Exchange:
         length = fields.get(b"content-length", b"").strip()
         bodiless = status in (101, 204, 304) or self._context.request.method == "HEAD"
         self.length = 0 if bodiless else int(length) if length.isdigit() else None
-        self._fields, self._kept, self._sent = fields, bytearray(), 0
+        self._fields, self._error_body, self._sent = fields, b"", 0
         if outcome := fields.get(b"comporta-outcome"):
             self._codes = outcome.decode("latin-1").lower().replace(",", " ").split()
         if self.length is None:
             self._is_event_stream = fields.get(b"content-type", b"").lower().startswith(b"text/event-stream")
         self._seeks_code = status >= 400 and self._counts_codes
-        self._storable = self._claim is not None
+        self._drop_copy()  # WSGI lets an application begin again
+        if claim := self._claim:
+            self._copy = ResponseCopy(claim.subject, claim.rules)
         if self._hung_up_at:  # a stream's wait counts from when it began
             self._hung_up_at, self._unheard = self._context.now(), self._is_event_stream
         if self.metering:
@@ -200,19 +203,16 @@ class Exchange:
         """Call it before sending the chunk: a caller that has its answer must find it settled."""
         if self.ended:
             return
-        policy, metering = self._context.policy, self.metering
+        metering = self.metering
         self._sent += len(chunk)
         self.ended = last or (self.length is not None and self._sent >= self.length)
         if self._hung_up_at:
             self.note_hang_up()
         # Once told of a hang-up, an application may end early as if all were well.
-        self._storable = (
-            self._storable and self._sent <= policy.idempotency.max_response and not self._unheard
-        )
-        if self._storable:
-            self._kept += chunk
-        elif self._seeks_code:
-            self._kept += chunk[: max(bodies.MAX_ERROR_BODY - len(self._kept), 0)]
+        if self._copy and (self._unheard or not self._copy.add(chunk)):
+            self._drop_copy()
+        if self._seeks_code:
+            self._error_body += chunk[: bodies.MAX_ERROR_BODY - len(self._error_body)]
         if metering:
             for feed in metering.feeds:
                 feed(chunk)
@@ -224,9 +224,14 @@ class Exchange:
             yield from self._settle_holds()
         if self.ended:
             if self._claim:
-                yield from self._settle_claim(bytes(self._kept) if self._storable else None)
+                yield from self._settle_claim()
             if self._reservation.slots and self.status != 101:  # a WebSocket keeps its slots until it closes
                 yield from self._reservation.free_slots()
+
+    def _drop_copy(self) -> None:
+        if self._copy:
+            self._copy.release()
+            self._copy = None
 
     def charge(self, unit: str, amount: int | Fraction) -> None:
         if self.metering is None or (self.ended and self.status != 101):
@@ -244,13 +249,13 @@ class Exchange:
         codes = self._codes
         if self._seeks_code:
             encoding = self._fields.get(b"content-encoding", b"").decode("latin-1")
-            if code := bodies.error_code(bytes(self._kept), encoding):
+            if code := bodies.error_code(self._error_body, encoding):
                 codes = [*codes, code.lower()]
         succeeded = self.status < 400 and not self._did_not_run
         costs = self.metering.costs(succeeded) if self.metering else {}
         return self._reservation.settle(Outcome(succeeded, self.status, codes, costs))
 
-    def _settle_claim(self, answer: bytes | None) -> Flow[None]:
+    def _settle_claim(self) -> Flow[None]:
         claim, body, status = self._claim, self._body, self.status
         assert claim and claim.lease and body
         # A router sends a bare 503 once it has given up on work that still runs.
@@ -261,11 +266,11 @@ class Exchange:
             self._draining = True  # it did its work without the rest, which the fingerprint needs
             with suppress(Refusal):
                 yield from body.drain()
-        self._claim = None
-        change = claim.finish(self._context.now(), body.whole, status, self._headers, answer)
-        for reply in (yield from self._reservation.apply([change], [claim.lease])):
-            if reply.applied and (segment := claim.segment_begun(change, reply.seen)):
-                self._background.later(partial(claim.clear_old_segments, segment))
+        copy, self._claim, self._copy = self._copy, None, None
+        finishing = Finishing(
+            claim, self._context.now(), body.whole, status, self._headers, copy, self._background
+        )
+        yield from finishing.carry_out(self._reservation)
         return None
 
     def _release_claim(self, may_have_run: bool) -> Flow[None]:
@@ -297,8 +302,9 @@ class Exchange:
         """An answer has begun, and there will be no more of it."""
         if self._reservation.holds:
             yield from self._settle_holds()
-        if self._claim and (self._unheard or not self._storable):
-            yield from self._settle_claim(None)
+        if self._claim and (self._unheard or not self._copy):
+            self._drop_copy()
+            yield from self._settle_claim()
         yield from self._lost()
 
     def interrupt(self, refusal: Refusal | None) -> Flow[Answer]:
@@ -320,6 +326,9 @@ class Exchange:
     def close(self) -> None:
         if self._body:
             self._body.close()
+        if self._known:
+            self._known.end_replay()
+        self._drop_copy()
         if self._claim or self._reservation.holds or self._reservation.slots:
             self._reservation.leave_to_background()
             self._draining = True

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from comporta import bodies
 from comporta.bodies import BodyRules, Fingerprint, Spool, SpooledBody
+from comporta.engine.context import Context
 from comporta.engine.deciding.plans import RoutePlan
 from comporta.engine.request import Refusal, Request
 from comporta.flow import Blocking, Call, Flow
@@ -18,9 +19,9 @@ Read = Callable[[], Any]
 
 READ_AHEAD = 256 * 1024
 _SPOOL_CHUNK = 512 * 1024
-# Bytes of JSON that take less time to check, or to find fields in, than a thread takes to wake.
-_INLINE_INSPECTION = 4096
-_INLINE_FIELDS = 32 * 1024
+# Bytes that take less time to check than a thread takes to wake. Finding fields in JSON is faster still.
+_INLINE = 4096
+_INLINE_JSON = 32 * 1024
 
 
 def check_declared_body(request: Request, plan: RoutePlan) -> None:
@@ -31,6 +32,28 @@ def check_declared_body(request: Request, plan: RoutePlan) -> None:
         _check_size(rules, request.content_type, declared or 0)
     if (plan.fields or (rules and rules.parses)) and _content_encoding(request):
         raise Refusal("unsupported_encoding")
+    if plan.fields and (declared or 0) > (most := _max_json(rules)) and bodies.is_json(request.content_type):
+        raise Refusal("json_too_large", limit=most)
+
+
+def _max_json(rules: BodyRules | None) -> int:
+    """The most JSON in which a field is looked for. A route that allows a larger body raises it."""
+    if rules and rules.parses:
+        return rules.max_json
+    return max(bodies.MAX_JSON_FOR_A_FIELD, (rules and rules.max_body) or 0)
+
+
+def read_fields(
+    file: BinaryIO, content_type: str, fields: tuple[str, ...], context: Context, rules: BodyRules | None
+) -> Flow[Mapping[str, object]]:
+    """Off the event loop, unless the body is so small that it takes no time."""
+    query, size = context.request.query, file.seek(0, 2)
+    read = partial(bodies.field_values, file, content_type, fields, query, _max_json(rules))
+    most_inline = _INLINE_JSON if content_type == "application/json" else _INLINE
+    if size <= most_inline and len(query) <= _INLINE:
+        return read()
+    found: Mapping[str, object] = yield Blocking(read, owner=context.owner)
+    return found
 
 
 def _content_encoding(request: Request) -> str:
@@ -52,15 +75,18 @@ class RequestBody:
 
     def __init__(
         self,
-        request: Request,
+        context: Context,
         plan: RoutePlan,
         read: Read,
         fingerprint: Fingerprint | None,
         spool: Spool,
-        owner: str,
     ) -> None:
-        self._request, self._plan, self._read, self._fingerprint = request, plan, Call(read), fingerprint
-        self._spool, self._owner, self._declared = spool, owner, request.declared_length
+        self._context, self._request, self._plan, self._spool = context, context.request, plan, spool
+        self._read, self._fingerprint, self._declared = (
+            Call(read),
+            fingerprint,
+            context.request.declared_length,
+        )
         self._ahead: deque[bytes] = deque()
 
     def _pull(self) -> Flow[bytes]:
@@ -86,7 +112,7 @@ class RequestBody:
         while not self.whole and self.received <= READ_AHEAD and (self._declared or 0) <= READ_AHEAD:
             self._ahead.append((yield from self._pull()))
         if all_of_it and not self.whole:
-            body = self._spooled = self._spool.open(self._owner, self._declared)
+            body = self._spooled = self._spool.open(self._context.owner, self._declared)
             while self._ahead or not self.whole:
                 chunk = self._ahead.popleft() if self._ahead else (yield from self._pull())
                 yield (Call if self.received <= READ_AHEAD else Blocking)(partial(body.write, chunk))
@@ -112,7 +138,7 @@ class RequestBody:
         assert rules
         if rules.zip and not self.received and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
             rules = replace(rules, zip=None)  # the route takes any method, and this is no upload
-        scratch = partial(self._spool.open, self._owner, None)
+        scratch = partial(self._spool.open, self._context.owner, None)
         encoding = _content_encoding(request)
         check = partial(
             bodies.inspect,
@@ -123,19 +149,14 @@ class RequestBody:
             scratch=scratch,
             content_encoding=encoding,
         )
-        is_quick = self.received <= _INLINE_INSPECTION and not (rules.zip or encoding)
-        items: int | None = yield (Call if is_quick else Blocking)(check)
+        is_quick = self.received <= _INLINE and not (rules.zip or encoding)
+        items: int | None = yield Call(check) if is_quick else Blocking(check, owner=self._context.owner)
         return items
 
     def fields(self) -> Flow[Mapping[str, object]]:
         """Of the whole body, those that the plan names."""
-        request, rules = self._request, self._plan.body
-        most = max(self.received, 1) if rules is None or not rules.parses else rules.max_json
-        read = partial(
-            bodies.field_values, self._file(), request.content_type, self._plan.fields, request.query, most
-        )
-        found: Mapping[str, object] = read() if self.received <= _INLINE_FIELDS else (yield Blocking(read))
-        return found
+        plan = self._plan
+        return read_fields(self._file(), self._request.content_type, plan.fields, self._context, plan.body)
 
     def _file(self) -> BinaryIO:
         return self._spooled.file if self._spooled else BytesIO(b"".join(self._ahead))

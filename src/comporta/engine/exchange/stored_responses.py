@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct, json
 
@@ -21,37 +22,64 @@ _OF_THE_SITE = (b"access-control-", b"timing-allow-origin")
 _is_refused = re.compile(rb"q=0(\.0*)?").fullmatch
 
 
-class _Response(Struct):
+class Response(NamedTuple):
+    headers: list[Header]
+    body: bytes
+
+
+class _Whole(Struct):
     headers: list[tuple[str, str]]
     body: bytes
 
 
-_decode = json.Decoder(_Response).decode
+_decode_whole = json.Decoder(_Whole).decode
+_decode_head = json.Decoder(list[tuple[str, str]]).decode
 
 
 def encode(headers: list[Header], body: bytes) -> str:
-    kept = [
+    return json.encode(_Whole(_kept_as_text(headers), body)).decode()
+
+
+def decode(stored: str) -> Response:
+    whole = _decode_whole(stored)
+    return Response(_as_bytes(whole.headers), whole.body)
+
+
+def encode_head(headers: list[Header]) -> str:
+    """The line that comes before the body of a large response."""
+    return json.encode(_kept_as_text(headers)).decode() + "\n"
+
+
+def split_head(first_piece: str) -> tuple[list[Header], str]:
+    head, _, body = first_piece.partition("\n")
+    return _as_bytes(_decode_head(head)), body
+
+
+def _kept_as_text(headers: list[Header]) -> list[tuple[str, str]]:
+    return [
         (name.decode("latin-1"), value.decode("latin-1"))
         for name, value in headers
         if name.lower() not in _NEVER_STORED
     ]
-    return json.encode(_Response(kept, body)).decode()
 
 
-def decode_for(request: Request, stored: str) -> Flow[tuple[list[Header], bytes] | None]:
+def _as_bytes(headers: list[tuple[str, str]]) -> list[Header]:
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+
+
+def adapted_for(request: Request, response: Response, owner: str) -> Flow[Response | None]:
     """With no other site's CORS headers, and in a coding that the caller takes. None if there is none."""
-    response = _decode(stored)
-    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in response.headers]
+    headers = response.headers
     fields = {name.lower(): value for name, value in headers}
     if fields.get(b"access-control-allow-origin") not in (b"*", request.headers.get(b"origin")):
         headers = [each for each in headers if not each[0].lower().startswith(_OF_THE_SITE)]
     coding = fields.get(b"content-encoding", b"").lower()
     if all(_takes(request, each) for each in coding.replace(b",", b" ").split()):
-        return headers, response.body
-    body = yield Blocking(partial(_undo_coding, response.body, coding.decode("latin-1")))
-    return (
-        None if body is None else ([each for each in headers if each[0].lower() not in _OF_THE_CODING], body)
-    )
+        return Response(headers, response.body)
+    body = yield Blocking(partial(_undo_coding, response.body, coding.decode("latin-1")), owner=owner)
+    if body is None:
+        return None
+    return Response([each for each in headers if each[0].lower() not in _OF_THE_CODING], body)
 
 
 def _takes(request: Request, coding: bytes) -> bool:

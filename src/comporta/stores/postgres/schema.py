@@ -10,11 +10,13 @@ from hashlib import sha256
 from zlib import crc32
 
 from comporta.stores.base import FORMAT_VERSION, TIMEOUT
+from comporta.stores.lease_rows import AFTER_ROW_MARK
 
 # An entry's id is its kind and then its name.
 COUNTER, LEASE, RECORD, _SYNC = "c", "l", "r", "s"
 
 _MAX_ID = 1024  # bytes; an index takes no more than 2,700
+_ROOM_FOR_ROW_NUMBER = 16
 _SEPARATOR = b"\xff"  # not a byte of UTF-8
 
 # Shorter than TIMEOUT, so that those who wait behind a frozen worker are still served.
@@ -46,6 +48,13 @@ def to_text(stored: bytes) -> str:
 def id_of(entry: str) -> bytes:
     whole = entry.encode("utf-8", "surrogatepass")
     return whole if len(whole) <= _MAX_ID else whole[:_MAX_ID] + sha256(whole).digest()
+
+
+def lease_entry(name: str) -> str:
+    """A lease's further rows are found by how their ids start, so a long name is not cut as `id_of` does."""
+    if len(to_bytes(name)) < _MAX_ID - _ROOM_FOR_ROW_NUMBER:
+        return LEASE + name
+    return LEASE + sha256(to_bytes(name)).hexdigest()
 
 
 def pack_record(tag: str, value: str) -> bytes:
@@ -108,15 +117,23 @@ class Schema:
 
         With anything to be written, it locks first and leaves the transaction open.
         """
-        ids = list(ids) or [b""]
-        reads = (
-            f"{''.join(listings)} SELECT encode(id, 'hex'), encode(content, 'hex') FROM {self._entries}"
-            # The subquery spares the planner an estimate for each id.
-            f" WHERE id = ANY ((SELECT {_byte_array(ids)})::bytea[]); {_STATUS}"
-        )
+        ids = list(ids)
+        reads = f"{''.join(listings)} {self._select(ids)}; {_STATUS}"
         if not written:
             return f"{self._mark} {_BEGIN} {reads}; COMMIT"
         return f"{self._mark} {_BEGIN_WRITING} {self._lock(ids, written)}; {reads}"
+
+    def _select(self, ids: list[bytes]) -> str:
+        select = f"SELECT encode(id, 'hex'), encode(content, 'hex') FROM {self._entries}"
+        is_lease = LEASE.encode()
+        leases = [each for each in ids if each.startswith(is_lease)]
+        others = [each for each in ids if not each.startswith(is_lease)] or [b""]
+        # The subquery spares the planner an estimate for each id.
+        statement = f"{select} WHERE id = ANY ((SELECT {_byte_array(others)})::bytea[])"
+        if leases:  # OFFSET makes the planner search the index for each name
+            rows = f"{select} WHERE id >= name AND id < name || {_bytes(AFTER_ROW_MARK.encode())} OFFSET 0"
+            statement += f" UNION ALL SELECT r.* FROM unnest({_byte_array(leases)}) name, LATERAL ({rows}) r"
+        return statement
 
     def _lock(self, ids: list[bytes], written: set[bytes]) -> str:
         # Advisory locks cover rows that do not exist yet. All take them in rising order, so none deadlock.

@@ -7,6 +7,7 @@ import time
 from binascii import unhexlify
 from collections.abc import Awaitable, Iterator
 from contextlib import closing, suppress
+from typing import Literal
 
 from psycopg.pq.abc import PGresult
 
@@ -27,6 +28,8 @@ _SWEEP_FOR = 0.1  # seconds in each call of `tend`
 _VACUUM_TIMEOUT = 600
 _PAGE_ROWS, _PAGE_BYTES, _PAGE_TIMEOUT = 2000, 4_000_000, 30
 
+_Purpose = Literal["ordinary", "durable", "bulk"]
+
 
 class _Standby(StoreUnavailable):
     """After the start it means a failover, which is an outage."""
@@ -43,14 +46,14 @@ class PostgresStore(Store):
         self._server_clock = ServerClock()
         self._swept_at = 0.0
         self._vacuuming: threading.Thread | None = None
-        self._lanes: dict[bool, Lane] = {}
+        self._lanes: dict[_Purpose, Lane] = {}
         super().__init__(clock or (lambda: time.monotonic() + self._server_clock.offset))
 
-    def _lane(self, durable: bool) -> Lane:
-        """There are two, so that no ordinary decision waits for the disk, a standby or housekeeping."""
+    def _lane(self, purpose: _Purpose) -> Lane:
+        """They are apart so that no ordinary decision waits for the disk, housekeeping or a large change."""
         # Made at first use, because gevent may patch `threading` after the fork.
-        return self._lanes.get(durable) or self._lanes.setdefault(
-            durable, Lane(Connection(self._settings, self._greet), self._schema, self._commit)
+        return self._lanes.get(purpose) or self._lanes.setdefault(
+            purpose, Lane(Connection(self._settings, self._greet), self._schema, self._commit)
         )
 
     def after_fork(self, in_child: bool) -> None:
@@ -58,16 +61,19 @@ class PostgresStore(Store):
             self._lanes = {}  # psycopg does not close a connection that another process opened
 
     def apply(self, change: Change) -> Reply:
-        (result,) = self._lane(_is_durable(change)).apply_each([change])
+        (result,) = self._lane("durable" if _is_durable(change) else "ordinary").apply_each([change])
         if isinstance(result, StoreUnavailable):
             raise result
         return result
 
     def submit(self, change: Change) -> Awaitable[Reply]:
-        return self._lane(_is_durable(change)).submit(change)
+        return self._lane("durable" if _is_durable(change) else "ordinary").submit(change)
 
     def apply_each(self, changes: list[Change]) -> list[Result]:
-        return self._lane(any(map(_is_durable, changes))).apply_each(changes)
+        return self._lane("durable" if any(map(_is_durable, changes)) else "ordinary").apply_each(changes)
+
+    def apply_bulk(self, changes: list[Change]) -> list[Result]:
+        return self._lane("bulk").apply_each(changes)
 
     def _commit(self, connection: Connection, transaction: Transaction, patience: float) -> list[Reply]:
         with connection.session(patience) as session:
@@ -104,7 +110,7 @@ class PostgresStore(Store):
 
     def check(self) -> None:
         try:
-            with self._lane(durable=False).connection.session(2 * CONNECT_TIMEOUT):
+            with self._lane("ordinary").connection.session(2 * CONNECT_TIMEOUT):
                 pass  # a distant or sleeping server may take longer to connect than a request can wait
             self.apply(Change(PING.operations))  # only reads, so that a user who may only read can export
         except _Standby as error:  # with several hosts, libpq passes over standbys
@@ -116,7 +122,7 @@ class PostgresStore(Store):
         now = self.now()
         if abs(now - self._swept_at) < _SWEEP_AFTER:
             return
-        connection, stops_at = self._lane(durable=True).connection, time.monotonic() + _SWEEP_FOR
+        connection, stops_at = self._lane("durable").connection, time.monotonic() + _SWEEP_FOR
         with self._closing_if_too_new(), connection.session(TIMEOUT) as session:
             questions = self._schema.read_format(), self._schema.needs_vacuum(), self._schema.end_abandoned()
             version, needs_vacuum, _ = connection.begin(session, "; ".join(questions))

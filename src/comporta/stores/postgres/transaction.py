@@ -1,12 +1,14 @@
 """The changes that share one transaction, and the entries that they need."""
 
 from binascii import unhexlify
+from collections import defaultdict
 
 from msgspec import json
 from psycopg.pq.abc import PGresult
 
 from comporta.operations import ABSENT, Advance, Change, Get, Lease, Names, Put
 from comporta.stores.base import PING
+from comporta.stores.lease_rows import ROW_MARK, LeaseRows
 from comporta.stores.postgres.schema import (
     COUNTER,
     LEASE,
@@ -14,6 +16,7 @@ from comporta.stores.postgres.schema import (
     Row,
     Schema,
     id_of,
+    lease_entry,
     pack_record,
     to_text,
     unpack_record,
@@ -23,8 +26,6 @@ from comporta.stores.tables import Holders, Tables, holders_expire_at
 # Each entry takes a place in the server's table of locks, which all of its sessions share.
 MAX_WEIGHT = 200
 _BYTES_PER_WEIGHT = 16_384
-
-_decode_holders = json.Decoder(Holders).decode
 
 
 def cell(result: PGresult, row: int = 0, column: int = 0) -> bytes:
@@ -40,19 +41,20 @@ class Transaction(Tables):
         self._schema = schema
         self.changes: list[Change] = []
         self.counters, self.moved = {}, {}
-        self._needed: set[str] = set()  # kind and name
+        self._locked: set[str] = set()  # kind and name, like the next two
+        self._read: set[str] = set()
         self.writable: set[str] = set()
         self._value_bytes = 0
         self._has_puts = False
         self._listings: dict[tuple[str, str, int], list[str]] = {}
-        self._leases: dict[str, Holders] = {}
+        self._leases: defaultdict[str, LeaseRows] = defaultdict(LeaseRows)  # by entry, like the next
         self._changed_leases: set[str] = set()
         self._records: dict[str, list[str] | None] = {}
         self._puts: dict[str, Put] = {}
 
     @property
     def weight(self) -> int:
-        return len(self._needed) + self._value_bytes // _BYTES_PER_WEIGHT
+        return len(self._locked) + self._value_bytes // _BYTES_PER_WEIGHT
 
     def add(self, change: Change) -> bool:
         """False if the change has to wait for the next transaction."""
@@ -77,41 +79,48 @@ class Transaction(Tables):
                 entry, writes, self._has_puts = RECORD + each.name, True, True
                 self._value_bytes += len(each.value)
             elif isinstance(each, Lease):
-                entry, writes = LEASE + each.name, bool(each.amount)
+                entry, writes = lease_entry(each.name), bool(each.amount)
                 if each.beside:
-                    self._needed.add(COUNTER + each.beside)
+                    self._locked.add(COUNTER + each.beside)
+                    self._read.add(COUNTER + each.beside)
             else:
-                entry, writes = LEASE + each.name, True
-            self._needed.add(entry)
+                entry, writes = lease_entry(each.name), True
+            self._locked.add(entry)
+            if type(each) is not Put or each.expected is not None:
+                self._read.add(entry)
             if writes and not change.peek:
                 self.writable.add(entry)
         return True
 
     def reading(self) -> str:
-        ids = {entry: id_of(entry) for entry in self._needed}
-        self._entries = {each: entry for entry, each in ids.items()}
+        self._entries = {id_of(entry): entry for entry in self._read}
         listings = [self._schema.list_names(*listing) for listing in self._listings]
-        return self._schema.read(self._entries, listings, {ids[entry] for entry in self.writable})
+        return self._schema.read(self._entries, listings, set(map(id_of, self.writable)))
 
     def load(self, results: list[PGresult]) -> None:
         found = results.pop()
+        lease_rows: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         for row in range(found.ntuples):
-            entry, content = self._entries[unhexlify(cell(found, row))], unhexlify(cell(found, row, 1))
+            stored_id, content = unhexlify(cell(found, row)), unhexlify(cell(found, row, 1))
+            entry = self._entries.get(stored_id) or to_text(stored_id)  # only a lease has further rows
             if entry[0] == COUNTER:
                 self.counters[entry[1:]] = int(content), 0  # a counter that moves is given a new expiry
             elif entry[0] == LEASE:
-                self._leases[entry[1:]] = _decode_holders(content)
+                entry, mark, number = entry.partition(ROW_MARK)
+                lease_rows[entry][mark + number] = content
             else:
                 self._records[entry[1:]] = unpack_record(content)
+        for entry, rows in lease_rows.items():
+            self._leases[entry].load(rows)
         for (collection, _, _), names in reversed(self._listings.items()):
             listed, skipped = results.pop(), len(RECORD + collection)
             names += [to_text(unhexlify(cell(listed, row)))[skipped:] for row in range(listed.ntuples)]
 
     def holders(self, name: str) -> Holders:
-        return self._leases.setdefault(name, {})
+        return self._leases[lease_entry(name)].holders
 
     def set_holders(self, name: str, holders: Holders) -> None:
-        self._changed_leases.add(name)
+        self._changed_leases.add(lease_entry(name))
 
     def record(self, name: str) -> list[str] | None:
         return self._records.get(name)
@@ -128,11 +137,12 @@ class Transaction(Tables):
             (COUNTER + name, expires_at, b"%d" % value) for name, (value, expires_at) in self.moved.items()
         ]
         deleted = []
-        for name in self._changed_leases:
-            if holders := self._leases[name]:
-                rows.append((LEASE + name, holders_expire_at(holders), json.encode(holders)))
-            else:
-                deleted.append(LEASE + name)
+        for entry in self._changed_leases:
+            for suffix, holders in self._leases[entry].changed_rows().items():
+                if holders:
+                    rows.append((entry + suffix, holders_expire_at(holders), json.encode(holders)))
+                else:
+                    deleted.append(entry + suffix)
         for name, put in self._puts.items():
             if put.tag == ABSENT:
                 deleted.append(RECORD + name)

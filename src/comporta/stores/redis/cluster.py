@@ -166,7 +166,7 @@ class _Shards:
     """Sends a change of one partition to the server that holds it."""
 
     def __init__(self, store: ClusterStore) -> None:
-        self._store = store
+        self._store, self.bulk = store, store.bulk
 
     def apply(self, change: Change) -> Reply:
         return self._store._node_for(change).apply(change)

@@ -171,6 +171,8 @@ for place = 1, #changes do
         holds, op[5] = holds and (seen[i] or not op[5]), found[1]  -- `required` makes way for the lease
       elseif kind == NAMES then
         seen[i] = call('ZRANGE', key, '(' .. op[3], '+', 'BYLEX', 'LIMIT', '0', op[4])
+      elseif kind == PUT and op[3] == nil then
+        seen[i] = false
       else
         local record = call('HMGET', key, 'tag', 'value')
         holds, seen[i] = holds and (op[3] == nil or op[3] == (record[1] or '')), record[1] and record
