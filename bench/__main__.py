@@ -35,6 +35,7 @@ SECTIONS = {
     "workers": middleware.workers,
     "postgres": postgres.postgres,
     "uploads": uploads.uploads,
+    "overload": _script("bench.overload"),
     "statement": _script("bench.statement"),
     "monitoring": _script("bench.monitoring"),
     "commands": calls.commands,

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import tempfile
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from typing import IO, Annotated, Literal
 
@@ -228,14 +229,16 @@ def _unexpired(entries: Iterable[_Entry], store: Store, contents: Contents) -> I
 
 def _read(file: IO[bytes]) -> Iterator[_Entry]:
     file.seek(0)
-    first = file.readline(4096)
+    first = _as_exported(file.readline(4096).removeprefix(BOM_UTF8))
     try:
         header = json.decode(first, type=_Header)
     except (DecodeError, UnicodeDecodeError):
         raise BackupError("This is not a backup from `comporta export`. Nothing was imported.") from None
     require_known_format(header.format, "This backup")
     digest = hashlib.sha256(first)
-    for number, line in enumerate(file, 2):
+    for number, line in enumerate(map(_as_exported, file), 2):
+        if line.isspace():
+            continue
         try:
             entry = _decode_line(line)
         except (DecodeError, UnicodeDecodeError):
@@ -243,12 +246,17 @@ def _read(file: IO[bytes]) -> Iterator[_Entry]:
                 f"The backup is damaged or cut short at line {number}. Nothing was imported."
             ) from None
         if isinstance(entry, _End):
-            if entry.sha256 != digest.hexdigest() or file.read(1):
+            if entry.sha256 != digest.hexdigest() or not all(rest.isspace() for rest in file):
                 raise BackupError("The backup does not match its checksum. Nothing was imported.")
             return
         digest.update(line)
         yield entry
     raise BackupError("The backup is cut short: it has no last line. Nothing was imported.")
+
+
+def _as_exported(line: bytes) -> bytes:
+    """Windows, Git and editors change line ends. JSON never has white space at the end of a line."""
+    return line.rstrip() + b"\n"
 
 
 def _batches(entries: Iterable[_Entry]) -> Iterator[list[Operation]]:

@@ -11,6 +11,7 @@ from comporta.engine.code_limits import CodeLimit, Framework, Settings, View
 from comporta.engine.identity.principals import Caller
 from comporta.flow import run_async
 from comporta.handlers import GATE, admission_in, as_form, caller_of, qualified_name
+from comporta.introspection.routes import starlette_routes
 
 __all__ = ["caller", "limit"]
 
@@ -34,6 +35,8 @@ def limit(
         # Newer versions keep the prefixes of an included router apart from its routes.
         path = (scope.get("fastapi", {}).get("effective_route_context") or route).path
         view = _view(route.endpoint, path, frozenset(getattr(route, "methods", ())), route.name)
+        if code_limit.needs_credentials and admission.route.public:
+            view = view._replace(in_group=_is_on_several_routes(scope["app"], enforce))
         if not await run_async(code_limit.enforce(admission, gate, scope, view, request), gate.store):
             raise HTTPException(429)
 
@@ -43,6 +46,15 @@ def limit(
 @lru_cache(4096)
 def _view(endpoint: Any, path: str, methods: frozenset[str], name: str) -> View:
     return View(f"{qualified_name(endpoint)} {sorted(methods)} {path}", name)
+
+
+@lru_cache(256)
+def _is_on_several_routes(app: Any, dependency: Callable[..., Any]) -> bool:
+    def uses_it(dependant: Any) -> bool:
+        return dependant.call is dependency or any(map(uses_it, dependant.dependencies))
+
+    dependants = (getattr(route, "dependant", None) for route in starlette_routes(app))
+    return sum(map(uses_it, filter(None, dependants))) > 1
 
 
 async def _body(request: HTTPConnection) -> tuple[str, bytes]:

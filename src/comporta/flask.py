@@ -31,10 +31,11 @@ def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Set
     """`@limit("5/minute")` goes above or below the view's route. Given a blueprint, it limits each view."""
     code_limit = CodeLimit(_FLASK, rate, settings)
 
-    def refusal(name: str) -> flask.Response | None:
+    def refusal(name: str, in_group: bool = False) -> flask.Response | None:
         request = cast(Any, flask.request)._get_current_object()
         environ, endpoint = request.environ, request.endpoint or ""
-        admission, gate, view = admission_in(environ), environ[GATE], View(f"{name} {endpoint}", endpoint)
+        admission, gate = admission_in(environ), environ[GATE]
+        view = View(f"{name} {endpoint}", endpoint, in_group)
         allowed = run(code_limit.enforce(admission, gate, environ, view, request), gate.store)
         return None if allowed else flask.Response(status=429)
 
@@ -47,7 +48,7 @@ def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Set
 
     def decorate(target: Any) -> Any:
         if isinstance(target, flask.Blueprint):
-            target.before_request(lambda: refusal("blueprint"))
+            target.before_request(lambda: refusal("blueprint", in_group=True))
             return target
         name = qualified_name(target)
         view = around(name, target)

@@ -98,7 +98,8 @@ class Gate:
             raise
         except StoreUnavailable as error:
             _log.warning("The store cannot answer yet: %s", error)
-        self.store, self.identify, self.has_own_accounts = store, identify, identify is not None
+        self.store, self.identify = store, identify
+        self.has_identify = self.has_own_accounts = identify is not None
         self.housekeeper, self.hooks, self.responders = Housekeeper(store), Hooks(), dict(RESPONDERS)
         self.monitor = Monitor(store, self.housekeeper, self.hooks)
         self.spool, self._serving, self._adopting = Spool(), serving, ProcessLock()
@@ -126,6 +127,7 @@ class Gate:
 
     def identifying(self, identify: Identify | None) -> Identify | None:
         """The `identify` of a middleware that is given this one. Given here or there, it means the same."""
+        self.has_identify |= identify is not None
         self.has_own_accounts |= identify is not None
         return identify or self.identify
 
@@ -133,8 +135,12 @@ class Gate:
         """Adopt the file's policy whenever it differs from `text`."""
         self.housekeeper.jobs.append(PolicyWatcher(file.absolute(), text, self.reload))
 
-    def reload(self, policy: Policy) -> None:
+    def reload(self, policy: Policy | Mapping[str, Any] | str | os.PathLike[str]) -> None:
         """Enforce another policy from the next request on. What was used stays used."""
+        if isinstance(policy, str | os.PathLike):
+            policy = Policy.from_file(policy)
+        elif not isinstance(policy, Policy):
+            policy = Policy(**policy)
         if policy.store != self.policy.store:
             raise PolicyError("store: changing the store takes a restart.")
         with self._adopting:
@@ -154,7 +160,7 @@ class Gate:
         self.policy, self._verifier = policy, verifier
         self._quota_index.add(policy)
         self.has_own_accounts |= policy.jwt is not None
-        self._calls = Calls(policy, self.store)
+        self._calls = Calls(policy, self.store, self.hooks)
         parts = policy, self.store, self.housekeeper, spool, self.hooks, responders, verifier
         if "local" in (policy.on_store_down, *(route.on_store_down for route in policy.routes.routes)):
             from comporta.outages import Fallback, FallbackEngine

@@ -128,10 +128,11 @@ class Housekeeper:
     def _catch_up(self) -> StoreUnavailable | None:
         """Try once all that is waiting. What fails goes to the back: the next may be for a live shard."""
         gives_up_at = time.monotonic() + _GIVE_UP_AFTER
+        flows = len(self._flows)  # counted first, since a flow may rely on a change that was left before it
         failures = [
             self._apply_changes(self._retries, gives_up_at),
             self._apply_changes(self._deferred, gives_up_at),
-            self._run_flows(gives_up_at),
+            self._run_flows(flows, gives_up_at),
         ]
         return next(filter(None, failures), None)
 
@@ -153,9 +154,9 @@ class Housekeeper:
             time.sleep(_PAUSE)
         return failure
 
-    def _run_flows(self, gives_up_at: float) -> StoreUnavailable | None:
+    def _run_flows(self, count: int, gives_up_at: float) -> StoreUnavailable | None:
         failure, renewed_at = None, time.monotonic()
-        for _ in range(len(self._flows)):
+        for _ in range(count):
             work = self._flows.popleft()
             try:
                 run(work(), self._store)

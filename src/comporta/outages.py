@@ -209,7 +209,9 @@ def _log_lost(use: QuotaUse) -> None:
     if use.amount:
         caller, day = use.principal.caller, use.principal.entitlements.calendar.date_at(use.at)
         lost = use.amount, use.quota.name, caller.account, caller.environment, day
-        _log.error("After an outage, the store lacks %d of the quota %s for %r (%s) on %s.", *lost)
+        _log.error(
+            "The store did not take an outage's use, so it lacks %d of the quota %s for %r (%s) on %s.", *lost
+        )
 
 
 class _LocalPlans(RoutePlans):

@@ -34,7 +34,18 @@ FETCH_AGAIN_AFTER = 5  # a fetch that failed, or that an unknown `kid` caused
 FETCH_TIMEOUT = 3.0
 MAX_DOCUMENT = 2**20
 MAX_KEYS = 100
-_SHORTEST_SECRET = 32  # RFC 7518, 3.2
+_SHORTEST_SECRET = {"HS256": 32, "HS384": 48, "HS512": 64}  # in bytes (RFC 7518, 3.2)
+_SHORTEST_RSA_KEY = 2048  # in bits (RFC 7518, 3.3)
+# What each kind of public key can sign with, by its curve or else its type.
+_ALGORITHMS = {
+    "RSA": ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"),
+    "P-256": ("ES256",),
+    "P-384": ("ES384",),
+    "P-521": ("ES512",),
+    "secp256k1": ("ES256K",),
+    "Ed25519": ("EdDSA", "Ed25519"),
+    "Ed448": ("EdDSA", "Ed448"),
+}
 
 _log = logging.getLogger("comporta")
 
@@ -58,17 +69,17 @@ class SharedSecret:
         variable = f"jwt.secret_env: the environment variable {rules.secret_env}"
         if not secret:
             raise PolicyError(f"{variable} is not set. Set it to the secret that signs the tokens.")
-        if len(secret) < _SHORTEST_SECRET:
+        if len(secret) < (shortest := _SHORTEST_SECRET[rules.algorithm]):
             raise PolicyError(
-                f"{variable} holds fewer than {_SHORTEST_SECRET} bytes, so the secret could be guessed from"
-                " any token. Sign with a longer one, as from `openssl rand -base64 32`."
+                f"{variable} holds fewer than {shortest} bytes, which {rules.algorithm} needs."
+                f" Sign with a longer secret, as from `openssl rand -hex {shortest}`."
             )
         try:
             algorithm = jwt.get_algorithm_by_name(rules.algorithm)
             document = algorithm.to_jwk(algorithm.prepare_key(secret), as_dict=True)
         except jwt.InvalidKeyError:
             raise PolicyError(f"{variable} holds one of a pair of keys. For those, use `jwks_url`.") from None
-        self._keys = [SigningKey(None, jwt.PyJWK(document, rules.algorithm))]
+        self._keys = [SigningKey(None, {rules.algorithm: jwt.PyJWK(document, rules.algorithm)})]
 
     def matching(self, key_id: object, now: float) -> Flow[tuple[Sequence[SigningKey], float]]:
         yield from ()
@@ -120,7 +131,7 @@ class PublishedKeys:
         try:
             documents = json.decode(_download(self._url), type=_KeySet).keys[:MAX_KEYS]
             if not (keys := list(filter(None, map(_signing_key, documents)))) and not self._keys:
-                raise ValueError("it lists no public key for signatures")
+                raise ValueError("it lists no public key that is fit for signatures")
         except (OSError, HTTPException, DecodeError, ValueError, RecursionError) as error:
             if not self._failing:
                 _log.error("The signing keys at jwt.jwks_url cannot be fetched: %s", error)
@@ -138,13 +149,29 @@ class _KeySet(Struct):
 
 def _signing_key(document: dict[str, Any]) -> SigningKey | None:
     """None for what is no public key for signatures. Anyone could sign with a secret that is published."""
-    if document.get("kty") == "oct" or "d" in document or document.get("use", "sig") != "sig":
+    operations = document.get("key_ops", ["verify"])
+    verifies = document.get("use", "sig") == "sig" and isinstance(operations, list) and "verify" in operations
+    algorithms = _algorithms_of(document)
+    if "d" in document or not verifies or not algorithms:
         return None
     try:
-        parsed = jwt.PyJWK(document)
+        # PyJWT knows the two algorithms of RFC 9864 by their older, common name.
+        jwks = {name: jwt.PyJWK(document, "EdDSA" if name.startswith("Ed") else name) for name in algorithms}
     except (jwt.PyJWTError, ValueError, TypeError, KeyError, NotImplementedError):
         return None
-    return SigningKey(parsed.key_id, parsed)
+    if document["kty"] == "RSA" and (bits := jwks[algorithms[0]].key.key_size) < _SHORTEST_RSA_KEY:
+        _log.warning("A signing key at jwt.jwks_url is not used, since RSA with %d bits is weak.", bits)
+        return None
+    return SigningKey(document.get("kid"), jwks)
+
+
+def _algorithms_of(document: dict[str, Any]) -> tuple[str, ...]:
+    kind = document.get("kty")
+    possible = _ALGORITHMS.get(str(document.get("crv") if kind in ("EC", "OKP") else kind), ())
+    stated = document.get("alg")
+    if stated is None or (kind == "OKP" and stated in possible):  # both of those names mean one algorithm
+        return possible
+    return (stated,) if stated in possible else ()
 
 
 def _download(url: str) -> bytes:

@@ -84,7 +84,7 @@ class MemoryGate(Gate):
 
     def _adopt(self, policy: Policy) -> None:
         super()._adopt(policy)
-        self._calls = calls = _CallsWithoutSleep(policy, self.store)
+        self._calls = calls = _CallsWithoutSleep(policy, self.store, self.hooks)
         calls.clock = self.clock
 
     def api_key(

@@ -149,3 +149,32 @@ def test_an_outage_under_local_limits_says_so(api, page, console, monkeypatch):
         patch.setattr(api.gate.store, "apply", fail)
         refresh(page)
         expect(page.get_by_role("alert")).to_contain_text("Local limits are in force")
+
+
+def test_forgetting_names_its_idempotency_key_and_typing_clears_the_result(api, page, console):
+    api.call("POST /a", key="order-A")
+    open_account(page, console)
+    card = region(page, "Idempotency keys")
+    card.get_by_label("Idempotency key").fill("order-A")
+    press(card, "Look up")
+    expect(card.get_by_role("row").filter(has_text="Finished")).to_contain_text("order-A")
+    press(card, "Forget")
+    expect(page.get_by_role("dialog")).to_contain_text("“order-A”? Its request has finished")
+    press(page.get_by_role("dialog"), "Cancel")
+    card.get_by_label("Idempotency key").fill("order-B")
+    expect(card.get_by_role("button", name="Forget")).to_have_count(0)
+
+
+def test_an_idempotency_key_that_has_finished_since_it_was_looked_up_is_not_forgotten(api, page, console):
+    lose_an_outcome(api)
+    open_account(page, console)
+    card = region(page, "Idempotency keys")
+    card.get_by_label("Idempotency key").fill("k")
+    press(card, "Look up")
+    expect(card).to_contain_text("Outcome unknown")
+    api.gate.idempotency.forget("acme", "k")  # another operator settles it, and the caller tries again
+    assert api.call("POST /a", key="k").status_code == 200
+    press(card, "Forget")
+    press(page.get_by_role("dialog"), "Forget")
+    expect(page.get_by_role("dialog")).to_contain_text("is now finished")
+    assert api.call("POST /a", key="k").headers["idempotent-replayed"] == "true"

@@ -268,3 +268,30 @@ def test_the_examples_match_their_policies(example, tmp_path):
     env = {**os.environ, "SECRET_KEY": "for a test"}
     output = comporta_command("check", "--app", "app:app", cwd=directory, env=env).stdout
     assert "Every rule matches a route" in output and "Warning" not in output
+
+
+def test_it_names_what_a_narrower_route_drops(check):
+    warnings = check(
+        """
+        quotas.calls = "9/day"
+        routes."/v1/*" = { limits.wide = "9/minute", quotas = "calls" }
+        routes."POST /v1/upload".max_body = "1MB"
+        routes."GET /v1/same" = { limits.wide = "99/minute", quotas = "calls" }
+        routes."GET /v1/ping".exempt = true
+        routes."/users/{id}".scope = "admin"
+        routes."GET /users/me" = {}
+        routes."GET /users/help".scope = false
+        routes."/admin/*".scope = "admin"
+        routes."POST /admin/wipe".idempotency = "required"
+        """,
+        "--json",
+    )["warnings"]
+    assert [each.partition(". ")[0] for each in warnings] == [
+        "POST /v1/upload takes the place of /v1/*, and drops its limit wide, quota calls",
+        "GET /users/me takes the place of /users/{id}, and drops its scope admin",
+    ]
+
+
+def test_it_shows_a_scope_that_only_some_methods_keep(check):
+    routes = check('routes."POST /files/*".scope = "write"\nroutes."/files/{id}" = {}', "--json")["routes"]
+    assert routes["/files/{id}"] == ["POST: scope write"]

@@ -1,4 +1,4 @@
-"""`comporta demo llm`, as a real process."""
+"""`comporta demo`, as a real process."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import subprocess
 import anthropic
 import openai
 
+from comporta import Gate
 from tests.support.processes import COMPORTA, Server, eventually, free_port, program
 
 
@@ -40,3 +41,13 @@ def test_what_the_llm_demo_prints_works_and_so_do_real_clients(tmp_path):
             message = events.get_final_message()
         assert message.content[0].text == "I am a "
         eventually(lambda: used() == total + message.usage.input_tokens + 3)
+
+
+def test_it_keeps_its_accounts_in_the_store_that_it_is_given(tmp_path):
+    port, store = free_port(), f"sqlite:///{tmp_path}/own.db"
+    with Gate(store=store) as gate:
+        gate.accounts.create("acme")  # as an earlier run leaves it
+        command = [*COMPORTA, "demo", "--store", store, "--port", port, "--admin-port", free_port()]
+        with Server(command, port, tmp_path / "demo.log") as demo:
+            eventually(lambda: "Ctrl-C" in demo.log.read_text())
+        assert len(list(gate.keys.find("acme"))) == 1

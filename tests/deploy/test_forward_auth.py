@@ -1,6 +1,7 @@
 """The files in deploy/ for `--decide`, on the real nginx and Caddy."""
 
 import hashlib
+import socket
 
 import httpx
 import pytest
@@ -8,7 +9,7 @@ from websockets.exceptions import InvalidStatus
 
 from comporta.gateway.decide import Decider
 from tests.deploy.fronts import caddy, echo_over_websocket, nginx
-from tests.support.edges import code
+from tests.support.edges import code, read_until
 from tests.support.processes import free_port
 
 POLICY = """
@@ -136,3 +137,36 @@ def test_websockets_are_admitted(deciding, front):
     assert echo_over_websocket(front, "hello", {"x-api-key": api.secret}) == "hello"
     with pytest.raises(InvalidStatus, match="401"):
         echo_over_websocket(front, "hello")
+
+
+def test_a_caller_cannot_have_the_proxy_drop_who_it_is(deciding):
+    api, client = deciding("sandbox.divide_by = 1")
+    sandbox = {"authorization": f"Bearer {api.gate.keys.create('acme', sandbox=True).secret}"}
+    for lines in (
+        ["Comporta-Environment, Comporta-Account"],
+        ["keep-alive", "COMPORTA-environment", "comporta-account"],
+    ):
+        assert client.get(
+            "/x", headers=[*sandbox.items(), *(("connection", each) for each in lines)]
+        ).is_success
+        told = api.app.calls[-1].headers
+        assert (told.get("comporta-environment"), told.get("comporta-account")) == ("sandbox", "acme")
+
+
+@pytest.mark.parametrize("front", [nginx], indirect=True)
+@pytest.mark.parametrize(
+    "asked", ["GET /x?q=\xc3\xa9 HTTP/1.1", "GET /x HTTP/1.1\r\nx-odd: \x01"], ids=["target", "header"]
+)
+def test_a_request_that_comporta_cannot_read_gets_its_400(deciding, front, asked):
+    api, _ = deciding()
+    plain = socket.create_connection(("127.0.0.1", front.port), timeout=20)
+    with front.tls.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
+        connection.sendall(f"{asked}\r\nhost: api.test\r\nconnection: close\r\n\r\n".encode("latin-1"))
+        answer = read_until(connection)
+    assert (answer[:12], b"invalid_request" in answer, api.app.calls) == (b"HTTP/1.1 400", True, [])
+
+
+def test_large_headers_pass(deciding):
+    _, client = deciding()
+    answer = client.get("/x", headers={"x-token": "t" * 16_000, "x-header": "set-cookie: a=" + "c" * 5000})
+    assert (answer.status_code, len(answer.headers["set-cookie"])) == (200, 5002)

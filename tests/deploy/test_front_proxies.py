@@ -189,3 +189,8 @@ def test_websockets_are_admitted_and_carried(front, api):
     with pytest.raises(InvalidStatus) as refused:
         echo_over_websocket(front, "hello")
     assert refused.value.response.status_code == 401
+
+
+def test_a_long_token_and_large_cookies_pass(caller):
+    answer = caller().get("/x", headers={"x-token": "t" * 16_000, "x-header": "set-cookie: a=" + "c" * 5000})
+    assert (answer.status_code, len(answer.headers["set-cookie"])) == (200, 5002)

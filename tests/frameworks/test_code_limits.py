@@ -298,3 +298,52 @@ def test_no_framework_is_imported_until_its_module_is():
         "comporta.flask.limit; assert not {'django', 'fastapi'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_it_holds_on_an_exempt_route(site):
+    client = site(limit("2/hour"), policy={"routes": {"/a/*": {"exempt": True}}})
+    assert statuses(client, "/a/1", "/a/2", "/a/3") == [200, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("per", "policy", "identify", "message"),
+    [
+        ("user", PUBLIC, None, "is public, so its callers have no user"),
+        ("api_key", PUBLIC, lambda _: "acme", "is public, so its callers have no user"),
+        ("user", {}, None, "no caller has a user"),
+        ("api_key", {}, lambda _: "acme", "have no API key"),
+    ],
+    ids=["user, public", "API key, public", "user, API keys", "API key, identify"],
+)
+def test_one_that_can_never_apply_is_an_error(site, cleanup, per, policy, identify, message):
+    gate, ran = cleanup.enter_context(MemoryGate(policy, identify=identify)), []
+    client = site(limit("2/hour", per=per), gate=gate, during=lambda: ran.append(1))
+    assert (client.post("/a/1", headers={"x-api-key": gate.api_key()}).status_code, ran) == (500, [])
+
+    api = FastAPI()
+    api.get("/", dependencies=[Depends(comporta.fastapi.limit("2/hour", per=per))])(lambda: None)
+    with pytest.raises(comporta.PolicyError, match=message):
+        TestClient(comporta.asgi.GateMiddleware(api, gate=gate)).get(
+            "/", headers={"x-api-key": gate.api_key()}
+        )
+
+
+def test_a_limit_per_user_on_a_group_skips_its_public_views_and_on_one_of_them_is_an_error():
+    per_user = partial(comporta.fastapi.limit, "1/hour", per="user")
+    api, router = FastAPI(), APIRouter(dependencies=[Depends(per_user())])
+    for path in ("/open/login", "/closed"):
+        router.get(path)(lambda: None)
+    api.include_router(router)
+    api.get("/open/alone", dependencies=[Depends(per_user())])(lambda: None)
+    policy = {"routes": {"/open/*": {"public": True}}}
+    with MemoryGate(policy, identify=lambda _: comporta.Caller("acme", user="ana")) as gate:
+        client = TestClient(comporta.asgi.GateMiddleware(api, gate=gate), raise_server_exceptions=False)
+        paths = "/open/login", "/open/login", "/closed", "/closed", "/open/alone"
+        assert [client.get(path).status_code for path in paths] == [200, 200, 200, 429, 500]
+
+
+@pytest.mark.parametrize("framework", ["django-wsgi", "django-asgi"])
+def test_under_django_a_gates_own_identify_gets_djangos_request(framework, cleanup):
+    gate = cleanup.enter_context(MemoryGate(identify=lambda request: request.GET.get("account")))
+    client = SITES[framework](cleanup, gate, [], lambda: None)
+    assert statuses(client, "/a/1?account=acme", "/a/1") == [200, 401]

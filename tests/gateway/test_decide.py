@@ -108,3 +108,11 @@ def test_such_a_policy_is_not_reloaded_either(tmp_path):
         policy.write_text(FISCAL.read_text())
         eventually(lambda: "cannot enforce" in server.log.read_text())
         assert httpx.get(server.url, headers=about("GET /a")).status_code == 200
+
+
+@pytest.mark.parametrize("path", ["/usage", "/limits", "/live"])
+def test_a_page_of_our_own_is_no_leave_to_a_proxy_that_takes_any_2xx_for_it(decider, path):
+    api = decider('usage.path = "/usage"\ndocs.path = "/limits"\nprobes.live = "/live"')
+    refused = api.call("GET /", about(f"GET {path}"))
+    assert (refused.status_code, code(refused)) == (403, "answer_not_relayed")
+    assert api.call("GET /.comporta/relay", about(f"GET {path}")).status_code == 200

@@ -9,6 +9,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from comporta import Caller
+from tests.gateway.upstreams import scripted_upstream
 from tests.support.application import Application
 from tests.support.edges import asgi_serving, read_until
 from tests.support.processes import eventually
@@ -160,3 +161,14 @@ def test_the_upstream_learns_of_users_and_of_anonymous_callers(make_api):
     assert (added(api)["comporta-account"], added(api)["comporta-user"]) == ("acme", "u%2517")
     api.call("GET /a", {"comporta-user": "forged"}, secret=None)
     assert added(api) == {"x-forwarded-for": "127.0.0.1", "comporta-plan": "guest"}
+
+
+def test_a_426_keeps_the_protocols_that_it_asks_for(make_api):
+    reply = b"HTTP/1.1 %d No\r\nconnection: upgrade\r\nupgrade: websocket\r\ncontent-length: 0\r\n\r\n"
+    with scripted_upstream(reply % 426, reply % 200) as (url, _):
+        api = make_api(upstream=url)
+        answers = [api.call("GET /").headers for _ in range(2)]
+    assert [(each.get("upgrade"), each.get("connection")) for each in answers] == [
+        ("websocket", "upgrade"),
+        (None, None),
+    ]

@@ -16,6 +16,7 @@ from tests.support.processes import (
     comporta_command,
     eventually,
     free_port,
+    gateway_process,
     is_listening,
     program,
 )
@@ -192,3 +193,25 @@ def test_a_worker_that_cannot_start_says_why_and_is_tried_again(serve, tmp_path)
         database.execute("PRAGMA user_version = 1")
     assert httpx.get(server.url, timeout=60).is_success
     assert "Traceback" not in server.log.read_text()
+
+
+def test_ctrl_c_while_workers_start_prints_no_traceback(tmp_path):
+    (tmp_path / "comporta.toml").write_text("public = true")
+    # Each worker stays in its imports until the signal has been sent.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "if '--multiprocessing-fork' in sys.argv:\n"
+        f"    open(f'{tmp_path}/starting-{{os.getpid()}}', 'w').close()\n"
+        f"    while not os.path.exists('{tmp_path}/sent'):\n"
+        "        time.sleep(0.01)\n"
+    )
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    upstream = f"http://127.0.0.1:{free_port()}"
+    with gateway_process(
+        tmp_path / "comporta.toml", upstream, "--workers", 2, env={"PYTHONPATH": path}
+    ) as server:
+        eventually(lambda: len(list(tmp_path.glob("starting-*"))) == 2)
+        os.killpg(server.process.pid, signal.SIGINT)
+        (tmp_path / "sent").touch()
+        assert server.process.wait(30) == 0
+    assert [line for line in server.log.read_text().splitlines() if "INFO" not in line] == []

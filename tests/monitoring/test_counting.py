@@ -1,13 +1,15 @@
 import os
 import sys
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from comporta import Gate, StoreUnavailable
+from comporta import Caller, Gate, StoreUnavailable
 from comporta.monitoring import nearest, packed
 from comporta.monitoring.history import SPANS
+from comporta.monitoring.nearest import read_candidates
 from comporta.operations import PARTITION_LENGTH, SHARED, Advance, Change, Put
 from comporta.testing import MemoryGate
 from tests.monitoring.support import ROOMY, a_second_passes, admit, history, samples
@@ -260,3 +262,28 @@ def test_workers_share_the_list_of_nearest_accounts(clock):
     }
     clock.advance(61)
     assert nearest.read_candidates(first.store)[1] == {}
+
+
+@pytest.mark.parametrize(
+    "caller",
+    [Caller("acme", user=42), Caller(7, plan=3, user=uuid.UUID(int=1), api_key_id=5)],
+    ids=["user", "all"],
+)
+def test_a_caller_made_of_numbers_breaks_no_report(caller):
+    with MemoryGate({"plans": {"default": "2/minute"}}) as gate:
+        for _ in range(2):
+            admit(gate, caller)
+            gate.monitor.flush()
+        assert samples(gate)["admitted_total *"] == 2
+        assert [each.caller.account for each in read_candidates(gate.store)[1].values()] == [
+            str(caller.account)
+        ]
+
+
+def test_one_bad_record_stops_no_report():
+    with MemoryGate({"plans": {"default": "2/minute"}}) as gate:
+        bad = '{"bad": [1.0, 4000000000, {"account": "old", "user": 42}]}'
+        gate.store.apply(Change([Put("{000}nearest", None, "tag", bad)]))
+        admit(gate)
+        gate.monitor.flush()
+        assert [each.caller.account for each in read_candidates(gate.store)[1].values()] == ["acme"]

@@ -17,6 +17,7 @@ from comporta.asgi import GateMiddleware
 from comporta.engine.correlation import TRACING
 from comporta.testing import MemoryGate
 from tests.monitoring.support import admit
+from tests.support.outage import outage
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 POLICY = {"plans": {"default": "1/minute"}, "routes": {"GET /items/{id}": {}}}
@@ -90,3 +91,15 @@ assert run(gate.engine.admit(Request("GET", "/", None, b"", [], ""), None), gate
 assert "opentelemetry" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_span_of_our_own_has_what_the_conventions_require(server_spans, start_on_edge):
+    api = start_on_edge('origin.trusted_proxies = ["127.0.0.1"]')
+    api.call("GET /caf%C3%A9?secret=1", {"x-forwarded-proto": "https"}, secret=None)
+    with outage(api):
+        api.call("GET /a")
+    names = "url.path", "url.scheme", "error.type", "url.query"
+    assert [[span.attributes.get(name) for name in names] for span in server_spans()] == [
+        ["/caf%C3%A9", "https", None, None],
+        ["/a", "http", "503", None],
+    ]

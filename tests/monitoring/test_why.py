@@ -226,3 +226,19 @@ def test_two_workers_give_the_known_counts_everywhere_and_both_follow_a_block(tm
             "refused_total unauthenticated * admission 401": 100,
             "shadowed_total trial GET /search": 45,
         }
+
+
+def test_a_shadow_limit_on_a_plain_call_is_found_by_its_subject(make_api):
+    gate = make_api('limits.sms = { limit = "1/minute", shadow = true }').gate
+    assert all(gate.take("sms", subject) for subject in ["ana@example.com"] * 3 + ["acme"] * 2)
+    assert gate.peek("sms", "acme")
+
+    def found(asked):
+        return [
+            (each.limit, each.route, each.shadow, each.count, each.origin)
+            for each in gate.why(asked).refusals
+        ]
+
+    assert found("ana@example.com") == [("sms", "plain call", True, 2, None)]
+    assert found("acme") == [("sms", "plain call", True, 1, None)]
+    assert found("") == found("ana@example.com") + found("acme")

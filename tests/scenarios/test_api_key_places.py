@@ -130,3 +130,33 @@ def test_a_browser_opens_a_websocket(make_api):
 def test_an_unknown_place_is_named(place):
     with pytest.raises(PolicyError, match=r"api_keys\.also_in"):
         Policy(api_keys={"also_in": [place]})
+
+
+def test_the_upstream_sees_an_api_key_in_no_header(make_api):
+    api = make_api('routes."/open".public = true')
+    imported = "an-imported-secret-of-another-form"
+    api.gate.keys.import_secret("acme", imported)
+    for line, secret in (("GET /", api.secret), ("GET /", imported), ("GET /open", api.secret)):
+        twice = {"api-key": secret, "x_goog_api_key": secret, "x-auth": f"Token {secret}", "x-kept": "yes"}
+        basic = {
+            "x-api-key": secret,
+            "authorization": "Basic " + base64.b64encode(f"{secret}:".encode()).decode(),
+        }
+        for headers in (twice, basic):
+            assert api.call(line, headers, secret=secret).status_code == 200
+    assert [
+        name
+        for call in api.app.calls
+        for name, value in call.headers.items()
+        if "key" in name or "auth" in name
+    ] == []
+    assert api.app.calls[0].headers["x-kept"] == "yes"
+
+
+def test_an_api_key_may_be_in_a_header_that_the_policy_names(start_on_edge):
+    api = start_on_edge('api_keys.also_in = ["header.Api-Key"]\nroutes."/open".public = true')
+    assert api.call("GET /", {"api-key": api.secret}, secret=None).status_code == 200
+    assert api.call("GET /", {"api-key": api.secret}).status_code == 200
+    assert api.call("GET /", {"api-key": "wrong"}, secret=None).status_code == 401
+    assert api.call("GET /open", {"api-key": "the application's own"}, secret=None).status_code == 200
+    assert [call.headers.get("api-key") for call in api.app.calls] == [None, None, "the application's own"]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.edges import code
 from tests.support.issuer import SAAS, SECRET
+from tests.support.outage import outage
 from tests.support.processes import eventually
 
 ANN = "ann@example.com"
@@ -127,3 +128,71 @@ def test_a_replayed_failure_counts_once_and_the_sandbox_apart(start_on_edge):
     assert pay("c", secret=api.gate.keys.create("acme", sandbox=True).secret) == 402
     api.clock.advance(3600)
     assert (pay("c"), len(api.app.calls)) == (402, 4)
+
+
+LOCKING = """
+    origin.trusted_proxies = ["127.0.0.1"]
+    routes."POST /login".public = true
+    routes."POST /login".limits.f = {limit = "3/hour", per = ["body.email"], counts = [401], lock_for = "15m"}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        (
+            "ana@example.com",
+            ["ána@example.com", "a\u0301na@example.com", "ana@example. com", "an\u200ba@example.com"],
+        ),
+        (
+            "ana@example.com",
+            ["Ana <ana@example.com>", "ana@example\u3002com", "ana@example.com\0x", "an\ta@example.com"],
+        ),
+        ("soren@loeb.de", ["søren@lœb.de", "SOREN@ŁOEB.ĐE"]),
+        ("iris", ["\u0131ris", "\u0130ris", "iriß"]),
+        ("strasse", ["straße"]),
+        ("ana@açaí.br", ["ana@xn--aa-4iaz.br"]),
+        ("user12", ["user\u0661\u0662"]),
+        ("さくら", ["サクラ", "ｻｸﾗ"]),
+    ],
+)
+def test_a_lock_holds_for_all_that_a_database_or_a_framework_takes_for_the_name(make_api, name, spellings):
+    api = make_api(LOCKING)
+    assert fail(api, 3, email=name) == [401] * 3
+    assert {each: login(api, email=each).status_code for each in spellings} == dict.fromkeys(spellings, 429)
+    assert login(api, email="b" + name).status_code == 200
+
+
+@pytest.mark.parametrize("per", ["body.email", "query.email", "header.x-email"])
+def test_those_who_lack_the_value_are_counted_by_origin(start_on_edge, per):
+    api = start_on_edge(LOCKING.replace("body.email", per))
+
+    def second_step(address, headers):
+        return login(api, {"x-forwarded-for": address, **headers}, json={"code": "123456"}).status_code
+
+    assert [second_step("192.0.2.1", WRONG) for _ in range(4)] == [401, 401, 401, 429]
+    assert second_step("192.0.2.2", {}) == 200
+
+
+def test_a_lock_lasts_exactly_its_time_and_the_count_then_starts_again(start, clock):
+    api = start(LOCKING)
+    for _ in range(2):
+        assert fail(api, 3) == [401] * 3
+        assert login(api).headers["retry-after"] == "900"
+        clock.advance(899)
+        assert login(api).headers["retry-after"] == "1"
+        clock.advance(1)
+    assert login(api).status_code == 200
+
+
+def test_failures_that_settle_after_an_outage_lock_for_the_same_time(make_api, clock):
+    api = make_api(LOCKING)
+    with api.holding(3, "POST /login", WRONG, json={"email": ANN}) as guesses:
+        api.app.wait_for_calls(3)
+        with outage(api):
+            api.app.release()
+            assert [each.result().status_code for each in guesses] == [401] * 3
+    api.gate.housekeeper.run_now()
+    assert login(api).headers["retry-after"] == "900"
+    clock.advance(900)
+    assert login(api).status_code == 200

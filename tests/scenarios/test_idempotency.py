@@ -9,7 +9,7 @@ from starlette.responses import StreamingResponse
 
 from comporta import StoreUnavailable
 from comporta.engine.exchange.request_body import READ_AHEAD
-from comporta.operations import Extend
+from comporta.operations import ABSENT, Change, Extend, Put
 from tests.support.edges import code, read_until
 from tests.support.processes import eventually
 
@@ -290,3 +290,19 @@ def test_a_body_read_after_an_early_answer_never_arrives_with_holes(make_api, ed
     assert api.call("POST /a", key="k", content=iter(pieces)).status_code == 202
     assert eventually(lambda: received)[0] in (None, b"".join(pieces))
     assert replayed(api.call("POST /a", key="k", content=b"".join(pieces)))
+
+
+@pytest.mark.parametrize("spelling", ['"a";x=1', '"a";x', '"a"; x="y;,\\"";*z=?1;n=-1.5;b=:YQ==:'])
+def test_the_parameters_of_a_structured_key_are_no_part_of_it(make_api, spelling):
+    api = make_api()
+    api.call("POST /a", key="a")
+    assert api.call("POST /a", key=spelling).headers["idempotent-replayed"] == "true"
+
+
+def test_an_expired_key_that_is_swept_while_it_is_claimed_again_still_runs(start, clock):
+    api = start()
+    api.call("POST /a", key="k")
+    (old,) = (each.name for each in api.gate.store.dump() if ":claim:" in each.name)
+    clock.advance(86400)
+    api.gate.hooks.admitted.append(lambda _: api.gate.store.apply(Change([Put(old, None, ABSENT)])))
+    assert api.call("POST /a", key="k").json()["call"] == 2

@@ -1,10 +1,13 @@
 """Steps 1 to 3, through every edge and on every store."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from comporta import Caller
+from tests.client.callers import open_caller
+from tests.client.fake_clock import FakeClock as ClientClock
 from tests.support.edges import code, read_until
 from tests.support.processes import HARDENED, SIGNATURES
 
@@ -336,7 +339,7 @@ def test_a_shadow_limit_reports_and_does_not_refuse(start):
     api.gate.hooks.shadowed.append(lambda admission, meter: reported.append(meter.limit.name))
     assert api.statuses(3, "GET /a") == [200] * 3
     assert reported == ["default", "origin", "default", "trial"]
-    assert api.call("GET /a").headers["ratelimit"] == '"default";r=0;t=60, "real";r=0;t=60'
+    assert api.call("GET /a").headers["ratelimit"] == '"real";r=0;t=60'
 
 
 def test_a_concurrency_limit_frees_its_slots(start):
@@ -472,3 +475,37 @@ def test_the_slot_of_a_dead_worker_frees_itself(start):
         assert api.call("GET /a").status_code == 429
         api.clock.advance(1)
         assert api.call("GET /a").status_code == 200
+
+
+@pytest.mark.parametrize("dialect", ["ietf", "x-ratelimit"])
+def test_our_client_does_not_wait_for_a_shadow_limit(make_api, dialect):
+    shadow = {"limit": "2/10s", "shadow": True}
+    api, waited = (
+        make_api({"dialect": dialect, "origin": shadow, "plans": {"default": shadow}}),
+        ClientClock(),
+    )
+    with closing(open_caller("httpx", clock=waited)) as caller:
+        answers = [
+            caller.request("GET", str(api.base_url), headers={"x-api-key": api.secret}) for _ in range(7)
+        ]
+    assert ([each.status_code for each in answers], waited.time) == ([200] * 7, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", "sliding", "fixed"])
+def test_the_reset_of_a_refusal_is_no_later_than_its_retry_after(make_api, clock, algorithm):
+    route = {"limits": {"n": {"limit": "60/minute", "algorithm": algorithm}}, "cost": 31}
+    api = make_api({"routes": {"/a": route}})
+    api.call("GET /a")
+    refused = api.call("GET /a")
+    assert refused.headers["ratelimit"].endswith(f'"n";r=29;t={refused.headers["retry-after"]}')
+    clock.advance(int(refused.headers["retry-after"]))
+    assert api.call("GET /a").status_code == 200
+
+
+def test_a_reload_takes_what_a_gate_takes(make_api, tmp_path):
+    api = make_api()
+    api.gate.reload({"plans": {"default": "1/minute"}})
+    assert api.statuses(2, "GET /") == [200, 429]
+    (tmp_path / "next.toml").write_text('plans.default = "2/minute"')
+    api.gate.reload(tmp_path / "next.toml")
+    assert api.statuses(2, "GET /") == [200, 429]

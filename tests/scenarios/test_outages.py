@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
-from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
-from comporta import Caller, Policy, StoreUnavailable
-from tests.support.edges import code
+from comporta import Caller, Gate, Policy, StoreUnavailable
+from comporta.engine.request import Request
+from comporta.flow import run
+from tests.support.edges import as_policy, code
+from tests.support.outage import outage
 
 POLICY = """
     on_store_down = "local"
@@ -20,25 +23,6 @@ POLICY = """
     routes."POST /chat".costs.tokens.reserve = { field = "max_tokens", default = 10 }
     routes."POST /pay".on_store_down = "refuse"
 """
-
-
-@contextmanager
-def outage(api, applying=False):
-    """Yields the changes that reached the store. If `applying`, only their replies are lost."""
-    store, sent = api.gate.store, []
-    apply = store.apply
-
-    def failing(change):
-        sent.append(change)
-        if applying:
-            apply(change)
-        raise StoreUnavailable("switched off")
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(store, "apply", failing)
-        patch.setattr(store, "submit", failing)
-        patch.setattr(store, "apply_each", lambda changes: [StoreUnavailable("switched off")] * len(changes))
-        yield sent
 
 
 def test_a_known_caller_is_served_under_local_limits_and_billed_once(start):
@@ -187,3 +171,37 @@ def test_a_gate_that_rides_out_outages_survives_a_fork():
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4\n"
+
+
+def spend_in_an_outage(gate, accounts):
+    with outage(SimpleNamespace(gate=gate)):
+        for account in accounts:
+            request = Request("POST", "/a", None, b"", [], "192.0.2.1")
+            exchange = run(
+                gate.engine.admit(request, lambda _, account=account: account), gate.store
+            ).exchange
+            exchange.begin(200, [])
+            run(exchange.record(b"", last=True), gate.store)
+
+
+def test_the_use_of_many_accounts_reaches_the_store_in_few_trips(store_url, clock, monkeypatch):
+    with Gate(as_policy(POLICY), store=store_url, clock=clock) as gate:
+        spend_in_an_outage(gate, [f"account-{number}" for number in range(500)])
+        trips, store = [], gate.store
+        apply, apply_each = store.apply, store.apply_each
+        monkeypatch.setattr(store, "apply_each", lambda changes: trips.append(1) or apply_each(changes))
+        if store.shared:  # in memory, a group is carried out through `apply`
+            monkeypatch.setattr(store, "apply", lambda change: trips.append(1) or apply(change))
+        gate.fallback.report()
+        assert len(trips) < 30
+        assert sum(row.used for row in gate.statement()) == 500
+
+
+def test_what_a_stopping_worker_has_no_time_to_write_is_logged(clock, monkeypatch, caplog):
+    gate = Gate(as_policy(POLICY), store="memory://", clock=clock)
+    spend_in_an_outage(gate, ["acme", "acme", "globex"])
+    monkeypatch.setattr("comporta.outages._REPORTING_ON_STOP_FOR", 0)
+    gate.housekeeper.running = True
+    gate.close()
+    assert "lacks 2 of the quota q for 'acme' (live) on 2030-01-15" in caplog.text
+    assert "lacks 1 of the quota q for 'globex' (live) on 2030-01-15" in caplog.text

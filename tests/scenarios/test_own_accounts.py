@@ -8,7 +8,7 @@ from werkzeug.exceptions import Forbidden
 from werkzeug.exceptions import HTTPException as WerkzeugException
 from werkzeug.utils import redirect
 
-from comporta import Caller, NotFound
+from comporta import AccountError, Caller, NotFound
 from tests.support.edges import code, read_until
 from tests.support.issuer import SAAS, SECRET, token
 
@@ -281,10 +281,36 @@ def test_a_preflight_shows_nothing_of_a_handler_that_takes_any_method(make_api, 
 
 def test_every_name_that_identify_gives_is_billed_or_refused(make_api, store_url):
     # Long, UTF-8 as a header's value is read, with control characters, and with no encoding at all.
-    names = ["x" * 5000, "Águas".encode().decode("latin-1"), "a\n\0b", "\udcff"]
+    names = ["\N{GRINNING FACE}" * 200, "Águas".encode().decode("latin-1"), "a\n\0b", "\udcff"]
     api = make_api(PLANS, "asgi", store_url, identify=lambda headers: names[int(headers["x-n"])])
     assert [api.call("GET /", {"x-n": str(n)}).status_code for n in range(4)] == [200, 200, 200, 401]
     assert {row.account for row in api.gate.statement() if row.used} == set(names[:3])
     for n in range(3):
         api.gate.accounts.set(names[n], suspended=True)
         assert api.call("GET /", {"x-n": str(n)}).status_code == 403
+
+
+@pytest.mark.parametrize(
+    "caller",
+    [Caller("x" * 30_000), Caller("acme", user="x" * 256), Caller("acme", "x" * 256)],
+    ids=["account", "user", "plan"],
+)
+def test_a_name_past_its_cap_is_refused_and_never_stored(make_api, caplog, caller):
+    api = make_api(identify=lambda _: caller)
+    assert api.call("GET /").status_code == 401
+    assert "A caller that `identify` named got 401, because its" in caplog.text
+    assert "x" * 200 not in repr(list(api.gate.store.dump())) + caplog.text
+
+
+def test_a_job_cannot_create_an_account_with_such_a_name(make_api):
+    api = make_api('quotas.t = { limit = "9/day", unit = "tokens" }', identify=lambda _: None)
+    with pytest.raises(AccountError, match="up to 200 characters"):
+        api.gate.spend(Caller("x" * 201), "tokens", 1)
+
+
+def test_a_limit_per_user_says_that_it_skips_a_caller_with_none(make_api, caplog):
+    api = make_api(
+        'plans.default = { limit = "9/minute", limits.skipped_one = { limit = "1/minute", per = "user" } }'
+    )
+    assert api.statuses(2, "GET /") == [200, 200]
+    assert caplog.text.count("The limit skipped_one is per user, so it skips a caller that has none.") == 1

@@ -6,10 +6,13 @@ import io
 import json
 import os
 import random
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from comporta import bodies
 from tests.support.edges import code, read_until
 from tests.support.processes import FISCAL, eventually
 
@@ -102,3 +105,46 @@ def test_a_stalled_upload_gets_408(start_on_edge):
     with api.connect("POST /a", "content-length: 10", body=b"half") as connection:
         assert read_until(connection, b"request_timeout").startswith(b"HTTP/1.1 408")
     assert not api.app.calls
+
+
+READS_A_FIELD = """
+    quotas.tokens = { limit = "1000/month", unit = "tokens" }
+    routes."POST /chat".costs.tokens.reserve = { field = "max_tokens", default = 10 }
+"""
+
+
+def test_json_past_the_cap_for_reading_a_field_is_refused_unread(start_on_edge):
+    api = start_on_edge(READS_A_FIELD)
+    with api.connect(
+        "POST /chat", "content-type: application/json", "content-length: 64000001"
+    ) as connection:
+        assert b"64000000" in read_until(connection, b"64000000")
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])
+def test_one_accounts_slow_bodies_do_not_hold_up_anothers(make_api, monkeypatch, edge):
+    api, released, entered = make_api(READS_A_FIELD, edge), threading.Event(), []
+    read = bodies.field_values
+
+    def read_slowly(file, *others):
+        if file.seek(0, 2) > 50_000:
+            entered.append(None)
+            assert released.wait(60)
+        return read(file, *others)
+
+    def post(size, secret):
+        return api.call(
+            "POST /chat", json={"input": "x" * size, "max_tokens": 5}, secret=secret, timeout=10
+        ).status_code
+
+    monkeypatch.setattr(bodies, "field_values", read_slowly)
+    admitted, count = [], (os.cpu_count() or 1) + 5  # more than the threads of an event loop
+    api.gate.hooks.admitted.append(admitted.append)
+    with ThreadPoolExecutor(count) as threads:
+        try:
+            slow = [threads.submit(post, 60_000, api.secret) for _ in range(count)]
+            eventually(lambda: len(admitted) == count and len(entered) >= 2)
+            assert post(40_000, api.account("quiet")) == 200
+        finally:
+            released.set()
+    assert {each.result() for each in slow} == {200}

@@ -72,7 +72,7 @@ def test_only_a_whole_and_current_token_of_ours_is_accepted(start_on_edge, issue
         "no account": signed(org=None),
         "account as an object": signed(org={"id": 1}),
         "account with a line break": signed(org="a\nb"),
-        "user as a list": signed(sub=["ann"]),
+        "user as a list": signed(sub=["ann", "bo"]),
         "nested": f"{nested}.e30.{signature}",
         "no token": "a.b.c",
     }
@@ -101,7 +101,7 @@ def test_each_signing_key_fixes_its_algorithm(make_api, issuer):
     api = make_api(policy(issuer.url))
     right = (by_rsa, "RS256", "plain"), (by_rsa, "PS256", "pss"), (by_edwards, "EdDSA", "edwards")
     assert [status(api, token(*each)) for each in (*right, (by_edwards, "EdDSA"))] == [200] * 4
-    wrong = [(by_rsa, "RS512", "plain"), (by_rsa, "RS256", "pss"), (SECRET, "HS256", "shared")]
+    wrong = [(NEW, "ES256", "plain"), (by_rsa, "RS256", "pss"), (SECRET, "HS256", "shared")]
     wrong += (NEW, "ES256", "cipher"), (None, "none", "none"), (SECRET, "HS256", "hmac")
     assert [status(api, token(*each)) for each in wrong] == [401] * 6
 
@@ -120,7 +120,7 @@ def test_a_token_is_checked_once_and_costs_one_trip_until_it_expires(make_api, c
     monkeypatch.setattr(api.gate.housekeeper, "start", lambda: None)
     trips, apply = [], api.gate.store.apply
     with monkeypatch.context() as patched:
-        patched.delattr(jwt, "decode")
+        patched.delattr(jwt, "get_unverified_header")
         patched.setattr(api.gate.store, "apply", lambda change: trips.append(change) or apply(change))
         clock.advance(29)
         assert (api.statuses(3, "GET /", secret=brief), len(trips)) == ([200] * 3, 3)
@@ -305,3 +305,112 @@ Gate.from_file()
 def test_a_wrong_setting_is_named(change, message):
     with pytest.raises(PolicyError, match=message):
         Policy(jwt={name: value for name, value in (policy()["jwt"] | change).items() if value is not None})
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ({"typ": None}, 200),
+        ({"typ": "jwt"}, 200),
+        ({"typ": "at+jwt"}, 200),
+        ({"typ": "application/at+JWT"}, 200),
+        ({"typ": "logout+jwt"}, 401),
+        ({"typ": "secevent+jwt"}, 401),
+        ({"typ": ["JWT"]}, 401),
+        ({"crit": ["unheard-of"], "unheard-of": 1}, 401),
+        ({"crit": ["b64"], "b64": True}, 401),
+        ({"alg": ["HS256"]}, 401),
+    ],
+    ids=str,
+)
+def test_only_an_access_token_with_no_critical_extension_passes(make_api, header, expected):
+    assert status(make_api(policy()), token(header=header)) == expected
+
+
+def test_a_policy_may_require_claims(make_api, caplog):
+    api = make_api(policy(require={"token_use": "access", "user": {"verified": True}, "amr": ["mfa", "hwk"]}))
+    right = {"token_use": "access", "user": {"verified": True}, "amr": ["pwd", "mfa"]}
+    wrong = {"token_use": "id"}, {"token_use": None}, {"user": {"verified": 1}}, {"amr": ["pwd"]}
+    assert [status(api, token(**right | each)) for each in ({}, *wrong)] == [200] + [401] * 4
+    assert "does not match jwt.require.user.verified." in caplog.text
+
+
+def test_the_audience_may_be_in_another_claim(make_api):
+    api = make_api(policy(audience_claim="client_id"))
+    assert [status(api, token(aud=None, client_id=each)) for each in ("api", "other", None)] == [
+        200,
+        401,
+        401,
+    ]
+    assert status(api, token()) == 401
+
+
+def test_a_weak_signing_key_or_one_for_another_use_signs_nothing(make_api, issuer, caplog):
+    weak = rsa.generate_private_key(65537, 1024)
+    issuer.keys = [
+        published(weak, "RS256", kid="weak"),
+        published(NEW, "ES256", kid="cipher", key_ops=["encrypt"]),
+        published(OLD, "ES256", kid="old", key_ops=["verify"]),
+    ]
+    api = make_api(policy(issuer.url))
+    assert [
+        status(api, each) for each in (token(weak, "RS256", "weak"), token(NEW, "ES256", "cipher"), BY_OLD)
+    ] == [401, 401, 200]
+    assert "RSA with 1024 bits is weak" in caplog.text
+
+
+@pytest.mark.parametrize(("algorithm", "size"), [("HS384", 48), ("HS512", 64)])
+def test_a_secret_is_as_long_as_its_algorithms_hash(monkeypatch, algorithm, size):
+    monkeypatch.setenv("JWT_SECRET", "s" * (size - 1))
+    with pytest.raises(PolicyError, match=f"fewer than {size} bytes"):
+        Gate(policy(algorithm=algorithm), store="memory://")
+
+
+def test_a_signing_key_that_names_no_algorithm_takes_all_of_its_kind(make_api, issuer):
+    by_rsa, by_edwards = rsa.generate_private_key(65537, 2048), ed25519.Ed25519PrivateKey.generate()
+    issuer.keys = [
+        published(by_rsa, "RS256", kid="rsa"),
+        published(by_edwards, "EdDSA", kid="plain"),
+        published(by_edwards, "EdDSA", kid="named", alg="Ed25519"),
+    ]
+    api = make_api(policy(issuer.url))
+    right = [token(by_rsa, each, "rsa") for each in ("PS256", "RS512")]
+    right += (
+        token(by_edwards, "EdDSA", kid, {"alg": name})
+        for kid in ("plain", "named")
+        for name in ("Ed25519", "EdDSA")
+    )
+    assert [status(api, each) for each in right] == [200] * 6
+    assert status(api, token(by_edwards, "EdDSA", "plain", {"alg": "Ed448"})) == 401
+
+
+def test_a_list_of_one_is_its_item_and_scopes_may_be_in_several_claims(make_api):
+    api = make_api(policy(plan="plan", user="sub", scopes=["scp", "roles"]))
+    for scopes in ({"scp": "a:read b:write"}, {"roles": ["b:write"]}):
+        assert status(api, token(org=["initech"], plan=["team"], sub=[7], **scopes), "GET /scoped") == 200
+    told = api.app.calls[0].headers
+    assert [told[f"comporta-{each}"] for each in ("account", "plan", "user")] == ["initech", "team", "7"]
+    assert status(api, token(org=["initech", "globex"])) == 401
+
+
+@pytest.mark.parametrize(
+    ("refused", "reason"),
+    [
+        ({"padding": "x" * 16384}, "it has more than 16384 bytes"),
+        ({"exp": 5}, "it has expired"),
+        ({"exp": None}, "its `exp` is missing"),
+        ({"nbf": FAR_OFF}, "its `nbf` is in the future"),
+        ({"signing_key": SECRET[::-1]}, "its signature is wrong"),
+        ({"algorithm": "HS512"}, "its `alg` is not that of the signing key"),
+        ({"header": {"typ": "logout+jwt"}}, "its `typ` is neither"),
+        ({"org": "x" * 201}, "its account has more than 200 characters"),
+        ({"sub": "x" * 256}, "its user has more than 255 characters"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_log_says_why_a_token_was_refused_once_a_minute(make_api, clock, caplog, refused, reason):
+    api, secret = make_api(policy(user="sub")), token(**refused)
+    assert ([status(api, secret), status(api, secret)], caplog.text.count(reason)) == ([401, 401], 1)
+    clock.advance(60)
+    assert (status(api, secret), caplog.text.count(reason)) == (401, 2)
+    assert secret.rpartition(".")[2] not in caplog.text

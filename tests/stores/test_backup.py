@@ -224,3 +224,19 @@ def test_a_rotation_a_deletion_and_their_merge_on_a_cluster(serve, empty_store, 
     states = [(each.account, each.state(clock())) for each in ours.gate.keys.find()]
     assert states == [("kept", "active"), ("rotated", "expired"), ("rotated", "active")]
     assert [each.name for each in ours.gate.accounts.find()] == ["kept", "rotated"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda backup: backup.replace(b"\n", b"\r\n"),
+        lambda backup: backup + b"\n",
+        lambda backup: b"\xef\xbb\xbf" + backup.replace(b"\n", b" \r\n\r\n"),
+        bytes.rstrip,
+    ],
+    ids=["CRLF", "empty last line", "mark, spaces and empty lines", "no last line end"],
+)
+def test_a_backup_imports_as_editors_and_windows_save_it(make_api, opened, clock, saved):
+    source, target = make_api().gate.store, opened("memory://", clock)
+    load_backup(target, io.BytesIO(saved(exported(source))))
+    assert contents(target) == contents(source) != set()

@@ -168,3 +168,26 @@ def test_a_group_is_decided_as_its_changes_would_be_one_by_one(store, clock):
         return [reply for group in groups for reply in await asyncio.gather(*map(store.submit, group))]
 
     assert asyncio.run(together()) == list(map(open_store("memory://", clock).apply, changes))
+
+
+def test_many_leases_of_one_name_count_and_end_one_by_one(do, clock, store_url, opened):
+    long = "{abc}" + "é" * 600
+    for name in (B, long):
+        do(*(Lease(name, f"o{number}", number, UNBOUNDED, clock() + 10) for number in range(1, 41)))
+        do(Lease(name + "x", "neighbour", 1000, UNBOUNDED, clock() + 10))
+        do(*(Extend(name, f"o{number}", 0, True) for number in range(1, 41, 2)))
+        assert do(Extend(name, "o40", clock() + 99, True), Extend(name, "o39", 0)) == (True, [True, False])
+        assert do(Lease(name, "new", 5, UNBOUNDED, clock() + 99)) == (True, [420])
+    clock.advance(10)
+    reads = Lease(B, "", 0, UNBOUNDED, 0), Lease(long, "", 0, UNBOUNDED, 0)
+    assert do(*reads) == (True, [45, 45])
+    if store_url != "memory://":  # another worker remembers nothing
+        other = opened(store_url, clock)
+        other.check()
+        assert other.apply(Change(list(reads))).seen == [45, 45]
+
+
+def test_a_put_with_no_condition_fetches_nothing(do):
+    do(Put(A, None, "one", "large"))
+    assert do(Put(A, None, "two", "new"), Get(B)) == (True, [False, False])
+    assert do(Get(A)) == (True, [["two", "new"]])

@@ -1,6 +1,7 @@
 """A Redis that evicts what has a time to live, or that does not say whether it does."""
 
 import pytest
+from hiredis import pack_command
 
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get, Lease, Names, Put
 from comporta.stores.redis import expiry, store
@@ -195,3 +196,22 @@ def test_a_deleted_record_leaves_nothing_in_the_index(redis, worker, clock):
     ours.apply(Change([Put("{abc}record", None, ABSENT)]))
     assert ours.apply(Change([Get("{abc}record")])).seen == [False]
     assert redis.ttls().keys() == FORMAT
+
+
+def test_it_starts_on_a_server_that_refuses_a_script_with_no_keys(redis, opened, monkeypatch):
+    """As ElastiCache Serverless does. Redis itself has no such setting, so such a call is made to fail."""
+
+    def refusing(command):
+        if command[0] in ("EVAL", "EVALSHA") and int(command[2]) == 0:
+            command = (
+                "EVAL",
+                "return redis.error_reply('ERR Lua scripts without any input keys are not supported.')",
+                0,
+            )
+        return pack_command(command)
+
+    monkeypatch.setattr("comporta.stores.redis.connection.pack_command", refusing)
+    worker = opened(redis.url)
+    worker.check()
+    redis.tend(worker)
+    assert all(worker.apply(Change([Advance(f"{{{number:03x}}}n", 0, 1)])).applied for number in range(9))

@@ -1,15 +1,19 @@
 """What is particular to the file: its syncs, its format, its privacy and its size."""
 
 import asyncio
+import ctypes
 import errno
 import os
 import sqlite3
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from comporta import Gate, StoreUnavailable, StoreUnfit
-from comporta.operations import UNBOUNDED, Advance, Change, Put
+from comporta.operations import UNBOUNDED, Advance, Change, Lease, Put
 
 
 def committed(path, part):
@@ -126,3 +130,34 @@ def test_the_file_shrinks_once_its_counters_expire(path, opened, clock):
         store.tend()
     assert full > 3_000_000
     assert path.stat().st_size < 600_000
+
+
+def test_a_stall_of_this_process_is_not_taken_for_a_busy_file(tmp_path, opened):
+    inside, stalling = threading.Event(), threading.Event()
+
+    def clock():
+        """It is read inside a transaction. There it stops every thread, as a garbage collection does."""
+        if stalling.is_set():
+            stalling.clear()
+            inside.set()
+            time.sleep(0.05)
+            ctypes.PyDLL(None).usleep(800_000)
+            time.sleep(0.05)
+        return 1000.0
+
+    store = opened(f"sqlite:///{tmp_path}/store.db", clock)
+    store.apply(Change([Lease("{abc}l", "first", 1, 9, 2000)]))
+    stalling.set()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(store.apply, Change([Lease("{abc}l", "second", 1, 9, 2000)]))
+        assert inside.wait(20)
+        assert store.apply(Change([Lease("{abc}l", "", 0, 9, 0)])).seen == [2]
+
+
+def test_a_requests_writes_do_not_grow_with_the_open_leases(tmp_path, opened, clock):
+    store = opened(f"sqlite:///{tmp_path}/store.db", clock)
+    store.apply(Change([Lease("{abc}l", f"{number:016x}", 1, 9999, clock() + 9) for number in range(500)]))
+    log = tmp_path / "store.db-wal"
+    before = log.stat().st_size
+    store.apply(Change([Lease("{abc}l", "short", 1, 9999, clock() + 9)]))
+    assert log.stat().st_size - before < 8000

@@ -14,10 +14,10 @@ ISSUER = "https://id.example.com"
 FAR_OFF = 4_000_000_000
 
 
-def token(signing_key=SECRET, algorithm="HS256", kid=None, **claims):
-    """A claim that is given as None is left out."""
+def token(signing_key=SECRET, algorithm="HS256", kid=None, header=None, **claims):
+    """A claim, or a member of the `header`, that is given as None is left out."""
     claims = {"iss": ISSUER, "aud": "api", "exp": FAR_OFF, "org": "globex", "sub": "ann"} | claims
-    parts = {"typ": "JWT", "alg": algorithm, "kid": kid}, claims
+    parts = {"typ": "JWT", "alg": algorithm, "kid": kid} | (header or {}), claims
     texts = (json.dumps({name: value for name, value in each.items() if value is not None}) for each in parts)
     signed = b".".join(base64url_encode(text.encode()) for text in texts)
     signer = jwt.get_algorithm_by_name(algorithm)

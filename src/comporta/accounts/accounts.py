@@ -10,9 +10,9 @@ from msgspec import UNSET, UnsetType, json, structs
 
 from comporta.accounts import billing_days, deletion, overrides
 from comporta.accounts.audit import read_audit_log
-from comporta.accounts.names import MAX_NAME, folded, natural_order, spellings, tidy_name
+from comporta.accounts.names import folded, natural_order, spellings, tidy_name
 from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.identity.principals import keeping_closed_days, principal_of
+from comporta.engine.identity.principals import MAX_ACCOUNT_NAME, keeping_closed_days, principal_of
 from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
     DELETED_ACCOUNTS,
@@ -82,8 +82,8 @@ class Accounts(Registry):
     ) -> Account:
         """Create an account. The other settings are those of `set`."""
         name = tidy_name(name)
-        if not 1 <= len(name) <= MAX_NAME or not name.isprintable():
-            raise AccountError(f"An account's name has from 1 to {MAX_NAME} printable characters.")
+        if not 1 <= len(name) <= MAX_ACCOUNT_NAME or not name.isprintable():
+            raise AccountError(f"An account's name has from 1 to {MAX_ACCOUNT_NAME} printable characters.")
         account = self._changed(Account(name, "default", self._store.now()), plan=plan, **settings)
         account = billing_days.at_creation(self._store, self._policy(), account, billing_day)
         # The index comes first: where the two are on different shards, a name with no record does no harm.

@@ -29,13 +29,23 @@ class IdempotencyKeys(Registry):
     def show(self, account: str, key: str, *, user: object = None, sandbox: bool = False) -> IdempotencyKey:
         return self._read(account, key, user, sandbox)[0]
 
-    def forget(self, account: str, key: str, *, user: object = None, sandbox: bool = False) -> IdempotencyKey:
-        """Let the next request with this idempotency key run. Returns it as it was."""
+    def forget(
+        self, account: str, key: str, *, user: object = None, sandbox: bool = False, state: str | None = None
+    ) -> IdempotencyKey:
+        """Let the next request with this idempotency key run. Returns it as it was.
+
+        `state` is the one in which you saw it. If it has another by now, nothing is forgotten.
+        """
         while True:
             found, removal = self._read(account, key, user, sandbox)
             if found.state == "running":
                 raise AccountError(
                     "That request is still running. Forgetting it would let its work run twice."
+                )
+            if state not in (None, found.state):
+                raise AccountError(
+                    f"The state of that idempotency key is now {found.state}, and not {state}, so nothing was"
+                    " forgotten. Look it up again."
                 )
             details: dict[str, Any] = {"idempotency_key": found.idempotency_key, "state": "forgotten"}
             details |= {"user": found.user} if found.user else {}

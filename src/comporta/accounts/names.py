@@ -3,8 +3,6 @@
 import re
 import unicodedata
 
-MAX_NAME = 200
-
 _NUMBER = re.compile("[0-9]+")
 _UNSEEN = ("Mn", "Cf")  # accents, and characters that take no room
 _STROKED = str.maketrans("øłđıħ", "oldih")

@@ -34,7 +34,7 @@ class RefusalCount(why.Refusals, kw_only=True):
 class Refusals(Struct):
     """The largest count comes first. Unless it is `complete`, a bound has left refusals out."""
 
-    kind: Literal["account", "origin", "request", "all"]
+    kind: Literal["account", "origin", "request", "subject", "all"]
     name: str
     refusals: list[RefusalCount]
     complete: bool
@@ -75,6 +75,13 @@ class Blocks(Struct):
 class NamedIdempotencyKey(docs.NamedEnvironment, kw_only=True):
     idempotency_key: str
     user: str | None = None
+
+
+class SeenIdempotencyKey(NamedIdempotencyKey, kw_only=True):
+    state: Annotated[
+        Literal["finished", "outcome_unknown"] | None,
+        Meta(description="The state in which you saw it. If it has another by now, nothing is forgotten."),
+    ] = None
 
 
 class IdempotencyKey(idempotency.IdempotencyKey, frozen=True):
@@ -127,10 +134,12 @@ def show_idempotency_key(gate: Gate, query: NamedIdempotencyKey) -> IdempotencyK
 
 
 @endpoint("DELETE /api/account/idempotency")
-def forget_idempotency_key(gate: Gate, bearer: docs.Bearer, query: NamedIdempotencyKey) -> IdempotencyKey:
+def forget_idempotency_key(gate: Gate, bearer: docs.Bearer, query: SeenIdempotencyKey) -> IdempotencyKey:
     """Let the next request with an idempotency key run, unless the first is still running."""
     keys, sandbox = gate.idempotency.acting_as("admin", bearer.name), query.environment == "sandbox"
-    return _key(keys.forget(query.name, query.idempotency_key, user=query.user, sandbox=sandbox))
+    return _key(
+        keys.forget(query.name, query.idempotency_key, user=query.user, sandbox=sandbox, state=query.state)
+    )
 
 
 def _count(found: why.Refusals) -> RefusalCount:

@@ -64,6 +64,7 @@ class GateMiddleware:
             root,
             scope.get("http_version", "1.1") >= "2",
             self._add_cors,
+            scope.get("scheme", "http"),
         )
         admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
         scope[GATE] = gate

@@ -185,6 +185,12 @@ def _add_on_call_commands(commands: Any) -> None:
         option("key", metavar="IDEMPOTENCY_KEY")
         option("--user", help="if the request had one")
         option("--sandbox", action="store_true")
+        if name == "forget":
+            option(
+                "--state",
+                choices=["finished", "outcome_unknown"],
+                help="refuse unless it is still in this state",
+            )
 
 
 def _add_data_commands(commands: Any) -> None:

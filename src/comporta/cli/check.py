@@ -64,6 +64,10 @@ def _route_rules(policy: Policy, route: Route) -> list[str]:
     """Those of the default plan, and then what each other plan has in their place."""
     default, *others = plans_of(policy, route)
     rules = list(_rules(default))
+    for variant in policy.routes.variants_of(route):
+        if (variant.public, variant.scope) != (route.public, route.scope):
+            needs = "public" if variant.public else f"scope {variant.scope or 'false'}"
+            rules.append(f"{', '.join(variant.methods)}: {needs}")
     return rules + [
         f"plan {plan.entitlements.plan.name}: {rule}"
         for plan in others

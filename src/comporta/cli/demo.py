@@ -13,7 +13,7 @@ from pathlib import Path
 from comporta import demo as contracts
 from comporta.admin.server import serving_admin
 from comporta.demo.traffic import SampleTraffic
-from comporta.errors import ComportaError
+from comporta.errors import AccountExists, ComportaError
 from comporta.gate import Gate
 from comporta.gateway.background import listen, serving
 from comporta.gateway.proxy import Proxy
@@ -35,10 +35,12 @@ def demo(arguments: Namespace) -> None:
     policy_file = Path(contracts.__file__).with_name(f"{arguments.contract}.toml")
     sample_api = import_module(f"comporta.demo.{arguments.contract}").app
     with ExitStack() as stack:
-        # Never the user's own store, whatever COMPORTA_STORE says.
-        store = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory(prefix='comporta-'))}/demo.db"
+        # COMPORTA_STORE may name the user's real store, so only --store replaces the temporary one.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="comporta-"))
+        store = arguments.store or f"sqlite:///{folder}/demo.db"
         gate = stack.enter_context(Gate.from_file(policy_file, store=store))
-        gate.accounts.create("acme")
+        with suppress(AccountExists):
+            gate.accounts.create("acme")
         secret = gate.keys.create("acme", ["conta:ler"]).secret
         upstream = stack.enter_context(serving(sample_api, listen("127.0.0.1", 0)))
         listener = _listen(arguments.port, 8080)
@@ -59,7 +61,8 @@ def demo(arguments: Namespace) -> None:
         )
         print(f"The console shows the traffic and changes limits. {hint}\n")
         print(f"  {console}/#token={token}\n")
-        print("Ctrl-C stops it and forgets the accounts.", flush=True)
+        afterwards = ". The accounts stay in your store." if arguments.store else " and forgets the accounts."
+        print(f"Ctrl-C stops it{afterwards}", flush=True)
         stopped.wait()
 
 

@@ -21,7 +21,8 @@ _STATES = {
     "running": "The first request is still running.",
     "finished": "The first request was answered, and a repeat gets that answer.",
     "outcome_unknown": "The first request reached the application, and its answer was lost."
-    " If its work was not done, `comporta idempotency forget` lets a repeat run.",
+    " If its work was not done, `comporta idempotency forget --state outcome_unknown` lets"
+    " a repeat run.",
 }
 
 
@@ -45,7 +46,7 @@ def why(arguments: Namespace) -> None:
 
 def _row(each: Refusals) -> list[object]:
     sandbox = "(sandbox)" if each.environment == "sandbox" else None
-    caller = " ".join(filter(None, [each.account, sandbox, each.origin]))
+    caller = " ".join(filter(None, [each.account, sandbox, each.origin])) or None
     limit = f"{each.limit} (shadow)" if each.shadow else each.limit
     return [caller, limit, each.route, each.code, each.count, iso(each.first_at), iso(each.last_at)]
 
@@ -100,7 +101,11 @@ def show_idempotency_key(arguments: Namespace) -> None:
 def forget_idempotency_key(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
         found = gate.idempotency.forget(
-            arguments.account, arguments.key, user=arguments.user, sandbox=arguments.sandbox
+            arguments.account,
+            arguments.key,
+            user=arguments.user,
+            sandbox=arguments.sandbox,
+            state=arguments.state,
         )
     if arguments.json:
         print_json(_document(found))

@@ -43,6 +43,7 @@ def credentials(policy: Policy) -> str:
     text = "an API key"
     if places := policy.api_key_places:
         others = ["basic"] * places.basic + [f"query.{name}" for name in places.parameters]
+        others += [f"header.{name.decode()}" for name in places.headers]
         text += f" (also in {', '.join(others + ['subprotocol'] * places.subprotocol)})"
     if jwt := policy.jwt:
         text += f" or a JWT from {' or '.join(jwt.issuers)} for {' or '.join(jwt.audiences)}"

@@ -6,6 +6,8 @@ from comporta.bodies import BodyRules
 from comporta.engine.deciding.causes import charges_of, plans_of
 from comporta.engine.deciding.plans import RoutePlan, never_fitting
 from comporta.policy import Policy
+from comporta.policy.overlaps import narrower_than
+from comporta.policy.routes import Route
 
 _JSON_CAPS = BodyRules().max_json, BodyRules().max_depth
 
@@ -34,8 +36,34 @@ def warnings_of(policy: Policy) -> Iterator[str]:
         yield f'no route goes to the upstream {name}. Add upstream = "{name}" to one.'
     for found in plans.values():
         yield from _of_route(found)
+    yield from dict.fromkeys(_dropped_rules(policy))
     if any(network.prefixlen == 0 for network in policy.origin.trusted_proxies):
         yield "trusted_proxies holds every address, so any caller can choose its own origin."
+
+
+def _dropped_rules(policy: Policy) -> Iterator[str]:
+    """Only the most specific route applies, which is easy to forget when adding one."""
+    for wide in policy.routes.routes:
+        if wide.scope or wide.limits[0] or wide.quotas or wide.costs or wide.body:
+            for narrow in narrower_than(wide, policy.routes):
+                if not (narrow.exempt or narrow.serves) and (dropped := list(_dropped(wide, narrow))):
+                    yield (
+                        f"{narrow.name} takes the place of {wide.name}, and drops its {', '.join(dropped)}."
+                        " State on the narrower route what should still hold."
+                    )
+
+
+def _dropped(wide: Route, narrow: Route) -> Iterator[str]:
+    if wide.scope and not (narrow.scope or narrow.waives_scope or narrow.public):
+        yield f"scope {wide.scope}"
+    own_limits = {limit.name for limit in narrow.limits[0]}
+    yield from (f"limit {limit.name}" for limit in wide.limits[0] if limit.name not in own_limits)
+    if not narrow.public:
+        yield from (f"quota {name}" for name in wide.quotas if name not in narrow.quotas)
+        own_units = {cost.unit for cost in narrow.costs}
+        yield from (f"cost in {cost.unit}" for cost in wide.costs if cost.unit not in own_units)
+    if wide.body and wide.body[0].max_body and not narrow.body and narrow.methods != ("GET",):
+        yield "max_body"
 
 
 def _of_route(plans: list[RoutePlan]) -> Iterator[str]:

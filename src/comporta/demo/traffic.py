@@ -10,6 +10,7 @@ from math import sin
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from comporta.errors import AccountExists
 from comporta.gate import Gate
 
 
@@ -55,7 +56,8 @@ class SampleTraffic:
         self._secrets = dict.fromkeys(_CALLERS[contract], "not-an-api-key")
         for caller in self._secrets:
             if caller.account:
-                gate.accounts.create(caller.account, caller.plan)
+                with suppress(AccountExists):  # from an earlier run on the same store
+                    gate.accounts.create(caller.account, caller.plan)
                 self._secrets[caller] = gate.keys.create(caller.account).secret
 
     def send_for_a_second(self) -> None:

@@ -95,6 +95,12 @@ CAUSES: dict[str, Cause] = {
         "address_not_allowed | Address not allowed | This address may not call this API.",
         "endereco_nao_permitido | Endereço não permitido | Este endereço não pode chamar esta API.",
     ),
+    "answer_not_relayed": cause(
+        403,
+        "answer_not_relayed | Answer not relayed | The proxy in front of this API cannot pass this page on.",
+        "resposta_nao_repassada | Resposta não repassada"
+        " | O proxy à frente desta API não consegue repassar esta página.",
+    ),
     "ambiguous_path": invalid(
         "This path can be read in more than one way. Spell it exactly as the API documents it.",
         "Este caminho admite mais de uma leitura. Escreva-o exatamente como a API o documenta.",

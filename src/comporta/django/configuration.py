@@ -37,8 +37,7 @@ def configuration() -> Configuration:
                 table = read_setting()
                 identify, given = identify_in(table), _gate_in(table)
                 gate = given or Gate(_policy_source(table), store=table.values.get("store"), beside=_base())
-                gate.identifying(identify)
-                _current.append(Configuration(gate, identify, given is None))
+                _current.append(Configuration(gate, gate.identifying(identify), given is None))
     return _current[0]
 
 

@@ -36,21 +36,26 @@ def limit(rate: str | Mapping[str, str] | None = None, /, **settings: Unpack[Set
 
         own = vars(kind).get("dispatch") and kind.dispatch
         kind.dispatch = _limited(
-            code_limit, own or wraps(kind.dispatch)(dispatch), kind.view_is_async, qualified_name(view)
+            code_limit, own or wraps(kind.dispatch)(dispatch), kind.view_is_async, qualified_name(view), kind
         )
         return view
 
     return decorate
 
 
-def _limited(code_limit: CodeLimit[Any], function: Any, is_async: bool, name: str = "") -> Any:
+def _limited(
+    code_limit: CodeLimit[Any], function: Any, is_async: bool, name: str = "", kind: type | None = None
+) -> Any:
     name = name or qualified_name(function)
 
     def enforcing(arguments: tuple[Any, ...]) -> tuple[Flow[bool], Store, bool]:
         request = _request_among(arguments)
         carrier = carrier_of(request)
         admission, gate = admission_in(carrier), carrier[GATE]
-        flow = code_limit.enforce(admission, gate, carrier, _view(name, request.resolver_match), request)
+        view = _view(name, request.resolver_match)
+        if kind and type(arguments[0]) is not kind:  # it is a base class
+            view = view._replace(in_group=True)
+        flow = code_limit.enforce(admission, gate, carrier, view, request)
         return _unless_abandoned(flow, carrier), gate.store, "type" in carrier
 
     def limited(*arguments: Any, **keywords: Any) -> Any:

@@ -99,7 +99,7 @@ class GateMiddleware:
             finally:
                 being_identified.reset(token)
         else:
-            admission = yield from gate.engine.admit(seen_as, gate.identify)
+            admission = yield from gate.engine.admit(seen_as, None)
         carrier[ADMISSION], carrier[GATE] = admission, gate
         if seen_as.removal:
             hide_secret(request, seen_as)

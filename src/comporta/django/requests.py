@@ -41,6 +41,7 @@ def request_of(request: HttpRequest, add_cors: AddCors) -> Request:
         meta.get("SCRIPT_NAME", "").rstrip("/"),
         under_asgi and request.scope.get("http_version", "1.1") >= "2",
         add_cors,
+        request._get_scheme(),
     )
 
 

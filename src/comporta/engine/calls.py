@@ -11,6 +11,7 @@ from comporta.bounded import BoundedCache
 from comporta.engine.counters import digest_of
 from comporta.engine.deciding.decisions import decide
 from comporta.engine.deciding.plans import RoutePlan, plan_of_limits
+from comporta.engine.hooks import Hooks
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep
 from comporta.operations import Change, partition_of
@@ -38,14 +39,14 @@ class Decision(Struct, frozen=True, gc=False):
 
 
 @lru_cache(maxsize=32_768)
-def _subject(text: str) -> str:
+def call_subject(text: str) -> str:
     digest = digest_of(str(text))
     return f"{partition_of(digest)}call:{digest}:"
 
 
 class Calls:
-    def __init__(self, policy: Policy, store: Store) -> None:
-        self._policy, self._store = policy, store
+    def __init__(self, policy: Policy, store: Store, hooks: Hooks) -> None:
+        self._policy, self._store, self._hooks = policy, store, hooks
         self._plans: BoundedCache[tuple[object, int], RoutePlan] = BoundedCache(1024)
 
     def _plan(self, limits: Limits, cost: int) -> RoutePlan:
@@ -85,7 +86,7 @@ class Calls:
         plan, store = self._plan(limits, cost), self._store
         if not store.ready:
             yield PING
-        subjects = [_subject(subject)] * len(plan.charges)
+        subjects = [call_subject(subject)] * len(plan.charges)
         while True:
             now = store.now()
             meters = plan.meters_at(now)
@@ -100,6 +101,8 @@ class Calls:
         if meters.shadows:
             for each in (each for each in readings if each.wait and each.limit.shadow):
                 _log.info("The shadow limit %s would have refused a call.", each.limit.name)
+                for hook in self._hooks.call_shadowed if decision.allowed and not peek else ():
+                    hook(each)
             readings = [each for each in readings if not (each.wait and each.limit.shadow)] or readings
             if not readings:
                 raise StoreUnavailable("The store gave no answer.")
@@ -118,4 +121,4 @@ class Calls:
             yield PING
         now = self._store.now()
         meters = self._plan(limits, 1).meters_at(now).all
-        yield Change([each for meter in meters for each in meter.clear(_subject(subject), now)])
+        yield Change([each for meter in meters for each in meter.clear(call_subject(subject), now)])

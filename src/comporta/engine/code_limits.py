@@ -13,20 +13,22 @@ from comporta.bodies import BodyRefused, Spool
 from comporta.engine.admission import Admission, Answer
 from comporta.engine.counters import digest_of
 from comporta.engine.deciding.causes import rides_out
-from comporta.engine.deciding.decisions import Background
-from comporta.engine.deciding.plans import never_fitting
+from comporta.engine.deciding.decisions import Background, Decision
+from comporta.engine.deciding.plans import RoutePlan, never_fitting, plan_for
 from comporta.engine.deciding.reservations import Reservation
 from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.exchange.metering import Metering, checked_amount
 from comporta.engine.exchange.request_body import Read, read_fields
 from comporta.engine.hooks import Hooks
 from comporta.engine.request import Refusal
-from comporta.engine.subjects import as_read, own_subject, subject_with, value_of
+from comporta.engine.subjects import own_subject, path_value, subject_with, value_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Call, Flow
-from comporta.policy import values
+from comporta.policy import Policy, values
 from comporta.policy.limits import NAMED_LIMIT_SETTINGS, RESERVED_NAMES, Limit, Per, read_limit
+from comporta.policy.routes import Route
 from comporta.policy.table import Table
+from comporta.stores.base import PING, Store
 
 R = TypeVar("R")
 
@@ -52,6 +54,11 @@ class Settings(TypedDict, total=False):
 class Services(Protocol):
     """What a gate lends."""
 
+    has_identify: bool
+
+    @property
+    def store(self) -> Store: ...
+
     @property
     def housekeeper(self) -> Background: ...
 
@@ -75,6 +82,9 @@ class Framework(NamedTuple, Generic[R]):
 class View(NamedTuple):
     identity: str  # the same in every worker, and no other view's
     label: str
+    in_group: bool = (
+        False  # the limit was put on a router, a blueprint or a base class, and so on other views too
+    )
 
 
 class LateExchange(Exchange):
@@ -109,6 +119,7 @@ class CodeLimit(Generic[R]):
         if limit.algorithm == "concurrency" or limit.statuses or limit.unit:
             CodeLimit.any_awaits_outcome = True
         self._per = limit.per or ()
+        self.needs_credentials = "user" in self._per or "api_key" in self._per
         self._fields = tuple(per[5:] for per in self._per if isinstance(per, str) and per.startswith("body."))
         self.calls_application = any(map(callable, (*self._per, self._cost))) or bool(self._fields)
         self._limits_for = lru_cache(4096)(self._read_for)
@@ -129,8 +140,13 @@ class CodeLimit(Generic[R]):
         self, admission: Admission, gate: Services, carrier: MutableMapping[str, Any], view: View, request: R
     ) -> Flow[bool]:
         """False if the view must not run. The edge then sends our refusal, whatever the answer."""
-        if admission.plan is None or admission.decision is None:  # an exempt route, or a preflight
+        if admission.plan is None and admission.route.exempt:  # from the policy's checks, and not from this
+            structs.force_setattr(admission, "plan", _plan_of_exempt(admission.policy, admission.route))
+            structs.force_setattr(admission, "decision", Decision(True, admission.now(), [], ()))
+        if admission.plan is None or admission.decision is None:  # a preflight
             return True
+        if self.needs_credentials:
+            self._require_that_it_can_apply(admission, gate, view)
         ordinal = carrier[_LIMITS_MET] = carrier.get(_LIMITS_MET, 0) + 1
         sandbox = admission.principal is not None and admission.principal.caller.sandbox
         limit = self._limits_for(view, ordinal, admission.policy.divide_by)[sandbox]
@@ -156,12 +172,28 @@ class CodeLimit(Generic[R]):
         _exchange_of(admission, gate).refusal = refusal
         return False
 
+    def _require_that_it_can_apply(self, admission: Admission, gate: Services, view: View) -> None:
+        policy, principal = admission.policy, admission.principal
+        if admission.route.public:
+            # A limit on a group of views may be meant for those that are not public.
+            if not view.in_group or policy.routes.all_public:
+                problem = f"the route of {view.label} is public, so its callers have no user and no API key."
+                self._table.fail("per", f'{problem} Use "origin", or a function of the request.')
+        elif "user" in self._per and not (gate.has_identify or (policy.jwt and policy.jwt.user)):
+            self._table.fail("per", "no caller has a user. Name one with `identify` or jwt.user.")
+        elif "api_key" in self._per and gate.has_identify and principal and not principal.caller.api_key_id:
+            self._table.fail("per", 'callers that `identify` names have no API key. Use "account" or "user".')
+
     def _take(self, limit: Limit, admission: Admission, gate: Services, request: R) -> Flow[None]:
         plan, reservation = admission.plan, admission.reservation
         assert plan and reservation
+        if (
+            not gate.store.ready and _background_of(gate) is gate.housekeeper
+        ):  # an exempt route has not asked it
+            yield PING
         subject: str | None = own_subject(plan, admission.principal, admission.origin)
         if self._per:
-            found = yield from self._values(admission, request)
+            found = yield from self._values(limit, admission, request)
             subject = subject_with(limit, found, admission, subject or "")
         if subject is None:
             if limit.unit:  # the view may still charge for it
@@ -183,7 +215,7 @@ class CodeLimit(Generic[R]):
         if limit.shadow:
             gate.hooks.report_shadows(admission, decision)
 
-    def _values(self, admission: Admission, request: R) -> Flow[list[str | None]]:
+    def _values(self, limit: Limit, admission: Admission, request: R) -> Flow[list[str | None]]:
         fields: Mapping[str, object] = {}
         if self._fields:
             content_type, body = yield Call(partial(self._framework.body, request))
@@ -196,10 +228,15 @@ class CodeLimit(Generic[R]):
             elif per.startswith("path."):
                 if per[5:] not in (parameters := self._framework.path_parameters(request)):
                     self._table.fail("per", f"the view's path has no parameter {per[5:]!r}.")
-                found.append(as_read(str(parameters[per[5:]])))
+                found.append(path_value(limit, str(parameters[per[5:]])))
             else:
-                found.append(value_of(per, admission, fields))
+                found.append(value_of(limit, per, admission, fields))
         return found
+
+
+@lru_cache(256)
+def _plan_of_exempt(policy: Policy, route: Route) -> RoutePlan:
+    return plan_for(policy, route, None)
 
 
 def _own_name(value: object) -> str:

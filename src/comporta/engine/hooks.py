@@ -20,6 +20,8 @@ class Hooks:
     served_locally: list[Callable[[Context], None]] = field(default_factory=list)
     # A shadow limit would have refused.
     shadowed: list[Callable[[Context, Reading], None]] = field(default_factory=list)
+    # The same in a plain call, which has no request.
+    call_shadowed: list[Callable[[Reading], None]] = field(default_factory=list)
     # Units of a quota were kept. The number is the period's, with those that others held at the time.
     quota_used: list[Callable[[Principal, Reading, int], None]] = field(default_factory=list)
     # A proxy seems to stand in front of us, and the policy does not say so.

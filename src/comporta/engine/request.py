@@ -16,7 +16,7 @@ SUBPROTOCOLS = b"sec-websocket-protocol"
 
 AddCors = Callable[[list[Header], "Request"], list[Header]]
 
-is_jwt = re.compile(rb"(?=.{,16384}\Z)[\w-]+\.[\w-]+\.[\w-]*").fullmatch
+is_jwt = re.compile(rb"[\w-]++\.[\w-]++\.[\w-]*+").fullmatch
 
 
 class Refusal(Exception):
@@ -67,6 +67,7 @@ class Request:
         "raw_path",
         "removal",
         "repeated",
+        "scheme",
         "unframed",
     )
 
@@ -81,9 +82,10 @@ class Request:
         mounted_at: str = "",
         unframed: bool = False,  # from HTTP/2 on, a body needs no header to announce it
         add_cors: AddCors | None = None,  # the application's own
+        scheme: str = "http",
     ) -> None:
         self.method, self.path, self.raw_path, self.query = method, path, raw_path, query
-        self.peer, self.mounted_at = peer, mounted_at
+        self.peer, self.mounted_at, self.scheme = peer, mounted_at, scheme
         self.from_proxy = False  # a trusted one; the engine sets it
         self.unframed, self.add_cors = unframed, add_cors
         self.removal: Removal | None = None

@@ -1,25 +1,22 @@
 """Whose count a limit is: the account's, a user's, an origin's, or that of a value in the request."""
 
-import re
-import unicodedata
+import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
-from fractions import Fraction
+from functools import lru_cache
 from urllib.parse import parse_qsl
-from uuid import UUID
 
 from comporta.engine.context import Context
 from comporta.engine.counters import digest_of
 from comporta.engine.deciding.plans import RoutePlan
+from comporta.engine.folding import as_guessed, as_read, as_typed
 from comporta.engine.identity.principals import Caller, Principal
 from comporta.engine.origin.addresses import Origin
 from comporta.engine.request import Headers, Refusal
 from comporta.operations import partition_of
 from comporta.policy.limits import Limit, Per
 
-_could_be_a_number = re.compile(r"[\d_.e+-]{1,99}").fullmatch
+_log = logging.getLogger("comporta")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +41,18 @@ def own_subject(plan: RoutePlan, principal: Principal | None, origin: Origin) ->
 
 def subject_of(limit: Limit, context: Context, own: str, fields: Mapping[str, object] = {}) -> str | None:
     """The start of a counter's name. None if the limit does not apply to this request."""
-    return subject_with(limit, [value_of(each, context, fields) for each in limit.per or ()], context, own)
+    return subject_with(
+        limit, [value_of(limit, each, context, fields) for each in limit.per or ()], context, own
+    )
 
 
 def subject_with(limit: Limit, found: list[str | None], context: Context, own: str) -> str | None:
     """`found` has a value for each of the limit's `per`."""
-    if None in found:
-        return None
     per = limit.per or ()
+    if None in found:
+        if "user" in per and _lacks_user_unexpectedly(context):
+            _say_once_that_it_is_skipped(limit.name)
+        return None
     if "account" in per or "api_key" in per or "user" in per or limit.owner == "plan.":
         return _within(own, found)
     digest = digest_of(ascii(found))
@@ -71,7 +72,7 @@ def _within(own: str, found: Sequence[str | None]) -> str:
     return f"{own}{digest_of(ascii(found))}:"
 
 
-def value_of(per: Per, context: Context, fields: Mapping[str, object]) -> str | None:
+def value_of(limit: Limit, per: Per, context: Context, fields: Mapping[str, object]) -> str | None:
     request, caller = context.request, context.principal.caller if context.principal else None
     if per == "account":
         return ""
@@ -89,16 +90,46 @@ def value_of(per: Per, context: Context, fields: Mapping[str, object]) -> str | 
         case "api_key", _, _:
             return (caller.api_key_id if caller else None) or ""
         case "path", _, name:
-            return as_read(context.path_parameters.get(name, ""))
+            return path_value(limit, context.path_parameters.get(name, ""))
         case "user", _, _:
-            return None if caller is None or caller.user is None else str(caller.user)
+            return caller.user if caller else None
         case "header", _, name:
-            return (request.single(name.encode()) or b"").strip().decode("latin-1")
+            header = (request.single(name.encode()) or b"").strip()
+            value = (
+                as_guessed(header.decode(errors="replace")) if limit.statuses else header.decode("latin-1")
+            )
         case "query", _, name:
-            return _as_typed(_parameter(request.query, name))
+            value = _typed_value(limit, _parameter(request.query, name))
         case "body", _, name:
-            return _as_typed(str(fields.get(name, "")))
-    return context.origin.subject
+            value = _typed_value(limit, str(fields.get(name, "")))
+        case _:
+            return context.origin.subject
+    # With one count for all who lack the value, anyone could lock everyone out. No value starts with a NUL.
+    return value or "\0" + context.origin.subject
+
+
+def path_value(limit: Limit, text: str) -> str:
+    return as_guessed(text) if limit.statuses else as_read(text)
+
+
+def _typed_value(limit: Limit, text: str) -> str:
+    return as_guessed(text) if limit.statuses else as_typed(text)
+
+
+def _lacks_user_unexpectedly(context: Context) -> bool:
+    """A visitor has none, and nor has an API key that is used beside tokens."""
+    if context.principal is None or context.principal.caller.user is not None:
+        return False
+    tokens_name_users = context.policy.jwt is not None and context.policy.jwt.user is not None
+    return not (tokens_name_users and context.principal.caller.api_key_id)
+
+
+@lru_cache(maxsize=1024)
+def _say_once_that_it_is_skipped(name: str) -> None:
+    _log.warning(
+        "The limit %s is per user, so it skips a caller that has none. `identify` or jwt.user names users.",
+        name,
+    )
 
 
 def _parameter(query: bytes, name: str) -> str:
@@ -107,23 +138,3 @@ def _parameter(query: bytes, name: str) -> str:
     if len(found) > 1:  # some frameworks take the first, and some the last
         raise Refusal("repeated_parameter", parameter=name)
     return found.pop() if found else ""
-
-
-def _as_typed(text: str) -> str:
-    """Django, for one, finds a user by the NFKC form of the name."""
-    return as_read(unicodedata.normalize("NFKC", text))
-
-
-def as_read(text: str) -> str:
-    """One spelling for all that an application may take for the same number, UUID or name."""
-    if text.isdecimal() and len(text) < 100:
-        return str(int(text))
-    text = text.strip().casefold()
-    if _could_be_a_number(text):
-        with suppress(ArithmeticError):
-            if abs((number := Decimal(text)).adjusted()) < 100:
-                return str(Fraction(number))
-    if len(text) >= 32:
-        with suppress(ValueError):
-            return UUID(text).hex
-    return text

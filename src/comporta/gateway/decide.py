@@ -28,6 +28,8 @@ _log = logging.getLogger("comporta")
 # in a header, and hands that back to be unpacked. The proxy chooses these paths, never the caller.
 PACKING_PATH = "/.comporta/ask"
 UNPACKING_PATH = "/.comporta/answer"
+# A proxy that asks here lets a request through only on `Comporta-Decision: allow`. Others do on any 2xx.
+RELAYING_PATH = "/.comporta/relay"
 
 _PACKED = b"comporta-answer"
 _MAX_UNPACKED = 16 * 2**20
@@ -97,6 +99,9 @@ class Decider:
     def handle(self, caller: CallerConnection) -> Driver:
         return Driver(self._answer(caller), self.gate.store, caller.server.loop)
 
+    def deliverable(self, answer: Answer, target: bytes) -> Answer:
+        return _packed(answer) if target == PACKING_PATH.encode() else answer
+
     def _answer(self, proxy: CallerConnection) -> Steps[None]:
         gate, question, exchange = self.gate, proxy.incoming.request, None
         try:
@@ -114,6 +119,8 @@ class Decider:
                 answer = admission.respond(200, [_ALLOWED, *headers.of_caller(admission)])
             elif question.path == PACKING_PATH:
                 answer = _packed(answer)
+            elif admission.route.serves and _would_pass_for_leave(answer, question, request):
+                answer = admission.refuse(Refusal("answer_not_relayed"))
             proxy.answer(answer)
         except Refusal as refusal:
             proxy.refuse(refusal, question)
@@ -147,6 +154,13 @@ class Decider:
             return read_request(method.decode().upper(), target or b"", given, proxy.peer)
         except (httptools.HttpParserError, ValueError):
             raise Refusal("invalid_header", header="X-Forwarded-Uri") from None
+
+
+def _would_pass_for_leave(answer: Answer, question: Request, request: Request) -> bool:
+    """For an answer that Comporta serves itself, such as usage. The API must not get its request."""
+    is_probe_of_this_server = request is question
+    relays = question.path == RELAYING_PATH
+    return answer.status < 300 and not (relays or is_probe_of_this_server or request.is_preflight)
 
 
 def _packed(answer: Answer) -> Answer:

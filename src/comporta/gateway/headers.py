@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 from comporta.dialects.writing import REPORT_HEADERS, Header
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.identity.records import SECRET_PREFIX
-from comporta.engine.request import CREDENTIAL_HEADERS, Request, bearer_token
+from comporta.engine.identity.records import has_our_secret
+from comporta.engine.identity.secret_places import basic_secret
+from comporta.engine.request import CREDENTIAL_HEADERS, Request
 from comporta.gateway.parsing import Incoming
 
 UPGRADE = ((b"connection", b"upgrade"), (b"upgrade", b"websocket"))
@@ -76,12 +77,9 @@ def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes
     if incoming.websocket:
         dropped.append(b"sec-websocket-extensions")  # a compressed message's size could not be checked
         added += map(b": ".join, UPGRADE)
-    lines = []
+    lines, api_key = [], _api_key_of(admission)
     for name, value in request.removal.applied_to(incoming.headers) if request.removal else incoming.headers:
-        if name in _CREDENTIALS:
-            if _is_api_key(admission, name, value):
-                continue
-        elif name in _FROM_PROXIES and not from_proxy:
+        if _holds_api_key(name, value, api_key) or (name in _FROM_PROXIES and not from_proxy):
             continue
         if _may_cross(name) and name not in dropped:
             lines.append(name + b": " + value)
@@ -130,20 +128,28 @@ def as_last_recipient(admission: Admission, incoming: Incoming) -> Answer:
     return admission.respond(200, [(b"content-type", b"message/http")], line)
 
 
-def _is_api_key(admission: Admission, name: bytes, value: bytes) -> bool:
-    """Other credentials are the upstream's own, such as a JWT, or a session on a public route."""
-    token = value.strip() if name == b"x-api-key" else bearer_token(value)
-    if token is None:
-        return False
-    if token.startswith(SECRET_PREFIX):
-        return True
+def _api_key_of(admission: Admission) -> bytes | None:
     by_api_key = admission.principal is not None and admission.principal.caller.api_key_id is not None
-    return by_api_key and token == admission.request.secret
+    return admission.request.secret if by_api_key else None
 
 
-def to_caller(given: list[Header], interim: bool = False) -> list[Header]:
-    dropped: Collection[bytes] = _NOT_IN_INTERIM if interim else _NOT_RETURNED
+def _holds_api_key(name: bytes, value: bytes, api_key: bytes | None) -> bool:
+    """Some clients send it in two headers. Other credentials are the upstream's own, such as a JWT."""
+    if (api_key and api_key in value) or has_our_secret(value):
+        return True
+    if name != b"authorization":
+        return False
+    inside = basic_secret(value)
+    return inside == api_key or has_our_secret(inside) is not None
+
+
+def to_caller(given: list[Header], status: int) -> list[Header]:
+    dropped: Collection[bytes] = _NOT_IN_INTERIM if status < 200 and status != 101 else _NOT_RETURNED
     for name, value in given:
         if name == b"connection" and value != b"keep-alive":
             dropped = {*dropped, *(set(_nominated(value)) - {b"content-length"})}
-    return [header for header in given if header[0] not in dropped]
+    returned = [header for header in given if header[0] not in dropped]
+    # A 426 must name the protocols to upgrade to (RFC 9110, 15.5.22).
+    if status == 426 and (upgrade := [header for header in given if header[0] == b"upgrade"]):
+        returned += (*upgrade, (b"connection", b"upgrade"))
+    return returned

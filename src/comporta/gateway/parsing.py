@@ -60,6 +60,7 @@ class RequestParser:
         self.fault: Refusal | None = None  # in a head, to be answered after the requests before it
         self.ended = False  # no more HTTP follows
         self.in_head = False
+        self.target = b""  # of the latest request
         self._peer = peer
         self._parser: Any = httptools.HttpRequestParser(self)
         self._reading: Incoming | None = None
@@ -92,18 +93,18 @@ class RequestParser:
     def _read_again_without_upgrade(self, rest: bytes) -> bytes:
         """Java offers h2c on every request, and the parser stops short of the body."""
         parser, self._parser = self._parser, httptools.HttpRequestParser(self)
-        lines = [b"%b %b HTTP/%b" % (parser.get_method(), self._url, parser.get_http_version().encode())]
+        lines = [b"%b %b HTTP/%b" % (parser.get_method(), self.target, parser.get_http_version().encode())]
         lines += [b"%b: %b" % header for header in self._headers if header[0] != b"upgrade"]
         return self.feed(b"\r\n".join(lines) + b"\r\n\r\n" + rest)
 
     def on_message_begin(self) -> None:
         if self.ended:
             raise ValueError("a request after the last")
-        self.in_head, self._url = True, b""
+        self.in_head, self.target = True, b""
         self._headers: list[Header] = []
 
     def on_url(self, piece: bytes) -> None:
-        self._url += piece
+        self.target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.in_head:  # trailers are dropped
@@ -112,18 +113,18 @@ class RequestParser:
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
         if self._unparsed > SLICE and (
-            len(self._url) + sum([len(name) + len(value) + 4 for name, value in headers]) > MAX_HEAD
+            len(self.target) + sum([len(name) + len(value) + 4 for name, value in headers]) > MAX_HEAD
         ):
             raise Refusal("headers_too_large", limit=MAX_HEAD)
         self.in_head, self._unparsed = False, 0
         method, version = parser.get_method().decode(), parser.get_http_version()
-        request = read_request(method, self._url, headers, self._peer)
+        request = read_request(method, self.target, headers, self._peer)
 
         host = request.single(b"host")
         if not (version == "1.0" if host is None else _is_host(host)):
             raise Refusal("invalid_header", header="Host")
-        if self._url[0] not in b"/*":  # a whole URL beats the header
-            host = re.split(rb"[/?#]", self._url)[2]
+        if self.target[0] not in b"/*":  # a whole URL beats the header
+            host = re.split(rb"[/?#]", self.target)[2]
             if not _is_host(host):
                 raise ValueError("credentials in the URL")
             request.headers[b"host"] = host

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from comporta.gateway.server import Server
 
 _PAUSE_ABOVE = 64 * 1024  # bytes of a body that nobody has taken
+_LOCAL_RESET_AFTER = 0.005  # a reset from further away is noticed at a tick
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {
     status: b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"")) for status in range(100, 600)
@@ -52,6 +53,8 @@ class CallerConnection(asyncio.Protocol):
         self._unread: bytes | memoryview = b""
         self._unwritten = b""
         self._unsent = 0
+        self._half_closed = self._probed = False
+        self._sent_ahead = 0  # bytes of the next write that `_probe` has sent already
         # In the server's own time, which moves by ticks.
         self._heard_at = self._waiting_since = self._blocked_at = server.now
 
@@ -83,6 +86,48 @@ class CallerConnection(asyncio.Protocol):
             self._unread = data
         self.server.batch.work(self._advance)
 
+    def eof_received(self) -> bool:
+        """A caller may close its half after a request, and still await the answer (RFC 9112, 9.6)."""
+        if self._closing or self._may_upgrade():
+            return False
+        self._half_closed = True
+        self.server.batch.work(self._advance)
+        return True
+
+    def _end_input(self) -> None:
+        """All that the caller sent before it closed its half has been parsed."""
+        waiting, self._parser.ended = self._parser.waiting, True
+        last = waiting[-1] if waiting else self.incoming if self.handler else None
+        if last is None or not last.complete or last.websocket:
+            self._flush()
+            self.transport.close()
+        elif self.handler and not self._probed:
+            self._probe()
+
+    def _probe(self) -> None:
+        """Tell a hang-up from a half-close. Only a socket that is closed answers data with a reset.
+
+        The byte that is sent does no harm. It is the first of the status line, or a 0 before a chunk's size.
+        """
+        self._probed = True
+        if not self.responded:
+            self.write(b"H")
+            self._sent_ahead = 1
+        elif self._chunked:
+            self.write(b"0")
+        elif self.incoming.version == b"1.0":  # its stream has no place for a probe, and may stay silent
+            self.transport.close()
+        self._flush()
+        self._notice_reset()
+        self.server.loop.call_later(_LOCAL_RESET_AFTER, self._notice_reset)
+
+    def _notice_reset(self) -> None:
+        """The loop no longer reads from a half-closed socket, so it would not notice by itself."""
+        if not self.transport.is_closing():
+            peer = self.transport.get_extra_info("socket")
+            if peer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                self.transport.abort()
+
     def _may_upgrade(self) -> bool:
         waiting = self._parser.waiting
         return waiting[-1].websocket if waiting else bool(self.handler and self.incoming.websocket)
@@ -104,6 +149,8 @@ class CallerConnection(asyncio.Protocol):
             self.refuse(parser.fault)
         elif parser.ended:
             self.close()
+        if self._half_closed and not self._unread:
+            self._end_input()
         if parser.waiting or (self.handler and self.incoming.buffered > _PAUSE_ABOVE):
             self._pause()
         elif self._unread:
@@ -171,6 +218,8 @@ class CallerConnection(asyncio.Protocol):
     # Writing.
 
     def write(self, data: bytes) -> None:
+        if self._sent_ahead:
+            data, self._sent_ahead = data[self._sent_ahead :], 0
         if self._unwritten or len(data) > SMALL:
             self._unwritten += data
             self._flush()
@@ -233,9 +282,8 @@ class CallerConnection(asyncio.Protocol):
         # A handler may have counted its request.
         hooks = [] if self.handler and not uncounted else engine.hooks.refused
         origin, route = engine.origins.of(request), engine.policy.routes.fallback
-        status, headers, body = Context(engine.policy, engine.now, hooks, request, origin, route, []).refuse(
-            fault
-        )
+        answer = Context(engine.policy, engine.now, hooks, request, origin, route, []).refuse(fault)
+        status, headers, body = self.server.service.deliverable(answer, self._parser.target)
         lines = [_STATUS_LINES[status], self.server.date, *(b"%b: %b" % each for each in headers)]
         self.write(b"\r\n".join([*lines, b"connection: close", b"", body]))
         return self.close()
@@ -293,6 +341,8 @@ class CallerConnection(asyncio.Protocol):
             self.transport.close()
 
     def tick(self, now: float, timeouts: Timeouts) -> None:
+        if self._half_closed:
+            self._notice_reset()
         if self.blocked:
             if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
                 self._unsent, self._blocked_at = unsent, now

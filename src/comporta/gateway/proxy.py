@@ -30,6 +30,9 @@ class Proxy:
     def handle(self, caller: CallerConnection) -> "Forwarding":
         return Forwarding(self, caller)
 
+    def deliverable(self, answer: Answer, target: bytes) -> Answer:
+        return answer
+
     def upstreams_for(self, admission: Admission, server: Server) -> Sequence[Upstream]:
         policy, principal = admission.policy, admission.principal
         if policy.sandbox and policy.sandbox.upstream and principal and principal.caller.sandbox:
@@ -145,7 +148,7 @@ class Forwarding:
                 yield
                 while connection.interim:
                     status, fields = connection.interim.pop(0)
-                    self._caller.send_interim(status, headers.to_caller(fields, interim=True))
+                    self._caller.send_interim(status, headers.to_caller(fields, status))
             closed_while_idle = (
                 connection.failure == "upstream_unavailable" and connection.reused and not connection.heard
             )
@@ -215,7 +218,7 @@ class Forwarding:
 
     def _return_response(self, admission: Admission, connection: UpstreamConnection) -> Steps[None]:
         caller, exchange, status = self._caller, self._exchange, connection.status
-        returned, sized = headers.to_caller(connection.headers), connection.sized
+        returned, sized = headers.to_caller(connection.headers, status), connection.sized
         if status in (204, 304):
             returned, sized = [header for header in returned if header[0] != b"content-length"], True
         if admission.withholds_body:
@@ -247,7 +250,7 @@ class Forwarding:
     def _carry_websocket(self, admission: Admission, connection: UpstreamConnection) -> Steps[None]:
         from comporta.gateway.websocket import carry  # most gateways never need the library
 
-        caller, exchange, returned = self._caller, self._exchange, headers.to_caller(connection.headers)
+        caller, exchange, returned = self._caller, self._exchange, headers.to_caller(connection.headers, 101)
         if exchange:
             exchange.begin(101, returned)
             yield from exchange.record(b"", True)

@@ -10,6 +10,7 @@ from email.utils import formatdate
 from functools import partial
 from typing import Protocol
 
+from comporta.engine.admission import Answer
 from comporta.gate import Gate
 from comporta.gateway.background import url_of
 from comporta.gateway.batching import Batch
@@ -29,6 +30,9 @@ class Service(Protocol):
     gate: Gate
 
     def handle(self, caller: CallerConnection) -> Handler: ...
+
+    def deliverable(self, answer: Answer, target: bytes) -> Answer:
+        """An answer of our own, in the form in which whoever asked for `target` can pass it on."""
 
 
 class Server:

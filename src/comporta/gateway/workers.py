@@ -8,9 +8,10 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -137,6 +138,20 @@ def _tune_garbage_collector() -> None:
     gc.set_threshold(10_000)
 
 
+@contextmanager
+def _holding_back_ctrl_c() -> Iterator[None]:
+    """A process that is started meanwhile inherits this, so Ctrl-C cannot interrupt its imports."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # its first start would let the signal through again
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class _Worker:
     def __init__(
         self, settings: Settings, text: str, listener: socket.socket, on_reload: Callable[[str], None]
@@ -145,7 +160,8 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.ticks, theirs = context.Pipe(duplex=False)
         self.process = context.Process(target=_work, args=(settings, text, listener, theirs))
-        self.process.start()
+        with _holding_back_ctrl_c():
+            self.process.start()
         theirs.close()
         self.started_at, self.silent_for = time.monotonic(), 0.0
 
@@ -186,7 +202,8 @@ class _Supervisor:
             workers += (self._start_worker(listener) for _ in range(self._count))
             while not self._stopping:
                 for place, worker in enumerate(workers):
-                    if worker.is_gone() and time.monotonic() - worker.started_at > _RESTART_AFTER:
+                    is_due = worker.is_gone() and time.monotonic() - worker.started_at > _RESTART_AFTER
+                    if is_due and not self._stopping:
                         _log.error(
                             "A worker ended with status %s. Starting another.", worker.process.exitcode
                         )
@@ -204,6 +221,8 @@ class _Supervisor:
 def _work(settings: Settings, text: str, listener: socket.socket, ticks: Connection) -> None:
     logging.config.dictConfig(_LOGGING)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C while it starts
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     try:
         gate, watcher = settings.open_gate(text)
     except ComportaError as error:  # the supervisor keeps trying, until the store is mended

@@ -34,12 +34,14 @@ def _marker(converter: str | None) -> str:
     return {"int": DIGITS, "path": REST}.get(converter or "", TEXT)
 
 
-def _starlette(app: Any) -> Iterator[AppRoute]:
-    routes = app.routes
+def starlette_routes(app: Any) -> Iterator[Any]:
     # Newer FastAPI keeps an included router as one route, and has a function that opens it.
-    if flatten := getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", None):
-        routes = flatten(routes)
-    for route in routes:
+    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    yield from flatten(app.routes)
+
+
+def _starlette(app: Any) -> Iterator[AppRoute]:
+    for route in starlette_routes(app):
         path = _marked(_BRACED, getattr(route, "path", None) or "")
         if hasattr(route, "routes"):  # a mount or a host
             yield from routes_of(route.app, path)

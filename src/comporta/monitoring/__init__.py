@@ -35,6 +35,7 @@ class Monitor:
         hooks.refused += [self._counts.refused, self._log.refused]
         hooks.served_locally.append(self._counts.served_locally)
         hooks.shadowed.append(self._shadowed)
+        hooks.call_shadowed.append(self._counts.call_shadowed)
         hooks.quota_used.append(self._counts.quota_used)
         notices = Notices(store)
         hooks.proxy_noticed.append(notices.add)

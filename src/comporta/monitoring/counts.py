@@ -16,6 +16,7 @@ from comporta.monitoring.nearest import NearLimit
 T = TypeVar("T")
 
 INTERVAL = 10  # the shortest bar of a chart
+PLAIN_CALL = "plain call"  # stands where a request has its route
 
 # The request ids that a worker keeps in one interval.
 IDS_PER_CALLER = 100
@@ -156,6 +157,11 @@ class WorkerCounts:
         has_room = refusals.room_for_ids > 0 and refusals.ids_by_subject.get(subject, 0) < IDS_PER_CALLER
         if has_room and (request_id := given_request_id(context.request)):  # its answer carries none of ours
             refusals.keep_id(request_id, entry, context.origin.address)
+
+    def call_shadowed(self, reading: Reading) -> None:
+        # Anyone may choose the subject of a call, so it is kept within the bounds of origins.
+        reason = "shadowed", PLAIN_CALL, reading.limit.cause, reading.limit.name
+        self._interval_at(self._now()).origins.entries.append((reading.subject, reason))
 
     def served_locally(self, context: Context) -> None:
         self._local_routes.append(context.route.name)

@@ -4,9 +4,10 @@ It only says whom to look at, so that nobody has to read every account. Their fi
 """
 
 import heapq
+from contextlib import suppress
 from dataclasses import replace
 
-from msgspec import Struct, json
+from msgspec import Raw, Struct, ValidationError, json
 
 from comporta.accounts.registry import encode, new_tag
 from comporta.engine.identity.principals import Caller
@@ -30,7 +31,11 @@ def read_candidates(store: Store) -> tuple[str, dict[str, Candidate]]:
     (record,) = store.apply(Change([Get(_RECORD)])).seen
     if not record:
         return ABSENT, {}
-    return record[0], _fullest(json.decode(record[1], type=dict[str, Candidate]), store.now())
+    candidates = {}
+    for name, stored in json.decode(record[1], type=dict[str, Raw]).items():
+        with suppress(ValidationError):  # an application may have put anything in a Caller
+            candidates[name] = json.decode(stored, type=Candidate)
+    return record[0], _fullest(candidates, store.now())
 
 
 def _fullest(candidates: dict[str, Candidate], now: float) -> dict[str, Candidate]:
@@ -47,7 +52,9 @@ class NearestAccounts:
         for name, near_limit in heapq.nlargest(MAX_CANDIDATES, seen.items(), key=lambda item: item[1][0]):
             share, resets_at, caller = near_limit
             quotas = dict(caller.quotas or {})  # an app's `identify` may have given any mapping
-            caller = replace(caller, account=str(caller.account), scopes=(), quotas=quotas)
+            caller = replace(caller, plan=str(caller.plan), scopes=(), quotas=quotas, user=None)
+            if caller.api_key_id is not None:
+                caller = replace(caller, api_key_id=str(caller.api_key_id))
             self._unsent["".join(name)] = Candidate(share, resets_at + 1, caller)
         self._unsent = _fullest(self._unsent, now)
 

@@ -6,11 +6,12 @@ It is told as the answer begins. The application's span is current then, even if
 import sys
 import time
 from collections.abc import Callable
+from urllib.parse import quote
 
 from comporta.dialects.causes import CAUSES
 from comporta.engine.context import Context
 from comporta.engine.correlation import TRACING, request_id_of
-from comporta.engine.request import Headers, Refusal
+from comporta.engine.request import Headers, Refusal, Request
 from comporta.monitoring.counts import limit_of, outcome_of
 
 _METHODS = frozenset(["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"])
@@ -47,6 +48,9 @@ def _record(context: Context, refusal: Refusal | None) -> None:
     template = context.route.name.rpartition(" ")[2]
     status = getattr(refusal, "status", CAUSES[refusal.cause].status) if refusal else None
     attributes |= {"http.request.method": method, "client.address": context.origin.address}
+    attributes |= {"url.path": _path_of(request), "url.scheme": _scheme_of(request)}
+    attributes |= {"http.request.method_original": request.method[:32]} if method == "_OTHER" else {}
+    attributes |= {"error.type": str(status)} if status and status >= 500 else {}
     attributes |= {"http.route": template} if template != "*" else {}
     attributes |= {"http.response.status_code": status} if status else {}
     waited = max(context.now() - context.decision.at, 0) if context.decision else 0
@@ -60,6 +64,18 @@ def _record(context: Context, refusal: Refusal | None) -> None:
     if status and status >= 500:
         span.set_status(trace.StatusCode.ERROR)
     span.end()
+
+
+def _path_of(request: Request) -> str:
+    if request.raw_path:
+        return request.raw_path.decode("latin-1")
+    return quote(request.mounted_at + request.path, errors="replace")
+
+
+def _scheme_of(request: Request) -> str:
+    """The caller's own, where a trusted proxy tells it."""
+    told = request.headers.get(b"x-forwarded-proto", b"")
+    return told.decode() if request.from_proxy and told in (b"http", b"https") else request.scheme
 
 
 def _attributes(context: Context, refusal: Refusal | None) -> dict[str, str | int]:

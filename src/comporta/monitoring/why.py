@@ -8,10 +8,12 @@ from msgspec import Struct
 
 from comporta.accounts.accounts import read_account
 from comporta.dialects.causes import CAUSES
+from comporta.engine.calls import call_subject
 from comporta.engine.identity.records import home_of, split_name
 from comporta.engine.origin.addresses import Origin, addresses_of
 from comporta.errors import NotFound
 from comporta.monitoring import refusals as tables
+from comporta.monitoring.counts import PLAIN_CALL
 from comporta.monitoring.packed import Table
 from comporta.monitoring.refusals import SEPARATOR
 from comporta.policy import Policy
@@ -38,17 +40,29 @@ class Refusals(Struct, kw_only=True):
 class Why(Struct):
     """The largest count comes first. Unless it is `complete`, a bound has left refusals out."""
 
-    kind: Literal["account", "origin", "request", "all"]
+    kind: Literal["account", "origin", "request", "subject", "all"]
     name: str
     refusals: list[Refusals]
     complete: bool
 
 
 def why(store: Store, policy: Policy, asked: str = "", limit: int | None = None) -> Why:
-    """`asked` is an account's name, else an address, else a request id. Empty is the most refused of all."""
-    read = partial(_read, store, policy, limit=limit)
+    """`asked` is an account's name, an address, a request id or a plain call's subject. Empty is everyone."""
     if not asked:
-        return Why("all", "", *read([(tables.MOST_REFUSED, "")]))
+        return Why("all", "", *_read(store, policy, [(tables.MOST_REFUSED, "")], limit=limit))
+    of_calls = _read(store, policy, [(tables.OF_ORIGINS, call_subject(asked) + SEPARATOR)], limit=limit)
+    try:
+        found = _of_requests(store, policy, asked, limit)
+    except NotFound:
+        if not of_calls[0]:
+            raise
+        return Why("subject", asked, *of_calls)
+    found.refusals = sorted(found.refusals + of_calls[0], key=lambda each: -each.count)[:limit]
+    return found
+
+
+def _of_requests(store: Store, policy: Policy, asked: str, limit: int | None) -> Why:
+    read = partial(_read, store, policy, limit=limit)
     try:
         name = read_account(store, asked)[1].name
         return Why("account", name, *read(_of_account(name)))
@@ -109,7 +123,7 @@ def _refusals(policy: Policy, row: str, count: int, first_at: int, last_at: int)
         shadow=bool(shadow),
         account=account,
         environment=environment.removesuffix(":") or None,
-        origin=address or (addresses_of(subject) if account is None else None),
+        origin=address or (addresses_of(subject) if account is None and route != PLAIN_CALL else None),
         first_at=first_at,
         last_at=last_at,
     )

@@ -49,6 +49,8 @@ def security_schemes(policy: Policy) -> dict[str, Json]:
             schemes["ComportaBasic"] = {"type": "http", "scheme": "basic", "description": about}
         for name in places.parameters:
             schemes[f"ComportaQuery.{name}"] = {"type": "apiKey", "in": "query", "name": name, **api_key}
+        for name in map(bytes.decode, places.headers):
+            schemes[f"ComportaHeader.{name}"] = {"type": "apiKey", "in": "header", "name": name, **api_key}
     return schemes
 
 

@@ -98,6 +98,7 @@ def _other_credentials(policy: Policy, say: Translator) -> Iterator[Block]:
     if places := policy.api_key_places:
         named = [say("routes.basic")] * places.basic
         named += (say("routes.query", name=Code(name)) for name in places.parameters)
+        named += (say("routes.header", name=Code(name.decode())) for name in places.headers)
         named += [say("routes.subprotocol")] * places.subprotocol
         yield say.paragraph("routes.also_in", places=say.joined(named, "; "))
 
@@ -111,8 +112,12 @@ def _route_rules(plan: RoutePlan, say: Translator) -> Iterator[Text]:
         yield say("routes.anonymous", plan=route.anonymous, rate=rate)
     elif policy.routes.fallback.public:
         yield say("routes.guarded")
-    if route.scope:
+    variants = policy.routes.variants_of(route)
+    if route.scope and not variants:
         yield say("routes.scope", scope=Code(route.scope))
+    for variant in variants:
+        if variant.scope:
+            yield say("routes.scope_for", scope=Code(variant.scope), methods=", ".join(variant.methods))
     for limit, _, _ in plan.charges:
         if limit.algorithm == "quota" and not limit.all_routes:
             yield say("routes.quota", name=Code(limit.name))

@@ -16,10 +16,11 @@ from comporta.policy import sections, values
 from comporta.policy.alerts import read_alerts
 from comporta.policy.credentials import read_api_key_places, read_jwt
 from comporta.policy.docs import docs_routes, read_docs
+from comporta.policy.inheritance import RouteReader
 from comporta.policy.limits import read_named_limits, read_quotas
 from comporta.policy.matching import RouteTable
 from comporta.policy.plans import Plan, plan_tables, read_plan, read_route_values
-from comporta.policy.routes import Route, Surroundings, read_route
+from comporta.policy.routes import Route, Surroundings, scope_or_none
 from comporta.policy.table import Table
 from comporta.policy.templates import parse_route
 from comporta.policy.upstreams import read_upstreams
@@ -114,24 +115,29 @@ class Policy:
             self.units,
         )
         table = root.table("routes", None)
-        routes = [read_route(table, name, around) for name in table]
-        for served in self._served_routes(root):
+        reader, routes, variants = RouteReader(table, around), [], {}
+        for name in table:
+            route, variants[name] = reader.read(name)
+            routes.append(route)
+        for served in self._served_routes(root, reader):
             shape = served.methods, served.template.shape
             twin = next((route for route in routes if (route.methods, route.template.shape) == shape), None)
             if twin and not served.exempt:  # it adds limits
                 if served.public and not twin.public:
                     table.fail(twin.name, "Comporta serves the callers' page here to all. Set public = true.")
                 routes.remove(twin)
-                served = replace(served, limits=twin.limits, scope=served.scope or twin.scope)
+                del variants[twin.name]
+                scope = served.scope if "scope" in root.table("usage", None) else twin.scope
+                served = replace(served, limits=twin.limits, scope=None if served.public else scope)
             routes.append(served)
         taken: dict[tuple[str, str], Route] = {}
         for route in routes:
             for method in route.methods or ["*"]:
                 if (twin := taken.setdefault((method, route.template.shape), route)) is not route:
                     table.fail(route.name, f"matches the same requests as {twin.name!r}. Merge the two.")
-        return RouteTable(routes, Route("*", *parse_route("*"), public=public))
+        return RouteTable(routes, Route("*", *parse_route("*"), public=public), variants)
 
-    def _served_routes(self, root: Table) -> Iterator[Route]:
+    def _served_routes(self, root: Table, reader: RouteReader) -> Iterator[Route]:
         """The routes that Comporta answers itself."""
 
         def served(table: Table, setting: str, serves: str, **rules: Any) -> Route:
@@ -140,7 +146,8 @@ class Policy:
 
         if "usage" in root:
             usage = root.table("usage", "path scope")
-            yield served(usage, "path", "usage", scope=usage.get("scope", values.scope, None))
+            route = served(usage, "path", "usage", waives_scope=usage.values.get("scope") is False)
+            yield replace(route, scope=usage.get("scope", scope_or_none, reader.scope_over(route.name)))
         probes = root.table("probes", "live ready")
         for probe in probes:
             yield served(probes, probe, probe, public=True, exempt=True)

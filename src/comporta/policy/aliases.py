@@ -50,5 +50,9 @@ def without_format(argument: str) -> str:
     return (found[1] or found[2]) if found else argument
 
 
+def slash_toggled(path: str) -> str:
+    return path.removesuffix("/") if path.endswith("/") else path + "/"
+
+
 def is_locale(part: str) -> bool:
     return part in _LANGUAGES or (part[:3] in _STARTS and bool(_with_region(part)))

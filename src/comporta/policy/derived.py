@@ -9,7 +9,7 @@ from comporta.policy.templates import Segment
 
 Rules = TypeVar("Rules", Route, BodyRules)
 
-_NOT_RULES = ("name", "methods", "template", "public", "exempt", "serves")
+_NOT_RULES = ("name", "methods", "template", "public", "exempt", "serves", "waives_scope")
 # These loosen a route or send it elsewhere. A request has only those of the route that it spells.
 _OWN = ("anonymous", "on_store_down", "on_unknown", "upstream")
 

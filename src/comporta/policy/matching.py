@@ -6,10 +6,18 @@ Those readings only add rules.
 """
 
 import re
+from collections.abc import Mapping
+from itertools import chain
 from urllib.parse import quote, unquote
 
 from comporta.bounded import BoundedCache
-from comporta.policy.aliases import is_locale, without_format, without_prefixes, without_suffixes
+from comporta.policy.aliases import (
+    is_locale,
+    slash_toggled,
+    without_format,
+    without_prefixes,
+    without_suffixes,
+)
 from comporta.policy.derived import adds_rules, combined, counts_by_path, refusing_methods
 from comporta.policy.routes import Route
 from comporta.policy.templates import METHODS, Segment
@@ -28,8 +36,13 @@ _has_control = re.compile(r"[\x00-\x1f\x7f]").search
 
 
 class RouteTable:
-    def __init__(self, routes: list[Route], fallback: Route) -> None:
-        self.routes, self.fallback = routes, fallback
+    def __init__(
+        self, routes: list[Route], fallback: Route, variants: Mapping[str, list[Route]] = {}
+    ) -> None:
+        """`variants` take a route's place for some methods. They are by its name."""
+        self.routes, self.fallback, self._variants = routes, fallback, variants
+        routes = [*routes, *chain.from_iterable(variants.values())]
+        self.all_public = all(route.public for route in (*routes, fallback))
         self._exact, self._loose = Node(), Node()
         for route in routes:
             segments = route.template.segments
@@ -61,6 +74,10 @@ class RouteTable:
                 path = route.template.path
                 found = {method: self.match(method, path) for method in route.methods or METHODS}
                 self._fixed.setdefault(path, {}).update({name: each for name, each in found.items() if each})
+
+    def variants_of(self, route: Route) -> list[Route]:
+        """Empty, unless the wildcards that cover the route give its methods different access."""
+        return self._variants.get(route.name, [])
 
     def match(self, method: str, path: str, raw_path: bytes | None = None, also: str = "") -> Match | None:
         """The route of a decoded path, or None if that depends on how the application reads it.
@@ -94,9 +111,10 @@ class RouteTable:
             as_sent = [_decoded_if_needed(part) for part in encoded[1:].split("/")]
         methods = (method, also) if also else (method,)
         exact = [self._exact.find(method, as_sent), self._exact.find(method, path[1:].split("/"))]
-        match = self._agreed(
-            exact + [self._loose.find(each, parts) for parts in readings for each in methods]
-        )
+        loose = [self._loose.find(each, parts) for parts in readings for each in methods]
+        match = self._agreed(exact + loose)
+        if match is None and len(loose) == 1 and exact[0] and exact[1] and exact[0][0] is exact[1][0]:
+            return self._with_other_slash(method, path, loose[0], readings[0])
         return match and self._with_aliases(match, methods, readings)
 
     def _match_plain(self, method: str, path: str) -> Match | None:
@@ -108,7 +126,7 @@ class RouteTable:
             if (exact and exact[0]) is not (loose and loose[0]):
                 match = self._agreed([exact, loose])
                 if match is None:
-                    return None
+                    return self._with_other_slash(method, path, loose, parts)
         match = match or (self.fallback, [])
         route, name = match[0], parts[-1]
         if (
@@ -178,13 +196,29 @@ class RouteTable:
             return None
         return None if route.openness > self.fallback.openness and None in matches else found[route]
 
+    def _with_other_slash(
+        self, method: str, path: str, tidied: Match | None, parts: list[str]
+    ) -> Match | None:
+        """For a path that is one route's as it is spelt, and another's with or without a trailing slash.
+
+        The application may serve it as either, or redirect. So it gets the rules of both.
+        """
+        spelt, other = (self._exact.find(method, each[1:].split("/")) for each in (path, slash_toggled(path)))
+        if not (spelt and other and tidied) or other[0] is not tidied[0] or spelt[0].serves:
+            return None
+        return self._with_aliases(spelt, (method,), [parts], dict([tidied]))
+
     def _with_aliases(
-        self, match: Match, methods: tuple[str, ...], readings: list[list[str]]
+        self,
+        match: Match,
+        methods: tuple[str, ...],
+        readings: list[list[str]],
+        others: Mapping[Route, list[str]] = {},
     ) -> Match | None:
         if match[0].serves:
             return match
         route, arguments = match[0], self._counted(*match)
-        for other, theirs in self._aliased(route, methods, readings).items():
+        for other, theirs in {**others, **self._aliased(route, methods, readings)}.items():
             pair = route, other
             try:
                 both = self._combined[pair]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from comporta.bodies import BatchRule, BodyRules, PeriodRule, ZipRule
 from comporta.policy import values
@@ -27,6 +27,7 @@ class Route:
     public: bool = False
     exempt: bool = False
     scope: str | None = None
+    waives_scope: bool = False  # it says `scope = false`
     limits: Both[tuple[Limit, ...]] = ((), ())
     quotas: tuple[str, ...] = ()
     cost: int = 1
@@ -64,7 +65,23 @@ class Surroundings:
     units: frozenset[str]  # of the quotas and the plans' limits
 
 
-def read_route(routes: Table, name: str, around: Surroundings) -> Route:
+class Access(NamedTuple):
+    public: bool
+    scope: str | None
+
+
+def read_access(table: Table, inherited: Access) -> Access:
+    """Who may call a route. `inherited` holds for what the route does not state."""
+    public = table.get("exempt", values.flag, False) or table.get("public", values.flag, inherited.public)
+    is_open = public or "anonymous" in table
+    return Access(public, table.get("scope", scope_or_none, None if is_open else inherited.scope))
+
+
+def scope_or_none(value: object) -> str | None:
+    return None if value is False else values.scope(value)
+
+
+def read_route(routes: Table, name: str, around: Surroundings, access: Access) -> Route:
     methods, template = routes.read(name, name, parse_route)
     table = routes.table(name, _SETTINGS)
     upstream = table.get("upstream", values.choice(*around.upstreams), None)
@@ -74,10 +91,11 @@ def read_route(routes: Table, name: str, around: Surroundings) -> Route:
                 table.fail(setting, "an exempt route skips every check. Remove this or `exempt`.")
         return Route(name, methods, template, public=True, exempt=True, upstream=upstream)
 
-    public = table.get("public", values.flag, around.public)
+    public = access.public
     idempotency = table.get("idempotency", values.choice("optional", "required", "off"), "optional")
     for setting in table:
-        if public and (setting in _NEED_AN_ACCOUNT or (setting, idempotency) == ("idempotency", "required")):
+        needs_account = setting in _NEED_AN_ACCOUNT and table.values[setting] is not False
+        if public and (needs_account or (setting, idempotency) == ("idempotency", "required")):
             table.fail(setting, "needs an account, and a public route has none. Set public = false.")
     if idempotency == "required" and methods and not {"POST", "PATCH"} & set(methods):
         table.fail("idempotency", "idempotency keys are honoured on POST and PATCH only.")
@@ -94,8 +112,8 @@ def read_route(routes: Table, name: str, around: Surroundings) -> Route:
     costs = read_costs(table, own_units if public else own_units | around.units)
     for unit in own_units - {cost.unit for cost in costs}:
         table.fail("limits", f"a limit here counts {unit}, so the route needs `costs.{unit}`.")
-    if "anonymous" in table:
-        table.refuse("scope", "callers with no credentials have no scopes. Remove this or `anonymous`.")
+    if "anonymous" in table and access.scope:
+        table.fail("scope", "callers with no credentials have no scopes. Remove this or `anonymous`.")
     costs_batch = str(table.values.get("cost")).lower() == "batch"
     if costs_batch and "batch" not in table:
         table.fail("cost", "needs `batch`, which says what to count.")
@@ -109,7 +127,8 @@ def read_route(routes: Table, name: str, around: Surroundings) -> Route:
         methods,
         template,
         public=public,
-        scope=table.get("scope", values.scope, None),
+        scope=access.scope,
+        waives_scope=table.values.get("scope") is False,
         limits=by_environment(limits),
         quotas=quotas,
         cost=1 if costs_batch else table.get("cost", values.whole(), 1),

@@ -24,6 +24,15 @@ class Segment(NamedTuple):
             return text[len(self.before) : len(text) - len(self.after)] if text.endswith(self.after) else None
         return None
 
+    def covers(self, other: "Segment") -> bool:
+        """Whether it matches every text that `other` does, letter case aside."""
+        before, after = self.before.casefold(), self.after.casefold()
+        if self.parameter is None:
+            return other.parameter is None and other.before.casefold() == before
+        if other.parameter is None:
+            return Segment(before, "", after).capture(other.before.casefold()) is not None
+        return other.before.casefold().startswith(before) and other.after.casefold().endswith(after)
+
 
 @dataclass(frozen=True, slots=True)
 class Template:
@@ -31,16 +40,24 @@ class Template:
     segments: tuple[Segment, ...]  # a trailing slash is a last, empty segment
     tail: str | None  # the name of the parameter that takes the rest of the path
     parameters: list[str] = field(init=False, compare=False)
+    shape: str = field(init=False, compare=False)  # equal for two that an application might not tell apart
 
     def __post_init__(self) -> None:
         names = [name for name in (*(each.parameter for each in self.segments), self.tail) if name]
         object.__setattr__(self, "parameters", names)
+        parts = [f"{before}{'{}' if name else ''}{after}" for before, name, after in self.segments]
+        shape = "/".join([*filter(None, parts), *(["*"] if self.tail else [])]).casefold()
+        object.__setattr__(self, "shape", shape)
 
     @property
-    def shape(self) -> str:
-        """Equal for two templates that an application might not tell apart."""
-        parts = [f"{before}{'{}' if name else ''}{after}" for before, name, after in self.segments]
-        return "/".join([*filter(None, parts), *(["*"] if self.tail else [])]).casefold()
+    def precedence(self) -> list[tuple[bool, int]]:
+        """Of two wildcards that match one path, the one with the larger value applies."""
+        return [(name is None, len(before + after)) for before, name, after in self.segments]
+
+    def covers(self, other: "Template") -> bool:
+        """Whether this ends in `*` and matches every path that `other` does."""
+        long_enough = len(other.segments) >= len(self.segments)
+        return bool(self.tail) and long_enough and all(map(Segment.covers, self.segments, other.segments))
 
 
 def parse_route(name: object) -> tuple[tuple[str, ...], Template]:

@@ -29,7 +29,8 @@ def open_store(url: str, clock: Clock | None = None, beside: Path = Path()) -> S
         except ModuleNotFoundError as error:
             raise StoreUnfit("A Redis store needs the extra `redis`: install comporta[redis].") from error
         return open_redis(scheme, rest, clock)
-    if scheme in ("postgresql", "postgres"):
+    # SQLAlchemy adds its driver, as in postgresql+psycopg, and Django's GIS has a scheme of its own.
+    if scheme.partition("+")[0] in ("postgresql", "postgres", "postgis"):
         try:
             from comporta.stores.postgres import PostgresStore
         except ImportError as error:

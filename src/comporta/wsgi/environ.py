@@ -56,6 +56,7 @@ def request_of(environ: WSGIEnvironment, add_cors: AddCors | None = None) -> Req
         root and _as_utf8(root).rstrip("/"),
         environ.get("SERVER_PROTOCOL", "") >= "HTTP/2",
         add_cors,
+        environ.get("wsgi.url_scheme", "http"),
     )
 
 

@@ -14,7 +14,7 @@ from comporta.policy.routes import Route
 OF_ANY_REQUEST = (
     *("malformed_request", "headers_too_large", "ambiguous_path", "invalid_header", "method_in_body"),
     *("incomplete_body", "caller_too_slow", "caller_rejected", "application_error", "shutting_down"),
-    *("upstream_unavailable", "upstream_timeout", "origin_denied"),
+    *("upstream_unavailable", "upstream_timeout", "origin_denied", "answer_not_relayed"),
 )
 
 

@@ -65,7 +65,7 @@ def allowance_of(meter: Meter) -> Allowance | None:
     """How the headers state a meter, if they do."""
     limit = meter.limit
     hidden = limit.algorithm == "concurrency" or limit.cause == "too_many_idempotency_keys" or limit.unlimited
-    if hidden or (limit.shadow and limit.name not in ("default", "origin")):
+    if hidden or limit.shadow:  # a client would obey a shadow limit that it was shown
         return None
     return allowance(limit.name, limit.count, meter.window, limit.unit)
 

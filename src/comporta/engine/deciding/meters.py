@@ -172,7 +172,7 @@ class SlidingWindow(Meter, frozen=True):
         elif self.cost and current + self.step > room:
             wait = self._wait_for(self.step, last, current, now)
         remaining = room - current if room > current else 0
-        reset_after = self._wait_for(self.limit.count if remaining else 1, last, current, now)
+        reset_after = wait or self._wait_for(self.limit.count if remaining else 1, last, current, now)
         return Reading(self, subject, remaining, int(now) + ceil(reset_after), wait)
 
     def _room(self, last: int, now: float) -> int:
@@ -227,7 +227,7 @@ class GCRA(Meter, frozen=True):
         elif self.cost and step > room:
             wait = (step - room) / 1e6
         remaining = room * self.batch // self.interval if room > 0 else 0
-        reset_after = (owed if remaining else self._time_of(1) - room) / 1e6
+        reset_after = wait or (owed if remaining else self._time_of(1) - room) / 1e6
         resets_at = int(now) + ceil(reset_after)
         return Reading(self, subject, remaining, resets_at, wait, None, 0, 0, False, seen[place] + step)
 
@@ -281,7 +281,8 @@ class FailureGuard(FixedWindow, frozen=True):
     ) -> Reading | None:
         (used, opens_at, held), count = seen[place : place + 3], self.limit.count
         ends_at = self.resets_at
-        opens_at = max(opens_at, ends_at if used >= count else 0)
+        if used >= count:  # with `lock_for`, the request that spent it is about to lock it
+            opens_at = max(opens_at, int(now) + self.limit.lock_for if self.limit.lock_for else ends_at)
         if opens_at > now:
             return Reading(self, subject, 0, opens_at, opens_at - now if self.cost else 0, None, used, held)
         full = bool(self.cost) and used + held >= count
@@ -291,9 +292,11 @@ class FailureGuard(FixedWindow, frozen=True):
     def current(self, now: float) -> Self:
         return self  # an answer counts in the window where its place was held
 
-    def lock(self, subject: str, now: float) -> Advance:
+    def lock(self, subject: str, now: float) -> list[Operation]:
+        """Shut it for `lock_for`, and start its count again. The ceiling makes a second time do nothing."""
         opens_at = int(now) + self.limit.lock_for
-        return Advance(self._lock(subject), opens_at, 0, UNBOUNDED, opens_at + GRACE)
+        shut = Advance(self._lock(subject), opens_at - 1, 1, opens_at, opens_at + GRACE)
+        return [shut, *self.move(subject, -UNBOUNDED, now)]
 
     def _lock(self, subject: str) -> str:
         return f"{subject}{self.limit.counter}lock"

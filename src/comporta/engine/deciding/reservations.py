@@ -1,6 +1,8 @@
 """What an admitted request holds, until its outcome says what it cost."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -9,7 +11,7 @@ from comporta.engine.deciding.decisions import Background, Decision, Meters, awa
 from comporta.engine.deciding.meters import GCRA, FailureGuard, Meter, Quota, Reading
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
-from comporta.operations import Change, Extend, Lease, Operation, Reply
+from comporta.operations import Advance, Change, Extend, Lease, Operation, Reply
 from comporta.policy.limits import Limit
 
 # Until a lease is released, a refusal that it accounts for says to wait a second, not for the next period.
@@ -132,8 +134,19 @@ class Reservation:
         self.decision = structs.replace(self.decision, readings=readings)
         changes = [Change(operations) for operations in by_subject.values()]
         replies = yield from self.apply(changes, [hold.lease for hold in holds if hold.lease])
-        if locks := _locks(holds, costs, changes, replies, now):
-            yield from self.apply(locks, repeatable=True)
+        for hold, cost in zip(holds, costs, strict=True):
+            if cost and isinstance(guard := hold.meter, FailureGuard) and guard.limit.lock_for:
+                yield from self._lock_if_spent(guard, hold.subject, _seen_by_name(changes, replies), now)
+
+    def _lock_if_spent(
+        self, guard: FailureGuard, subject: str, seen: Mapping[str, Any], now: float
+    ) -> Flow[None]:
+        """`seen` is what the settling saw, before it counted this failure."""
+        failures = seen.get(subject + guard.counter)
+        if failures is None:  # the settling was left for later, and this comes after it
+            self._background.later(partial(_lock_later, guard, subject, now))
+        elif failures + 1 >= guard.limit.count:
+            yield from self.apply([Change(guard.lock(subject, now))], repeatable=True)
 
     def free_slots(self) -> Flow[None]:
         leases, self.slots = [each.lease for each in self.slots if each.lease], []
@@ -174,15 +187,16 @@ def _can_wait(hold: Reading, cost: int) -> bool:
     return hold.remaining >= cost * _ROOM_TO_DEFER and hold.held < cost * _MOST_DEFERRED
 
 
-def _locks(
-    holds: list[Reading], costs: list[int], changes: list[Change], replies: list[Reply], now: float
-) -> list[Change]:
-    """For the guards whose last place this answer took."""
-    locks = []
-    for hold, cost in zip(holds, costs, strict=True):
-        if cost and isinstance(guard := hold.meter, FailureGuard) and guard.limit.lock_for:
-            answered = (zip(change.operations, reply.seen) for change, reply in zip(changes, replies))  # noqa: B905
-            seen = {operation.name: saw for each in answered for operation, saw in each}
-            if seen.get(hold.subject + guard.counter, hold.used) + cost >= guard.limit.count:
-                locks.append(Change([guard.lock(hold.subject, now)]))
-    return locks
+def _seen_by_name(changes: list[Change], replies: list[Reply]) -> dict[str, Any]:
+    answered = zip(changes, replies, strict=False)
+    return {
+        operation.name: saw
+        for change, reply in answered
+        for operation, saw in zip(change.operations, reply.seen, strict=False)
+    }
+
+
+def _lock_later(guard: FailureGuard, subject: str, now: float) -> Flow[None]:
+    (failures,) = (yield Change([Advance(subject + guard.counter)])).seen
+    if failures >= guard.limit.count:
+        yield Change(guard.lock(subject, now))

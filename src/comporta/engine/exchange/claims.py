@@ -28,6 +28,7 @@ from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal, Request, bearer_token
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Change, Extend, Get, Lease, Operation, Put
+from comporta.policy.aliases import slash_toggled
 
 REPLAYED = (b"idempotent-replayed", b"true")
 
@@ -84,10 +85,6 @@ def _credentials_digest(request: Request, principal: Principal) -> bytes:
 
 def _fingerprint(request: Request, path: str) -> Fingerprint:
     return Fingerprint(request.method, path, request.query, request.content_type)
-
-
-def slash_toggled(path: str) -> str:
-    return path.removesuffix("/") if path.endswith("/") else path + "/"
 
 
 class Claim:

@@ -18,7 +18,7 @@ from comporta.engine.deciding.decisions import Background
 from comporta.engine.deciding.meters import SHORT_WAIT
 from comporta.engine.deciding.plans import never_fitting
 from comporta.engine.deciding.reservations import Outcome
-from comporta.engine.exchange.claims import Claim, slash_toggled
+from comporta.engine.exchange.claims import Claim
 from comporta.engine.exchange.finishing import Finishing
 from comporta.engine.exchange.metering import Metering
 from comporta.engine.exchange.request_body import Read, RequestBody
@@ -28,6 +28,7 @@ from comporta.engine.request import CallerGone, OutcomeLost, Refusal, Request
 from comporta.engine.subjects import own_subject, subject_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
+from comporta.policy.aliases import slash_toggled
 
 _DECLINING = (401, 403, 408, 429)
 

@@ -7,15 +7,17 @@ import secrets
 from collections.abc import Hashable
 from dataclasses import replace
 from hashlib import blake2s
+from math import inf
 from typing import TYPE_CHECKING
 
 from msgspec import json, structs
 
 from comporta.bounded import BoundedCache
 from comporta.engine.identity import records
-from comporta.engine.identity.identifying import Identity
+from comporta.engine.identity.identifying import BadCredentials, Identity
 from comporta.engine.identity.ledger import ledger_name
 from comporta.engine.identity.principals import (
+    MAX_ACCOUNT_NAME,
     Caller,
     Principal,
     as_stated,
@@ -27,6 +29,7 @@ from comporta.engine.identity.principals import (
 from comporta.engine.identity.records import Account, ApiKey
 from comporta.engine.identity.terms import update_ledgers, with_ledgers
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
+from comporta.errors import AccountError
 from comporta.flow import Flow
 from comporta.operations import ABSENT, Advance, Change, Get, Names, Operation, Put
 from comporta.policy import Policy
@@ -35,14 +38,13 @@ if TYPE_CHECKING:
     from comporta.engine.identity.tokens import TokenVerifier
 
 MAX_REMEMBERED = 131_072
+_REASON_LOGGED_AGAIN_AFTER = 60
 _REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
 
 Credentials = bytes | Identity | None
 """An API key's secret, a token, what `identify` found, or nothing."""
 
 _log = logging.getLogger("comporta")
-# A company's name may hold a no-break space or a joiner, which `isprintable` refuses.
-_may_be_in_a_token = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,200}").fullmatch
 _is_recordable = re.compile(r"[^\ud800-\udfff]+").fullmatch  # it can be written as UTF-8
 _decode_account = json.Decoder(Account).decode
 _decode_api_key = json.Decoder(ApiKey).decode
@@ -63,6 +65,7 @@ class Authenticator:
         self._remembered: BoundedCache[Hashable, Principal] = BoundedCache(MAX_REMEMBERED)
         self._written_at: BoundedCache[Hashable, float] = BoundedCache(4096)
         self._unknown_plans: BoundedCache[str, bool] = BoundedCache(256)
+        self._logged_at: dict[str, float] = {}  # by reason. None holds a caller's text, so they are few.
 
     def recall(self, credentials: Credentials, now: float) -> Principal | None:
         """With no trip to the store."""
@@ -83,6 +86,15 @@ class Authenticator:
         return [each for each in list(self._remembered.values()) if not each.caller.api_key_id]
 
     def look_up(self, credentials: Credentials, now: float) -> Flow[Principal]:
+        try:
+            return (yield from self._look_up(credentials, now))
+        except BadCredentials as refusal:
+            if now - self._logged_at.get(refusal.reason, -inf) >= _REASON_LOGGED_AGAIN_AFTER:
+                self._logged_at[refusal.reason] = now
+                _log.warning("%s", refusal.reason)
+            raise
+
+    def _look_up(self, credentials: Credentials, now: float) -> Flow[Principal]:
         if isinstance(credentials, Identity) and credentials.failure:
             raise credentials.failure
         if isinstance(credentials, Identity) and (caller := credentials.caller):
@@ -110,8 +122,6 @@ class Authenticator:
     ) -> Flow[Principal]:
         seen_before = self._tokens.pop(digest, None)  # then its account may have changed
         caller, until, generation = yield from verifier.verify(secret, now)
-        if not _may_be_in_a_token(caller.account):
-            raise Refusal("unauthenticated")
         terms = _terms_of(caller)
         known = None if seen_before else self._remembered.get(terms)
         if known is None or now >= known.until:
@@ -181,6 +191,8 @@ class Authenticator:
 
     def _new_account(self, name: str, plan: str, now: float) -> Flow[Account]:
         """A name that was deleted keeps its days and months, so that no use is billed twice."""
+        if len(name) > MAX_ACCOUNT_NAME:
+            raise AccountError(f"An account's name may have up to {MAX_ACCOUNT_NAME} characters.")
         deleted = _is_recordable(name) and (yield Change([Get(records.DELETED_ACCOUNTS + name)])).seen[0]
         account = Account(name, plan, now, external=True)
         if deleted:

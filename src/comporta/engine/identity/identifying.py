@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from comporta.engine.identity.principals import Caller
+from comporta.engine.identity.principals import Caller, too_long_in
 from comporta.engine.request import CREDENTIAL_HEADERS, Headers, Refusal, Request
 from comporta.flow import Blocking, Call, Flow
 
@@ -42,6 +42,14 @@ class Rejection(Refusal):
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__("unauthenticated" if status == 401 else "caller_rejected")
         self.status, self.headers = status, headers
+
+
+class BadCredentials(Refusal):
+    """A 401 whose reason is for the log. Telling the caller would help someone who guesses."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("unauthenticated")
+        self.reason = reason
 
 
 class _WatchedHeaders(Headers):
@@ -106,6 +114,10 @@ def identity_of(request: Request, identify: Identify) -> Flow[Identity]:
         return Identity(None, (), _as_rejection(error) or error)
     if found and found.account in (None, ""):  # as from `Caller(accounts.get(token))`
         found = None
+    if found and (problem := too_long_in(found)):
+        return Identity(
+            None, (), BadCredentials(f"A caller that `identify` named got 401, because {problem}.")
+        )
     return Identity(found, headers.read, None, not (found or headers.held_credentials))
 
 

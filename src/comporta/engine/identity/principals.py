@@ -18,6 +18,9 @@ from comporta.policy.plans import Plan
 
 Pairs = tuple[tuple[str, str], ...]
 
+MAX_ACCOUNT_NAME = 200
+MAX_OTHER_NAME = 255  # of a user or a plan. OpenID Connect allows this much in `sub`.
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -45,12 +48,27 @@ class Caller:
             object.__setattr__(self, "scopes", tuple(names))
         if self.user == "":  # or all who have no user would be one user, and share stored answers
             object.__setattr__(self, "user", None)
+        elif self.user is not None and type(self.user) is not str:  # such as a database's number or UUID
+            object.__setattr__(self, "user", str(self.user))
+        if self.account is not None and type(self.account) is not str:
+            object.__setattr__(self, "account", str(self.account))
         if type(self.sandbox) is not bool:
             object.__setattr__(self, "sandbox", bool(self.sandbox))
 
     @property
     def environment(self) -> str:
         return "sandbox" if self.sandbox else "live"
+
+
+def too_long_in(caller: Caller) -> str | None:
+    """Says which of a caller's names is too long to keep, if one is."""
+    if len(caller.account) > MAX_ACCOUNT_NAME:
+        return f"its account has more than {MAX_ACCOUNT_NAME} characters"
+    if caller.user and len(caller.user) > MAX_OTHER_NAME:
+        return f"its user has more than {MAX_OTHER_NAME} characters"
+    if len(str(caller.plan)) > MAX_OTHER_NAME:
+        return f"its plan has more than {MAX_OTHER_NAME} characters"
+    return None
 
 
 def as_admitted(caller: Caller) -> Caller:

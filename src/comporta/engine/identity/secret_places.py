@@ -4,7 +4,7 @@ import binascii
 from urllib.parse import unquote_to_bytes
 
 from comporta.engine.identity.records import SECRET_PREFIX
-from comporta.engine.request import SUBPROTOCOLS, Removal, Request, is_jwt
+from comporta.engine.request import SUBPROTOCOLS, Removal, Request, bearer_token, is_jwt
 from comporta.policy.credentials import ApiKeyPlaces
 
 _MARKER = b"bearer"  # the subprotocol that follows it is a secret
@@ -22,11 +22,19 @@ def take_secret(request: Request, places: ApiKeyPlaces, public: bool) -> None:
         if taken:
             subprotocol, changed[SUBPROTOCOLS] = taken[0], b", ".join(others) or None
             found += (each for each in taken if each.lower() != _MARKER)
-    if places.basic and (secret := _basic_secret(headers.get(b"authorization", b""))):
+    offered = {
+        name: bearer_token(headers[name]) or headers[name].strip()
+        for name in places.headers
+        if name in headers
+    }
+    if places.basic:
+        offered[b"authorization"] = basic_secret(headers.get(b"authorization", b""))
+    for name, secret in offered.items():
         is_needed = not (public or any(found) or request.secret)
-        if is_needed or secret.startswith(SECRET_PREFIX):  # any other is the application's own
+        is_ours = secret.startswith(SECRET_PREFIX) or secret in (*found, request.secret)
+        if secret and (is_needed or is_ours):  # any other is the application's own
             found.append(secret)
-            changed[b"authorization"] = None
+            changed[name] = None
     if not found:
         return
     for name, value in changed.items():
@@ -66,13 +74,13 @@ def _split_subprotocols(header: bytes) -> tuple[list[bytes], list[bytes]]:
     return taken, others
 
 
-def _basic_secret(authorization: bytes) -> bytes | None:
+def basic_secret(authorization: bytes) -> bytes:
     """Some clients send an API key as the user's name, and some as the password."""
     scheme, _, encoded = authorization.strip().partition(b" ")
     if scheme.lower() != b"basic":
-        return None
+        return b""
     try:
         user, _, password = binascii.a2b_base64(encoded + b"==").partition(b":")
     except binascii.Error:
-        return None
+        return b""
     return (user if user.startswith(SECRET_PREFIX) else password or user).strip()

@@ -20,7 +20,6 @@ from psycopg.pq.abc import PGconn, PGresult
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.stores.postgres.settings import PostgresSettings
 
-CONNECT_TIMEOUT = 2.0  # for each address
 _RECONNECT_AFTER = 0.1  # each attempt costs the server a process
 _TICK = 0.1
 
@@ -157,7 +156,7 @@ class Connection:
             opening.set_exception(StoreUnavailable(f"{self._where}: {_first_line(error)}"))
 
     def _connect_to(self, address: ConnDict) -> PGconn:
-        session = Session(self._where, float(address.get("connect_timeout") or 0) or CONNECT_TIMEOUT)
+        session = Session(self._where, self._settings.connect_timeout)
         pgconn = session.pgconn = pq.PGconn.connect_start(make_conninfo("", **address).encode())
         try:
             status: int = pq.PollingStatus.WRITING

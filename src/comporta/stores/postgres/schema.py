@@ -15,6 +15,8 @@ from comporta.stores.lease_rows import AFTER_ROW_MARK
 # An entry's id is its kind and then its name.
 COUNTER, LEASE, RECORD, _SYNC = "c", "l", "r", "s"
 
+OUR_TABLES = {"format": "version", "entries": "id expires_at content long_id"}  # with their columns
+
 _MAX_ID = 1024  # bytes; an index takes no more than 2,700
 _ROOM_FOR_ROW_NUMBER = 16
 _SEPARATOR = b"\xff"  # not a byte of UTF-8
@@ -86,11 +88,25 @@ class Schema:
         self._lock_space = (crc32(self._mark.encode()) >> 1) << 32
 
     def describe(self) -> str:
-        """The server's time, whether it is read-only, and whether the schema and the tables exist."""
+        """The time, whether the server is read-only, and whether the schema exists. Then two more columns.
+
+        One is JSON with the columns of whatever has the name of a table or index of ours.
+        The last says whether `make_private` is still to be run, and this user may run it.
+        """
         # Not `to_regclass`, whose cache misses what was created while this transaction waited for a lock.
+        in_schema = (
+            f"pg_class c WHERE relnamespace IN (SELECT oid FROM pg_namespace WHERE nspname = '{self._name}')"
+        )
+        columns = (
+            "SELECT string_agg(attname, ' ' ORDER BY attnum) FROM pg_attribute"
+            " WHERE attrelid = c.oid AND attnum > 0"
+        )
         return (
             f"{_STATUS}, EXISTS (SELECT FROM pg_namespace WHERE nspname = '{self._name}'),"
-            f" EXISTS (SELECT FROM pg_tables WHERE schemaname = '{self._name}' AND tablename = 'entries')"
+            f" (SELECT json_object_agg(relname, coalesce(({columns}), '')) FROM {in_schema}"
+            " AND relname IN ('format', 'entries', 'entries_expiry')),"
+            f" EXISTS (SELECT FROM {in_schema} AND relname = 'entries' AND pg_has_role(relowner, 'USAGE')"
+            " AND obj_description(c.oid, 'pg_class') IS NULL)"
         )
 
     def lock_for_creating(self) -> str:
@@ -106,7 +122,32 @@ class Schema:
             ) WITH (
                 fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 500
             );
-            CREATE INDEX entries_expiry ON {self._entries} (expires_at) WHERE expires_at > 0
+            CREATE INDEX entries_expiry ON {self._entries} (expires_at) WHERE expires_at > 0;
+            {self.make_private()}
+        """
+
+    def make_private(self) -> str:
+        """Take back what the database's default privileges gave other roles when the tables were created.
+
+        Supabase, for one, opens each new table in `public` to its web API. The comment records that this
+        was done, so that a grant that an operator makes later stands.
+        """
+        return f"""
+            DO $$ DECLARE granted record; BEGIN
+                FOR granted IN
+                    SELECT DISTINCT c.oid::regclass AS relation, given.grantee
+                    FROM pg_class c, pg_default_acl defaults, aclexplode(defaults.defaclacl) given
+                    WHERE c.oid IN ('{self._entries}'::regclass, '"{self._name}".format'::regclass)
+                        AND defaults.defaclrole = c.relowner AND defaults.defaclobjtype = 'r'
+                        AND defaults.defaclnamespace IN (0, c.relnamespace) AND given.grantee <> c.relowner
+                LOOP
+                    EXECUTE format(
+                        'REVOKE ALL ON %s FROM %s CASCADE', granted.relation,
+                        CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END
+                    );
+                END LOOP;
+            END $$;
+            COMMENT ON TABLE {self._entries} IS 'The store of Comporta. Default privileges were revoked.'
         """
 
     def read_format(self) -> str:
@@ -186,10 +227,16 @@ class Schema:
             f" ORDER BY expires_at LIMIT {limit} FOR UPDATE SKIP LOCKED)) RETURNING 1; COMMIT"
         )
 
+    def find_abandoned(self) -> str:
+        return f"SELECT pid {self._abandoned()}"
+
     def end_abandoned(self) -> str:
+        return f"SELECT pg_terminate_backend(pid) {self._abandoned()}"
+
+    def _abandoned(self) -> str:
         """A backend that waits for a dead standby, or sends to a dead machine, has no timeout of its own."""
         return (
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = current_user"
+            "FROM pg_stat_activity WHERE usename = current_user"
             f" AND datname = current_database() AND starts_with(query, '{self._mark}')"
             f" AND xact_start < now() - interval '{_ABANDONED_AFTER} seconds'"
         )

@@ -9,15 +9,25 @@ from collections.abc import Awaitable, Iterator
 from contextlib import closing, suppress
 from typing import Literal
 
+from msgspec import json
 from psycopg.pq.abc import PGresult
 
 from comporta.clock import Clock
-from comporta.errors import StoreReadOnly, StoreUnavailable
+from comporta.errors import StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
 from comporta.stores.base import PING, TIMEOUT, Store, require_known_format
-from comporta.stores.postgres.connection import CONNECT_TIMEOUT, Connection, Session
+from comporta.stores.postgres.connection import Connection, Session
 from comporta.stores.postgres.lane import Lane, Result
-from comporta.stores.postgres.schema import COUNTER, RECORD, Row, Schema, id_of, to_text, unpack_record
+from comporta.stores.postgres.schema import (
+    COUNTER,
+    OUR_TABLES,
+    RECORD,
+    Row,
+    Schema,
+    id_of,
+    to_text,
+    unpack_record,
+)
 from comporta.stores.postgres.settings import read_url
 from comporta.stores.postgres.transaction import Transaction, cell
 from comporta.stores.server_clock import ServerClock
@@ -93,14 +103,30 @@ class PostgresStore(Store):
         sent_at = time.monotonic()
         (status,) = session.run(self._schema.describe())
         self._set_clock(status, sent_at)
-        if not _is_true(status, 3):
+        if not self._has_our_tables(status):
             _require_writable(status, session)
             session.run(self._schema.lock_for_creating())
             (status,) = session.run(self._schema.describe())  # another worker may have come first
-            creating = "" if _is_true(status, 3) else self._schema.create(not _is_true(status, 2))
+            creating = "" if self._has_our_tables(status) else self._schema.create(not _is_true(status, 2))
             session.run(f"{creating}; COMMIT")
+        elif _is_true(status, 4) and not _is_read_only(status):
+            session.run(f"{self._schema.lock_for_creating()}; {self._schema.make_private()}; COMMIT")
         (version,) = session.run(self._schema.read_format())
         require_known_format(int(cell(version)), self._settings.where)
+
+    def _has_our_tables(self, status: PGresult) -> bool:
+        """False if they have yet to be created. Raises if something else has their names."""
+        found = json.decode(cell(status, 0, 3) or b"{}")
+        if not found or OUR_TABLES.items() <= found.items():
+            return bool(found)
+        clashing = [name for name in found if found[name] != OUR_TABLES.get(name)]
+        if not clashing:
+            raise StoreUnfit(f"{self._settings.where} has only one of Comporta's tables. Restore the other.")
+        raise StoreUnfit(
+            f"{self._settings.where}: Comporta's table names clash with {' and '.join(clashing)} in the"
+            f" schema {self._settings.schema}, which it did not create. Put another schema in the URL,"
+            " as in ?schema=comporta."
+        )
 
     def _set_clock(self, status: PGresult, sent_at: float) -> None:
         self._server_clock.correct(float(cell(status)), sent_at)
@@ -108,9 +134,13 @@ class PostgresStore(Store):
             self._clock.start_over()
             self.ready = True
 
+    @property
+    def _time_to_connect(self) -> float:
+        return self._settings.connect_timeout * self._settings.hosts * 2  # a name may have two addresses
+
     def check(self) -> None:
         try:
-            with self._lane("ordinary").connection.session(2 * CONNECT_TIMEOUT):
+            with self._lane("ordinary").connection.session(self._time_to_connect):
                 pass  # a distant or sleeping server may take longer to connect than a request can wait
             self.apply(Change(PING.operations))  # only reads, so that a user who may only read can export
         except _Standby as error:  # with several hosts, libpq passes over standbys
@@ -124,9 +154,13 @@ class PostgresStore(Store):
             return
         connection, stops_at = self._lane("durable").connection, time.monotonic() + _SWEEP_FOR
         with self._closing_if_too_new(), connection.session(TIMEOUT) as session:
-            questions = self._schema.read_format(), self._schema.needs_vacuum(), self._schema.end_abandoned()
-            version, needs_vacuum, _ = connection.begin(session, "; ".join(questions))
+            questions = self._schema.read_format(), self._schema.needs_vacuum(), self._schema.find_abandoned()
+            version, needs_vacuum, abandoned = connection.begin(session, "; ".join(questions))
             require_known_format(int(cell(version)), self._settings.where)
+        if abandoned.ntuples:
+            # A hosted database may not allow it, and the sweep must still run.
+            with suppress(StoreUnavailable), connection.session(TIMEOUT) as session:
+                session.run(self._schema.end_abandoned())
         if needs_vacuum.ntuples and not (self._vacuuming and self._vacuuming.is_alive()):
             self._vacuuming = threading.Thread(target=self._vacuum, name="comporta-vacuum", daemon=True)
             self._vacuuming.start()
@@ -166,7 +200,7 @@ class PostgresStore(Store):
     def _snapshot(self) -> Iterator[list[Row]]:
         connection, after = Connection(self._settings, self._greet), b""
         with closing(connection):
-            with connection.session(_PAGE_TIMEOUT) as session:
+            with connection.session(self._time_to_connect + _PAGE_TIMEOUT) as session:
                 session.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             while True:
                 with connection.session(_PAGE_TIMEOUT) as session:
@@ -194,6 +228,10 @@ def _row(found: PGresult, number: int) -> Row:
 
 def _is_true(status: PGresult, column: int) -> bool:
     return cell(status, 0, column) in (b"t", b"on")
+
+
+def _is_read_only(status: PGresult) -> bool:
+    return cell(status, 0, 1) == b"standby" or _is_true(status, 1)
 
 
 def _require_writable(status: PGresult, session: Session) -> None:

@@ -47,14 +47,18 @@ def _read_hello(reply: Any) -> dict[bytes, Any]:
     return dict(zip(reply[::2], reply[1::2], strict=True)) if isinstance(reply, list) else {}
 
 
-def inspect(where: str, settings: RedisSettings) -> Pipeline[Facts]:
-    """Raises StoreUnfit for a server that cannot be the store. It writes nothing."""
+def inspect(where: str, settings: RedisSettings, partition: str) -> Pipeline[Facts]:
+    """Raises StoreUnfit for a server that cannot be the store. It writes nothing.
+
+    `partition` is one that the server holds. Some hosted servers run no script that names no key.
+    """
+    name = f"{settings.prefix}{partition}ping"
     time, hello, role, info, lacking, format_version = yield [
         ("TIME",),
         ("HELLO", 2),
         ("ROLE",),
         ("INFO",),
-        ("EVAL", _REQUIREMENTS, 0, settings.prefix + FORMAT_RECORD),
+        ("EVAL", _REQUIREMENTS, 1, name),
         ("HGET", settings.prefix + FORMAT_RECORD, "value"),
     ]
     server = _read_hello(hello)
@@ -66,8 +70,14 @@ def inspect(where: str, settings: RedisSettings) -> Pipeline[Facts]:
         raise StoreUnfit(f"{where} is a node of a Cluster. Start the store's URL with redis+cluster://.")
     if isinstance(time, Exception):
         raise refusal(where, time, "does not tell its time, which Comporta needs")
+    if str(lacking).startswith(
+        "NOPERM"
+    ):  # perhaps for the key. Without one, the script can say what is lacking.
+        (lacking,) = yield [("EVAL", _REQUIREMENTS, 0, name)]
+    if str(lacking).startswith(("MOVED", "ASK", "CLUSTERDOWN")):  # a later check will find its partitions
+        lacking = []
     if isinstance(lacking, Exception):
-        raise refusal(where, lacking, "cannot run Comporta's script, which needs the Lua of Redis 7")
+        raise refusal(where, lacking, "cannot run Comporta's script")
     if lacking:
         raise StoreUnfit(
             f"{where} lacks what Comporta's script needs, or does not allow it to this user for names that"

@@ -13,6 +13,7 @@ from comporta.stores.redis import handshake
 from comporta.stores.redis.connection import AsyncConnection, Connection, Pipeline, describe, explain
 from comporta.stores.redis.protocol import Protocol
 from comporta.stores.redis.settings import Address, RedisSettings
+from comporta.stores.redis.topology import Topology
 from comporta.stores.server_clock import ServerClock
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ class Node:
         settings: RedisSettings,
         now: Clock,
         on_time: Callable[[ServerClock], None],
-        on_failure: Callable[[], None],
+        topology: Topology,
     ) -> None:
         self.where = describe(address)
         self.protocol = Protocol(self.where, settings, now)
@@ -36,7 +37,7 @@ class Node:
         self._address = address
         self._settings = settings
         self._on_time = on_time
-        self._on_failure = on_failure
+        self._topology = topology
         self._idle: list[tuple[Connection, float]] = []  # with when each was last used
         self.submit = Groupers(self._make_async_deliver, lanes=2).submit
 
@@ -113,7 +114,9 @@ class Node:
 
     def inspect(self) -> Pipeline[handshake.Facts]:
         sent_at = monotonic()
-        facts = yield from handshake.inspect(self.where, self._settings)
+        facts = yield from handshake.inspect(
+            self.where, self._settings, self._topology.partition_at(self._address)
+        )
         self.protocol.evicts = facts.evicts
         self.protocol.clock.correct(facts.time, sent_at)
         self.has_time = True
@@ -122,7 +125,7 @@ class Node:
 
     def _explain(self, error: BaseException) -> BaseException:
         self.failed = True
-        self._on_failure()
+        self._topology.rediscover()
         return explain(self.where, error)
 
     def close(self) -> None:

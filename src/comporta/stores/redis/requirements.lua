@@ -1,6 +1,6 @@
 #!lua flags=no-writes
--- Lists what the other scripts need and this server, or this user, lacks. ARGV[1] is one of our names.
-local name, lacking = ARGV[1], {}
+-- Lists what the other scripts need and this server, or this user, lacks. It is given one of our names.
+local name, lacking = KEYS[1] or ARGV[1], {}
 if not pcall(function() return cmsgpack.pack end) then lacking[1] = 'cmsgpack' end
 -- Redis checks the rights to a command only together with the right number of arguments.
 for _, command in ipairs({

@@ -74,7 +74,7 @@ class RedisStore(Store):
     def _node_at(self, address: Address) -> Node:
         if address in self._nodes:
             return self._nodes[address]
-        node = Node(address, self._settings, self.now, self._follow_clock, self._topology.rediscover)
+        node = Node(address, self._settings, self.now, self._follow_clock, self._topology)
         return self._nodes.setdefault(address, node)
 
     def _follow_clock(self, clock: ServerClock) -> None:

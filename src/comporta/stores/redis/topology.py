@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from comporta.errors import StoreUnavailable, StoreUnfit
+from comporta.operations import PARTITION_LENGTH, SHARED
 from comporta.stores.redis.connection import Command, Connection, Pipeline, describe, explain
 from comporta.stores.redis.handshake import is_replica, refusal, sign_in
 from comporta.stores.redis.settings import Address, Credentials, RedisSettings
@@ -36,6 +37,11 @@ class Topology:
 
     def primaries(self) -> set[Address]:
         return {self._primary} if self._primary else set()
+
+    def partition_at(self, address: Address) -> str:
+        """One that the server holds, as far as is known."""
+        partitions = (f"{{{number:03x}}}" for number in range(16 ** (PARTITION_LENGTH - 2)))
+        return next((each for each in partitions if self.locate(each) == address), SHARED)
 
     def discover(self) -> None:
         """Learn the topology now."""

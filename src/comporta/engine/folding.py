@@ -1,0 +1,79 @@
+"""One spelling for all that a database or a framework may take for the same value.
+
+A limit per email is worth nothing if `ána@example.com` gets a count of its own and still signs Ana in.
+"""
+
+import re
+import unicodedata
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from uuid import UUID
+
+_could_be_a_number = re.compile(r"[\d_.e+-]{1,99}").fullmatch
+_NAMED_ADDRESS = re.compile(r"<([^<>]+@[^<>]+)>\Z")  # Pydantic reads `Ana <ana@example.com>` as the address
+_PUNYCODE = re.compile(r"(?<=[@.])xn--([a-z0-9-]{1,59})(?![a-z0-9-])")
+
+# Collations such as MySQL's ignore marks, controls and spaces.
+_IGNORED = ("Mn", "Me", "Cc", "Cf", "Cs", "Zs", "Zl", "Zp")
+# They also equate letters that Unicode does not decompose. Most say so in their name: "O WITH STROKE".
+_PLAIN_LETTERS = re.compile(r"LATIN (?:SMALL )?(?:LETTER|LIGATURE) (?:DOTLESS )?([A-Z]{1,2})(?: WITH .*)?")
+_OTHER_LETTERS = {"ð": "d", "þ": "th", "\N{IDEOGRAPHIC FULL STOP}": "."}
+
+
+def as_read(text: str) -> str:
+    """For a value in a path: the same number, UUID or name in any letter case."""
+    if text.isdecimal() and len(text) < 100:
+        return str(int(text))
+    text = text.strip().casefold()
+    if _could_be_a_number(text):
+        with suppress(ArithmeticError):
+            if abs((number := Decimal(text)).adjusted()) < 100:
+                return str(Fraction(number))
+    if len(text) >= 32:
+        with suppress(ValueError):
+            return UUID(text).hex
+    return text
+
+
+def as_typed(text: str) -> str:
+    """For a value that a person types: also with any accents, spaces and unseen characters."""
+    text = _plain(text.partition("\0")[0])  # a library in C stops at a NUL
+    if "@" in text:
+        if named := _NAMED_ADDRESS.search(text):
+            text = named[1]
+        if "xn--" in text:
+            text = _plain(_PUNYCODE.sub(_decoded_label, text))
+    return as_read(text)
+
+
+def as_guessed(text: str) -> str:
+    """For a guard on failures. Some collations read ß as ss and others as s, so it equates all three."""
+    return re.sub("s+", "s", as_typed(text))
+
+
+def _plain(text: str) -> str:
+    if text.isascii() and text.isprintable():
+        return text.lower().replace(" ", "")
+    letters = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    return "".join(map(_plain_letter, letters))
+
+
+@lru_cache(maxsize=4096)
+def _plain_letter(letter: str) -> str:
+    if unicodedata.category(letter) in _IGNORED:
+        return ""
+    if letter.isdecimal():
+        return str(int(letter))
+    if "\N{KATAKANA LETTER SMALL A}" <= letter <= "\N{KATAKANA LETTER SMALL KE}":
+        return chr(ord(letter) - 0x60)  # the same letter in hiragana
+    named = _PLAIN_LETTERS.fullmatch(unicodedata.name(letter, ""))
+    return named[1].lower() if named else _OTHER_LETTERS.get(letter, letter)
+
+
+def _decoded_label(label: re.Match[str]) -> str:
+    try:
+        return label[1].encode().decode("punycode")
+    except UnicodeError:
+        return label[0]
