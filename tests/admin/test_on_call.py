@@ -108,12 +108,17 @@ def test_from_a_request_id_to_a_block_by_keyboard_on_a_phone(api, page, console)
     expect(page.get_by_role("row").filter(has_text="Ended a block")).to_contain_text("COMPORTA_ADMIN_TOKEN")
 
 
-def test_settling_a_lost_outcome(api, page, console):
-    lose_an_outcome(api)
+def look_up(page, console, idempotency_key):
     open_account(page, console)
     card = region(page, "Idempotency keys")
-    card.get_by_label("Idempotency key").fill("k")
+    card.get_by_label("Idempotency key").fill(idempotency_key)
     press(card, "Look up")
+    return card
+
+
+def test_settling_a_lost_outcome(api, page, console):
+    lose_an_outcome(api)
+    card = look_up(page, console, "k")
     expect(card).to_contain_text("Outcome unknown")
     press(card, "Forget")
     confirm(page, "Forget")
@@ -153,10 +158,7 @@ def test_an_outage_under_local_limits_says_so(api, page, console, monkeypatch):
 
 def test_forgetting_names_its_idempotency_key_and_typing_clears_the_result(api, page, console):
     api.call("POST /a", key="order-A")
-    open_account(page, console)
-    card = region(page, "Idempotency keys")
-    card.get_by_label("Idempotency key").fill("order-A")
-    press(card, "Look up")
+    card = look_up(page, console, "order-A")
     expect(card.get_by_role("row").filter(has_text="Finished")).to_contain_text("order-A")
     press(card, "Forget")
     expect(page.get_by_role("dialog")).to_contain_text("“order-A”? Its request has finished")
@@ -167,10 +169,7 @@ def test_forgetting_names_its_idempotency_key_and_typing_clears_the_result(api, 
 
 def test_an_idempotency_key_that_has_finished_since_it_was_looked_up_is_not_forgotten(api, page, console):
     lose_an_outcome(api)
-    open_account(page, console)
-    card = region(page, "Idempotency keys")
-    card.get_by_label("Idempotency key").fill("k")
-    press(card, "Look up")
+    card = look_up(page, console, "k")
     expect(card).to_contain_text("Outcome unknown")
     api.gate.idempotency.forget("acme", "k")  # another operator settles it, and the caller tries again
     assert api.call("POST /a", key="k").status_code == 200

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from comporta import bodies
+from comporta.engine.exchange import request_body
 from tests.support.edges import code, read_until
 from tests.support.processes import FISCAL, eventually
 
@@ -148,3 +149,18 @@ def test_one_accounts_slow_bodies_do_not_hold_up_anothers(make_api, monkeypatch,
         finally:
             released.set()
     assert {each.result() for each in slow} == {200}
+
+
+@pytest.mark.parametrize("edge", ["asgi", "gateway"])
+def test_unfinished_bodies_take_bounded_memory_and_still_get_through(make_api, monkeypatch, cleanup, edge):
+    monkeypatch.setattr(request_body, "MAX_ARRIVING", 4 * request_body.READ_AHEAD)  # two for one account
+    api, body = make_api(READS_A_FIELD, edge), json.dumps({"input": "x" * 50_000, "max_tokens": 7}).encode()
+    head = "content-type: application/json", f"content-length: {len(body)}"
+    connections = [cleanup.enter_context(api.connect("POST /chat", *head, body=body[:-1])) for _ in range(5)]
+    eventually(lambda: api.gate.spool.used == 3 * (len(body) - 1))
+    assert request_body.arriving.used == 2 * request_body.READ_AHEAD
+    for connection in connections:
+        connection.sendall(body[-1:])
+        assert read_until(connection, b"\r\n").startswith(b"HTTP/1.1 200")
+    assert [call.body for call in api.app.calls] == [body] * 5
+    eventually(lambda: api.used("tokens") == 35 and not request_body.arriving.used)

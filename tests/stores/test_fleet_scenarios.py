@@ -74,3 +74,9 @@ def test_changes_to_accounts_and_api_keys_reach_the_next_request(start):
     assert sorted(entry.action for _, entry in accounts.audit_log()) == [
         *("account.create", "account.reset", "account.set", "key.create", "key.import", "key.revoke")
     ]
+
+
+def test_a_large_answer_is_replayed(start):
+    api = start()
+    first, again = (api.call("POST /a", {"x-size": "600000"}, key="k") for _ in range(2))
+    assert (len(first.content), again.content, len(api.app.calls)) == (600_000, first.content, 1)

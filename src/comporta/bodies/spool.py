@@ -41,11 +41,11 @@ class Spool:
         self._on_disk: set[SpooledBody] = set()
         self._lock = threading.Lock()
 
-    def open(self, account: str, declared: int | None) -> "SpooledBody":
+    def open(self, account: str, declared: int | None, most_in_memory: int = MAX_IN_MEMORY) -> "SpooledBody":
         """A declared length takes no space, but one that has no room now is refused before it is sent."""
         if declared:
             self._take(account, 0, room=declared, body_size=declared)
-        return SpooledBody(self, account)
+        return SpooledBody(self, account, most_in_memory)
 
     def _take(self, account: str, size: int, room: int, body_size: int) -> None:
         if body_size > self.per_account:  # a 503 would promise that waiting helps
@@ -77,8 +77,8 @@ class Spool:
 class SpooledBody:
     """A body in memory while it is small, then in a file with no name, which dies with the process."""
 
-    def __init__(self, spool: Spool, account: str) -> None:
-        self.in_memory = True
+    def __init__(self, spool: Spool, account: str, most_in_memory: int) -> None:
+        self.in_memory, self._most_in_memory = True, most_in_memory
         self.size = 0
         self._file: BinaryIO = io.BytesIO()
         self._spool = spool
@@ -106,7 +106,7 @@ class SpooledBody:
             self._spool._take(self._account, len(chunk), room=len(chunk), body_size=size)
             self._taken += len(chunk)
             try:
-                if self.in_memory and size > MAX_IN_MEMORY:
+                if self.in_memory and size > self._most_in_memory:
                     self._move_to_disk()
                 self._file.write(chunk)
                 self._file.flush()  # a full disk must show here, not in a later read

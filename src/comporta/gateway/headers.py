@@ -79,10 +79,16 @@ def to_upstream(admission: Admission, incoming: Incoming, accept_encoding: bytes
         added += map(b": ".join, UPGRADE)
     lines, api_key = [], _api_key_of(admission)
     for name, value in request.removal.applied_to(incoming.headers) if request.removal else incoming.headers:
-        if _holds_api_key(name, value, api_key) or (name in _FROM_PROXIES and not from_proxy):
+        if name in _CREDENTIALS:
+            if _holds_api_key(value, api_key) or _holds_api_key(basic_secret(value), api_key):
+                continue
+        elif name in _FROM_PROXIES and not from_proxy:
             continue
         if _may_cross(name) and name not in dropped:
             lines.append(name + b": " + value)
+    # Some clients send the API key in a second header. One search of all lines is quicker than one of each.
+    if lines and _holds_api_key(b"\n".join(lines), api_key):
+        lines = [line for line in lines if not _holds_api_key(line, api_key)]
     return lines + added
 
 
@@ -133,14 +139,9 @@ def _api_key_of(admission: Admission) -> bytes | None:
     return admission.request.secret if by_api_key else None
 
 
-def _holds_api_key(name: bytes, value: bytes, api_key: bytes | None) -> bool:
-    """Some clients send it in two headers. Other credentials are the upstream's own, such as a JWT."""
-    if (api_key and api_key in value) or has_our_secret(value):
-        return True
-    if name != b"authorization":
-        return False
-    inside = basic_secret(value)
-    return inside == api_key or has_our_secret(inside) is not None
+def _holds_api_key(text: bytes, api_key: bytes | None) -> bool:
+    """Other credentials are the upstream's own, such as a JWT, or a session on a public route."""
+    return bool((api_key and text.find(api_key) >= 0) or has_our_secret(text))
 
 
 def to_caller(given: list[Header], status: int) -> list[Header]:

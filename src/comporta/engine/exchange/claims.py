@@ -99,7 +99,7 @@ class Claim:
         self._plan, self.rules, self.subject = plan, plan.policy.idempotency, principal.subject
         self._name = claim_name(principal.subject, parse_key(given).decode(), principal.caller.user)
         self._caller, self.key_as_sent = _credentials_digest(request, principal), given.strip()
-        self._request, self._scopes = request, principal.caller.scopes
+        self._request, self._scopes = request, tuple(map(str, principal.caller.scopes))
         self.fingerprint = _fingerprint(request, request.path)
 
     def conditions(self, now: float) -> Sequence[Operation]:
@@ -164,13 +164,9 @@ class Claim:
         operations: list[Operation] = [Extend(self.lease.name, owner, 0)]
         if response:
             record.response, record.size = response.name, response.size
-            operations += response.shelving(self.kept_until(now))
+            operations += response.shelving()
         operations.append(self._put(owner, "finished:" + owner, record, GRACE))
         return Change(operations, lead=1, durable=True)
-
-    def kept_until(self, now: float) -> int:
-        """When the store may delete what a request that ends now has left."""
-        return int(now + self.rules.keep_for) + GRACE
 
     def replay(self, context: Context) -> Flow[Answer]:
         """Answer from the record, once the whole body has been fingerprinted."""
@@ -201,17 +197,16 @@ class Claim:
         if record := self.record:
             same_body = not (whole and record.whole) or record.whole == self.fingerprint.digest()
             # The application may have shown the first attempt what only its scopes allow.
-            same_caller = record.caller == self._caller and set(record.scopes).issubset(
-                map(str, self._scopes)
-            )
+            same_caller = record.caller == self._caller and set(record.scopes).issubset(self._scopes)
             if record.head != self.fingerprint.head or not same_caller or not same_body:
                 raise Refusal("idempotency_key_reused")
 
     def _new_record(self, now: float, whole: bool) -> Record:
         fingerprint = self.fingerprint
         digest = fingerprint.digest() if whole else None
-        expires_at, scopes = now + self.rules.keep_for, tuple(map(str, self._scopes))
-        return Record(expires_at, fingerprint.head, digest, caller=self._caller, scopes=scopes)
+        return Record(
+            now + self.rules.keep_for, fingerprint.head, digest, caller=self._caller, scopes=self._scopes
+        )
 
     def _put(self, expected: str, tag: str, record: Record, outlives: int) -> Put:
         return Put(self._name, expected, tag, json.encode(record).decode(), int(record.expires_at) + outlives)

@@ -18,8 +18,9 @@ from comporta.engine.deciding.decisions import Background
 from comporta.engine.deciding.meters import SHORT_WAIT
 from comporta.engine.deciding.plans import never_fitting
 from comporta.engine.deciding.reservations import Outcome
+from comporta.engine.exchange import shelf
 from comporta.engine.exchange.claims import Claim
-from comporta.engine.exchange.finishing import Finishing
+from comporta.engine.exchange.large_finish import LargeFinish
 from comporta.engine.exchange.metering import Metering
 from comporta.engine.exchange.request_body import Read, RequestBody
 from comporta.engine.exchange.response_memory import ResponseCopy
@@ -192,7 +193,6 @@ class Exchange:
         if self.length is None:
             self._is_event_stream = fields.get(b"content-type", b"").lower().startswith(b"text/event-stream")
         self._seeks_code = status >= 400 and self._counts_codes
-        self._drop_copy()  # WSGI lets an application begin again
         if claim := self._claim:
             self._copy = ResponseCopy(claim.subject, claim.rules)
         if self._hung_up_at:  # a stream's wait counts from when it began
@@ -268,10 +268,18 @@ class Exchange:
             with suppress(Refusal):
                 yield from body.drain()
         copy, self._claim, self._copy = self._copy, None, None
-        finishing = Finishing(
-            claim, self._context.now(), body.whole, status, self._headers, copy, self._background
-        )
-        yield from finishing.carry_out(self._reservation)
+        now, response = self._context.now(), None
+        if copy:
+            response = shelf.new_response(
+                claim.subject, self._headers, copy, claim.lease.owner, now, claim.rules
+            )
+        change = claim.finish(now, body.whole, status, self._headers, response)
+        if response and response.size:
+            large = LargeFinish(response, change, claim.lease, self._background)
+            return (yield from large.carry_out(self._reservation))
+        for reply in (yield from self._reservation.apply([change], [claim.lease])):
+            if response and (clearing := response.clearing_after(reply)):
+                self._background.later(clearing)
         return None
 
     def _release_claim(self, may_have_run: bool) -> Flow[None]:

@@ -13,15 +13,19 @@ from comporta.engine.context import Context
 from comporta.engine.deciding.plans import RoutePlan
 from comporta.engine.request import Refusal, Request
 from comporta.flow import Blocking, Call, Flow
+from comporta.memory_budget import MemoryBudget
 
 Read = Callable[[], Any]
 """Gives, or awaits, the caller's next `(chunk, more)`. Raises a Refusal if the body breaks off."""
 
 READ_AHEAD = 256 * 1024
+MAX_ARRIVING = 128 * 2**20  # in each worker. Further bodies stream, or wait on disk.
 _SPOOL_CHUNK = 512 * 1024
 # Bytes that take less time to check than a thread takes to wake. Finding fields in JSON is faster still.
 _INLINE = 4096
 _INLINE_JSON = 32 * 1024
+
+arriving = MemoryBudget()
 
 
 def check_declared_body(request: Request, plan: RoutePlan) -> None:
@@ -72,6 +76,7 @@ class RequestBody:
     whole = False  # all of it has come from the caller
     received = 0
     _spooled: SpooledBody | None = None
+    _has_memory = False  # from `arriving`
 
     def __init__(
         self,
@@ -109,18 +114,34 @@ class RequestBody:
 
     def read_ahead(self, all_of_it: bool = False) -> Flow[None]:
         """Take in a small body before the application runs. A larger one streams, or is spooled."""
-        while not self.whole and self.received <= READ_AHEAD and (self._declared or 0) <= READ_AHEAD:
+        while not self.whole and self._may_wait_in_memory():
             self._ahead.append((yield from self._pull()))
-        if all_of_it and not self.whole:
-            body = self._spooled = self._spool.open(self._context.owner, self._declared)
+        if self.whole:
+            self._give_memory_back()
+        elif all_of_it:
+            body = self._spooled = self._spool.open(self._context.owner, self._declared, most_in_memory=0)
             while self._ahead or not self.whole:
                 chunk = self._ahead.popleft() if self._ahead else (yield from self._pull())
-                yield (Call if self.received <= READ_AHEAD else Blocking)(partial(body.write, chunk))
+                yield Blocking(partial(body.write, chunk))
             body.file.seek(0)
+
+    def _may_wait_in_memory(self) -> bool:
+        """A caller can leave thousands of bodies unfinished, so they share a bound."""
+        if max(self.received, self._declared or 0) > READ_AHEAD:
+            return False
+        if self.received > _INLINE and not self._has_memory:
+            self._has_memory = arriving.take(self._context.owner, READ_AHEAD, MAX_ARRIVING)
+            return self._has_memory
+        return True
+
+    def _give_memory_back(self) -> None:
+        if self._has_memory:
+            self._has_memory = False
+            arriving.give_back(self._context.owner, READ_AHEAD)
 
     @property
     def in_memory(self) -> bool:
-        return self.whole and (self._spooled is None or self._spooled.in_memory)
+        return self.whole and self._spooled is None
 
     @property
     def needs_inspection(self) -> bool:
@@ -169,7 +190,7 @@ class RequestBody:
 
     def next_chunk(self) -> Flow[tuple[bytes, bool]]:
         if body := self._spooled:
-            chunk = yield (Call if body.in_memory else Blocking)(partial(body.file.read, _SPOOL_CHUNK))
+            chunk = yield Blocking(partial(body.file.read, _SPOOL_CHUNK))
             more = body.file.tell() < body.size
             if not more:
                 self.close()
@@ -177,6 +198,7 @@ class RequestBody:
         return self.chunk_at_hand() or ((yield from self._pull()), not self.whole)
 
     def close(self) -> None:
+        self._give_memory_back()
         if self._spooled:
             self._spooled.close()
             self._spooled = None

@@ -25,12 +25,13 @@ being_stored, being_replayed = MemoryBudget(), MemoryBudget()
 class ResponseCopy:
     """A response's body, gathered as it passes."""
 
-    size = 0
-    _gathered: bytes | mmap = b""
-    _taken = 0  # from `being_stored`
+    __slots__ = ("_gathered", "_owner", "_rules", "_taken", "size")
 
     def __init__(self, owner: str, rules: IdempotencyRules) -> None:
         self._owner, self._rules = owner, rules
+        self._gathered: bytes | mmap = b""
+        self.size = 0
+        self._taken = 0  # from `being_stored`
 
     def add(self, chunk: bytes) -> bool:
         """False if the response cannot be kept."""

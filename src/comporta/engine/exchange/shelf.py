@@ -4,16 +4,21 @@ A small response is one record, written together with its idempotency key. A lar
 which go to the store apart from all small changes. The names and sizes here are part of the stored format.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from itertools import count
 from math import ceil
 
+from msgspec import Struct
+
+from comporta.clock import GRACE
 from comporta.dialects.writing import Header
 from comporta.engine.exchange import stored_responses
 from comporta.engine.exchange.response_memory import MAX_SMALL, ResponseCopy
 from comporta.engine.exchange.stored_responses import Response
 from comporta.flow import Bulk, Flow
 from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Names, Operation, Put, Reply
+from comporta.policy.sections import IdempotencyRules
 
 PIECE = 256 * 1024
 
@@ -28,45 +33,72 @@ def names_of(subject: str, name: str, size: int) -> list[str]:
     return [f"{whole}.{number}" for number in range(ceil(size / PIECE))] if size else [whole]
 
 
-class NewResponse:
+class NewResponse(Struct, gc=False):
     """A response on its way to the shelf."""
 
-    def __init__(
-        self, subject: str, owner: str, headers: list[Header], body: ResponseCopy, now: float
-    ) -> None:
-        # Names sort by age. The sequence orders the responses of one instant.
-        self.name = f"{int(now * 1e6):014x}{next(_sequence) % 16**6:06x}{owner}"
-        self._subject, self._body = subject, body
-        self._pieces_written = 0
-        self._whole = (
-            stored_responses.encode(headers, body.read(0, MAX_SMALL)) if body.size <= MAX_SMALL else None
-        )
-        if self._whole and len(self._whole) <= 2 * MAX_SMALL:  # headers can make it large too
-            self.room, self.size = len(self._whole), 0
-        else:
-            self._whole, self._head = None, stored_responses.encode_head(headers)
-            self.room = self.size = len(self._head) + body.size
+    subject: str
+    name: str
+    body: ResponseCopy
+    text: str  # all of a small one, or the head of a large one
+    size: int  # of a large one, and 0 for a small one
+    expires_at: int
+    max_stored: int
+    pieces_written: int = 0
 
-    def shelving(self, expires_at: int) -> list[Operation]:
+    def shelving(self) -> tuple[Operation, ...]:
         """What counts its room, and writes it too if it is small."""
-        counting = Advance(self._subject + "shelved", 0, self.room, UNBOUNDED, expires_at)
-        if self._whole is None:
-            return [counting]
-        (name,) = names_of(self._subject, self.name, 0)
-        return [counting, Put(name, None, "response", self._whole, expires_at)]
+        counting = Advance(
+            self.subject + "shelved", 0, self.size or len(self.text), UNBOUNDED, self.expires_at
+        )
+        if self.size:
+            return (counting,)
+        return counting, Put(
+            f"{self.subject}responses/{self.name}", None, "response", self.text, self.expires_at
+        )
 
-    def writing_pieces(self, expires_at: int) -> Bulk:
+    def writing_pieces(self) -> Bulk:
         """After a failure, another call goes on from the piece that failed."""
-        return Bulk(self._write_pieces(expires_at), min(self.size, PIECE), self._subject)
+        return Bulk(self._write_pieces(), min(self.size, PIECE), self.subject)
 
-    def _write_pieces(self, expires_at: int) -> Generator[Change, Reply, None]:
-        names = names_of(self._subject, self.name, self.size)
-        for number in range(self._pieces_written, len(names)):
+    def _write_pieces(self) -> Generator[Change, Reply, None]:
+        names = names_of(self.subject, self.name, self.size)
+        for number in range(self.pieces_written, len(names)):
             # Latin-1 makes a character of each byte, so text takes no more room than it did.
-            piece = self._body.read(number * PIECE, (number + 1) * PIECE).decode("latin-1")
-            value = self._head + piece if number == 0 else piece
-            yield Change([Put(names[number], None, "piece", value, expires_at)])
-            self._pieces_written = number + 1
+            piece = self.body.read(number * PIECE, (number + 1) * PIECE).decode("latin-1")
+            value = self.text + piece if number == 0 else piece
+            yield Change([Put(names[number], None, "piece", value, self.expires_at)])
+            self.pieces_written = number + 1
+
+    def clearing_after(self, reply: Reply) -> Callable[[], Flow[None]] | None:
+        """The work that makes room, if this response began a segment. `reply` is to the claim's `finish`."""
+        if not reply.applied:
+            return None
+        start = reply.seen[1]  # how many bytes the account had shelved, in all
+        end, segment = start + (self.size or len(self.text)), self.max_stored // _SEGMENTS or 1
+        if end // segment == start // segment:
+            return None
+        next_segment = (end // segment + 1) * segment
+        past = next_segment - self.max_stored if end > self.max_stored else 0
+        mark = Put(f"{self.subject}marks/{start:016d}{self.name}", None, "mark", "", self.expires_at)
+        return partial(_make_room, self.subject, mark, past)
+
+
+def new_response(
+    subject: str, headers: list[Header], body: ResponseCopy, owner: str, now: float, rules: IdempotencyRules
+) -> NewResponse | None:
+    """None if the worker has no memory left to hold it."""
+    text, size = "", 0
+    if body.size <= MAX_SMALL:
+        text = stored_responses.encode(headers, body.read(0, MAX_SMALL))
+    if not text or len(text) > 2 * MAX_SMALL:  # its headers can make it large too
+        text = stored_responses.encode_head(headers)
+        size = len(text) + body.size
+        if not body.grow_to(size):
+            body.release()
+            return None
+    # Names sort by age. The sequence orders the responses of one instant.
+    name = f"{int(now * 1e6):014x}{next(_sequence) % 16**6:06x}{owner}"
+    return NewResponse(subject, name, body, text, size, int(now + rules.keep_for) + GRACE, rules.max_stored)
 
 
 def read(subject: str, name: str, size: int) -> Flow[Response | None]:
@@ -90,36 +122,24 @@ def _read_pieces(names: list[str]) -> Generator[Change, Reply, Response | None]:
     return Response(headers, b"".join([piece.encode("latin-1") for piece in pieces]))
 
 
-def begins_segment(position: int, room: int, max_stored: int) -> bool:
-    """`position` is how many bytes the account had shelved in all, before a response that takes `room`."""
-    segment = _segment_size(max_stored)
-    return (position + room) // segment > position // segment
+def _make_room(subject: str, mark: Put, past: int) -> Flow[None]:
+    """Write a mark, and delete the responses that began before the position `past`.
 
-
-def make_room(subject: str, name: str, start: int, end: int, max_stored: int, expires_at: int) -> Flow[None]:
-    """Mark where a response lies, from `start` to `end`, and delete those that are now past the bound.
-
-    A response's position is known only once it is stored, so its name cannot hold it. The marks tie
-    positions to names, and the names that sort before a mark's are older.
+    A response's position is known only once it is stored, so its name cannot hold it. A mark ties one
+    position to one name, and the names that sort before that are older.
     """
-    marks = subject + "marks/"
-    yield Change([Put(f"{marks}{start:016d}{name}", None, "mark", "", expires_at)])
-    if end <= max_stored:
+    yield Change([mark])
+    if not past:
         return
-    segment = _segment_size(max_stored)
-    next_clearing = (end // segment + 1) * segment
-    bound = f"{next_clearing - max_stored:016d}"
+    marks, first_kept = subject + "marks/", f"{past:016d}"
     (listed,) = (yield Change([Names(marks, "", 4 * _SEGMENTS)])).seen
-    if past := [mark[16:] for mark in listed if mark < bound]:
-        within = [mark[16:] for mark in listed if mark >= bound]
-        after_its_pieces = past[-1] + "~"
+    old = [each[len(first_kept) :] for each in listed if each < first_kept]
+    kept = [each[len(first_kept) :] for each in listed if each >= first_kept]
+    if old:
+        after_its_pieces = old[-1] + "~"
         # Workers' clocks and queues differ, so an older name may have been stored later.
-        yield from _delete_before(subject + "responses/", min([after_its_pieces, *within]))
-        yield from _delete_before(marks, bound)
-
-
-def _segment_size(max_stored: int) -> int:
-    return max(max_stored // _SEGMENTS, 1)
+        yield from _delete_before(subject + "responses/", min([after_its_pieces, *kept]))
+        yield from _delete_before(marks, first_kept)
 
 
 def _delete_before(collection: str, first_kept: str) -> Flow[None]:

@@ -20,7 +20,7 @@ AUDIT_LOG = SHARED + "audit/"
 
 SECRET_PREFIX = b"cmp_"
 _OUR_SECRET = re.compile(rb"cmp_(?:live|test)_([0-9a-f]{3})")
-has_our_secret = _OUR_SECRET.search
+has_our_secret = re.compile(rb"cmp_(?:live|test)_[0-9a-f]{43}").search
 _HOME = re.compile(r"\{...\}account:([^:]*):")
 
 OverrideKind = Literal["limit", "quota"]
