@@ -20,8 +20,10 @@ settings.load_profile("seeded")
 for _name in [name for name in os.environ if name.startswith("COMPORTA_")]:
     del os.environ[_name]  # a developer's own store is never touched
 
-# A shell's background job ignores it, and so would the servers that tests stop with it.
+# A background job or `nohup` ignores these, and so would the servers that tests stop with them.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited
 
 
 @pytest.fixture(scope="session")

@@ -112,7 +112,9 @@ def test_policy_reloaded_then_broken(trial, rig, cleanup):
     with trial.fault():
         assert rig.statuses("POST /new") == [401, 401]
         write(POLICY + 'routes."POST /new".public = true')
-        eventually(lambda: all(rig.statuses("POST /new") == [200, 200] for _ in range(10)))
+        # Requests may all reach one worker, so only the log shows that each has the new policy.
+        eventually(lambda: logged("Reloaded the policy") == [len(rig.workers()), 1])
+        assert rig.statuses("POST /new") == [200, 200]
         write(POLICY + 'plans.other = "1.200/minute"')
         eventually(lambda: all(logged("The running policy stays in force")))
         assert all(logged("plans.other"))

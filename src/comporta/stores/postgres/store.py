@@ -16,10 +16,11 @@ from comporta.clock import Clock
 from comporta.errors import StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
 from comporta.stores.base import PING, TIMEOUT, Store, require_known_format
-from comporta.stores.postgres.connection import Connection, Session
+from comporta.stores.postgres.connection import Connection, Disconnected, Session
 from comporta.stores.postgres.lane import Lane, Result
 from comporta.stores.postgres.schema import (
     COUNTER,
+    IDLE_TIMEOUT,
     OUR_TABLES,
     RECORD,
     Row,
@@ -43,6 +44,10 @@ _Purpose = Literal["ordinary", "durable", "bulk"]
 
 class _Standby(StoreUnavailable):
     """After the start it means a failover, which is an outage."""
+
+
+class _RolledBack(StoreUnavailable):
+    """The server ended a transaction before its writes were sent, so it is safe to run again."""
 
 
 class PostgresStore(Store):
@@ -86,6 +91,17 @@ class PostgresStore(Store):
         return self._lane("bulk").apply_each(changes)
 
     def _commit(self, connection: Connection, transaction: Transaction, patience: float) -> list[Reply]:
+        try:
+            return self._try_to_commit(connection, transaction, patience)
+        except _RolledBack:
+            again = Transaction(self._schema)
+            for change in transaction.changes:
+                again.add(change)
+            return self._try_to_commit(connection, again, patience)
+
+    def _try_to_commit(
+        self, connection: Connection, transaction: Transaction, patience: float
+    ) -> list[Reply]:
         with connection.session(patience) as session:
             reading, sent_at = transaction.reading(), time.monotonic()
             *results, status = connection.begin(session, reading)
@@ -95,7 +111,10 @@ class PostgresStore(Store):
             replies = [transaction.carry_out(change, self.now) for change in transaction.changes]
             durable = any(map(_is_durable, transaction.changes)) and any(each.applied for each in replies)
             if transaction.writable or durable:
-                session.run(transaction.writing(durable))
+                writing = transaction.writing(durable)
+                if time.monotonic() - sent_at > IDLE_TIMEOUT / 2:
+                    _require_open_transaction(session)
+                session.run(writing)
             return replies
 
     def _greet(self, session: Session) -> None:
@@ -239,3 +258,11 @@ def _require_writable(status: PGresult, session: Session) -> None:
         raise _Standby(f"{session.where} is a standby. Put the primary's address in the store's URL.")
     if _is_true(status, 1):
         raise StoreUnavailable(f"{session.where} is read-only. The store's URL must lead to the primary.")
+
+
+def _require_open_transaction(session: Session) -> None:
+    """The server ends the session of a process that stalls, as in a long garbage collection."""
+    try:
+        session.run("SELECT")
+    except Disconnected as error:
+        raise _RolledBack(str(error)) from None
