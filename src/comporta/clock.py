@@ -1,7 +1,7 @@
 """Time as an argument, and the calendar periods that it falls in."""
 
 from calendar import monthrange
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,6 +12,7 @@ Clock = Callable[[], float]
 # A counter outlives its window by this long, and a clock may step back this far unnoticed.
 GRACE = 60
 DAY = timedelta(days=1)
+FINAL_AFTER = 3600  # seconds from the end of a period until its bill no longer changes
 
 
 class SteadyClock:
@@ -47,13 +48,20 @@ class BillingChange(NamedTuple):
     day_before: int
 
 
+class ZoneChange(NamedTuple):
+    """Where a calendar stood when its time zone changed. No earlier day ever opens again."""
+
+    day: date = date.min
+    began_at: float = 0
+
+
 class Calendar(NamedTuple):
     """The days and months of one account."""
 
     zone: tzinfo
     billing_day: int = 1
     changes: tuple[BillingChange, ...] = ()  # oldest first, so that past months never move
-    earliest: date = date.min  # a day that had begun in the time zone before, so none before it opens again
+    moved: ZoneChange = ZoneChange()
 
     def period_at(self, now: float, unit: str) -> Period:
         """The "day" or "month" that holds `now`."""
@@ -63,7 +71,27 @@ class Calendar(NamedTuple):
     def date_at(self, now: float) -> date:
         today = datetime.fromtimestamp(now, self.zone).date()
         # Some zones have turned their clocks back across midnight. The new day has begun all the same.
-        return max(today if now < _period_of(self, today, "day").ends_at else today + DAY, self.earliest)
+        return max(today if now < _period_of(self, today, "day").ends_at else today + DAY, self.moved.day)
+
+    def start_of(self, day: date) -> float:
+        """The instant at which the day before it ends."""
+        if day <= self.moved.day:
+            return self.moved.began_at - (self.moved.day - day).total_seconds()
+        return _midnight(day, self.zone)
+
+    def is_final(self, following: date, now: float) -> bool:
+        """Whether the period that ends before the day `following` can no longer change."""
+        return now >= self.start_of(following) + FINAL_AFTER
+
+    def moving_to(self, zone: tzinfo, now: float) -> ZoneChange:
+        today, there = self.date_at(now), Calendar(zone).date_at(now)
+        return ZoneChange(there, now) if there > today else ZoneChange(today, self.start_of(today))
+
+    def months(self, first: date, last: date) -> Iterator[tuple[date, date]]:
+        """`month_of` for each month that holds a day from `first` to `last`."""
+        while first <= last:
+            yield (month := self.month_of(first))
+            first = month[1]
 
     def month_of(self, day: date) -> tuple[date, date]:
         """The first day of the month that holds `day`, and that of the next."""
@@ -108,3 +136,8 @@ def _regular_month(day: date, billing_day: int) -> tuple[date, date]:
 
 def _midnight(day: date, zone: tzinfo) -> int:
     return int(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp())
+
+
+def days_between(first: date, following: date) -> list[date]:
+    """From `first` to the day before `following`."""
+    return [date.fromordinal(day) for day in range(first.toordinal(), following.toordinal())]

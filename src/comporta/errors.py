@@ -31,3 +31,7 @@ class StoreUnfit(StoreUnavailable):
 
 class StoreReadOnly(StoreUnfit):
     """The store's URL names a replica."""
+
+
+class StoreOutdated(StoreUnfit):
+    """The store has an older format, and has yet to be migrated."""

@@ -9,7 +9,7 @@ from contextvars import copy_context
 from inspect import isawaitable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from comporta.operations import Change, Reply
+from comporta.operations import Change, Operation, Reply
 from comporta.threads import in_thread, in_turn
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class Sleep(NamedTuple):
 
 
 Flow: TypeAlias = Generator[Change | Call | Blocking | Bulk | Sleep, Any, T]
+StoreFlow: TypeAlias = Generator[Change, Reply, T]  # one that needs only the store
 
 
 class Target(Protocol):
@@ -131,6 +132,26 @@ def run_together(
                 errors[place] = error
         results = dict(zip(changes, apply_each(list(changes.values())) if changes else [], strict=True))
     return errors
+
+
+def read_together(flows: Sequence[StoreFlow[T]]) -> StoreFlow[list[T]]:
+    """Advance flows that only read side by side. Each step of them all is one change."""
+    results: dict[int, T] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(flows)))
+    while replies:
+        reads: list[Operation] = []
+        spans: dict[int, slice] = {}
+        for place, reply in replies.items():
+            try:
+                operations = flows[place].send(reply).operations
+            except StopIteration as finished:
+                results[place] = finished.value
+            else:
+                spans[place] = slice(len(reads), len(reads) + len(operations))
+                reads += operations
+        seen = (yield Change(reads, peek=True)).seen if reads else []
+        replies = {place: Reply(True, seen[span]) for place, span in spans.items()}
+    return [results[place] for place in range(len(flows))]
 
 
 def sleep(seconds: float) -> None:

@@ -3,25 +3,29 @@
 import logging
 import os
 from collections import ChainMap
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from comporta import billing
+from comporta.accounts import billed, quota_units
 from comporta.accounts.accounts import Accounts
 from comporta.accounts.blocks import Blocks, BlockWatcher
+from comporta.accounts.closer import Closer
 from comporta.accounts.credits import Credits
 from comporta.accounts.idempotency import IdempotencyKeys
 from comporta.accounts.keys import Keys
 from comporta.accounts.policy_zone import with_closed_days
-from comporta.accounts.quota_index import QuotaIndex
 from comporta.accounts.tokens import Tokens
+from comporta.billing.quotas import Units
 from comporta.bodies import Spool
 from comporta.clock import Clock
 from comporta.engine.admit import Engine, Responder
+from comporta.engine.bookkeeping import book_late
 from comporta.engine.calls import Calls, Decision, Limits
+from comporta.engine.deciding.billed_use import Use
 from comporta.engine.hooks import Hooks
 from comporta.engine.identity.identifying import Identify
 from comporta.engine.identity.principals import (
@@ -30,16 +34,18 @@ from comporta.engine.identity.principals import (
 )
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
-from comporta.errors import PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
+from comporta.errors import PolicyError, StoreOutdated, StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.flow import Flow, run, run_async
 from comporta.forking import ProcessLock
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
 from comporta.monitoring.why import Why, why
+from comporta.operations import Change, Get, Operation
 from comporta.outside_requests import OutsideRequests
 from comporta.policy import Policy, read_policy_file
 from comporta.reload import PolicyWatcher
 from comporta.stores import Store, open_store
+from comporta.stores.base import FORMAT_RECORD
 
 if TYPE_CHECKING:
     from comporta.alerts import Alerts
@@ -51,6 +57,26 @@ T = TypeVar("T")
 _log = logging.getLogger("comporta")
 
 DEFAULT_STORE = "sqlite:///comporta.db"
+
+
+def open_store_of(policy: Policy, url: str | None, beside: Path, clock: Clock | None = None) -> Store:
+    if url := url or os.environ.get("COMPORTA_STORE"):
+        return open_store(url, clock)
+    return open_store(policy.store or DEFAULT_STORE, clock, beside)
+
+
+def _up_to_date(store: Store, policy: Policy, only_reads: bool) -> Store:
+    try:
+        store.check()
+    except StoreOutdated:
+        from comporta import migrations
+
+        if only_reads:
+            store.close()
+            return migrations.migrated_copy(store, policy.timezone)
+        migrations.migrate(store, policy.timezone)
+        store.check()
+    return store
 
 
 class Gate:
@@ -67,12 +93,15 @@ class Gate:
         beside: Path = Path(),
         serving: bool = True,
         reload: bool = True,
+        only_reads: bool = False,
     ) -> None:
         """`policy` may be a file's path. Its changes are then followed, unless `reload` is false.
 
         The store is the first of `store`, COMPORTA_STORE, the policy's, and comporta.db. A relative path in
         the last two starts from the policy's file, or else from `beside`. A gate that is not `serving`, such
         as a command's, queues alerts and leaves their delivery to others, so it needs no signing secret.
+
+        A gate migrates a store of an older format, unless it `only_reads`. Then it reads a copy.
         """
         file = Path(policy) if isinstance(policy, str | os.PathLike) else None
         if file:
@@ -81,16 +110,11 @@ class Gate:
         elif not isinstance(policy, Policy):
             policy = Policy(**policy if isinstance(policy, Mapping) else {})
         if not isinstance(store, Store):
-            given = store or os.environ.get("COMPORTA_STORE")
-            store = (
-                open_store(given, clock)
-                if given
-                else open_store(policy.store or DEFAULT_STORE, clock, beside)
-            )
-        self._block_watcher = BlockWatcher(store)
+            store = open_store_of(policy, store, beside, clock)
+        self._only_reads, self._store_is_checked, serving = only_reads, False, serving and not only_reads
         try:
-            store.check()
-            self._block_watcher.read()
+            store = _up_to_date(store, policy, only_reads)
+            self._store_is_checked = True
         except StoreReadOnly:  # a command may still read it
             if serving:
                 raise
@@ -98,6 +122,10 @@ class Gate:
             raise
         except StoreUnavailable as error:
             _log.warning("The store cannot answer yet: %s", error)
+        self._block_watcher = BlockWatcher(store)
+        if self._store_is_checked:
+            with suppress(StoreUnavailable):
+                self._block_watcher.read()
         self.store, self.identify = store, identify
         self.has_identify = self.has_own_accounts = identify is not None
         self.housekeeper, self.hooks, self.responders = Housekeeper(store), Hooks(), dict(RESPONDERS)
@@ -106,9 +134,10 @@ class Gate:
         self.alerts: Alerts | None = None  # until a policy asks for them
         self.fallback: Fallback | None = None  # likewise
         self._verifier: TokenVerifier | None = None
-        self._quota_index = QuotaIndex(store)
-        self.housekeeper.jobs += [self._quota_index.write, self._check_zone]
-        self.housekeeper.last_jobs.append(self._quota_index.write)
+        self.hooks.book_late = self._book_late
+        self.housekeeper.jobs.append(self._finish_adopting)
+        if not only_reads:
+            self.housekeeper.jobs.append(Closer(store, lambda: self.policy))
         self._adopt(policy)
         self.housekeeper.jobs.append(lambda: self._block_watcher.refresh(self.engine.origins))
         self.blocks = Blocks(store, lambda: self.policy)
@@ -147,18 +176,18 @@ class Gate:
             self._adopt(policy)
 
     def _adopt(self, policy: Policy) -> None:
-        # These three may refuse the policy, so they come before any change.
+        # These may refuse the policy, so they come before any change.
         responders = ChainMap(self._page_responders(policy), self.responders)
         verifier = self._verifier_for(policy)
+        units = self._units_to_record(policy)
         self._adopt_alerts(policy)
-        try:
-            policy, self._zone_is_checked = with_closed_days(policy, self.store, self._serving), True
-        except StoreUnavailable:
-            self._zone_is_checked = False
+        self._is_on_record = False
+        if units is not None:
+            with suppress(StoreUnavailable):
+                policy = self._put_on_record(policy, units)
         spool, rules = self.spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy, self._verifier = policy, verifier
-        self._quota_index.add(policy)
         self.has_own_accounts |= policy.jwt is not None
         self._calls = Calls(policy, self.store, self.hooks)
         parts = policy, self.store, self.housekeeper, spool, self.hooks, responders, verifier
@@ -166,7 +195,7 @@ class Gate:
             from comporta.outages import Fallback, FallbackEngine
 
             if self.fallback is None:
-                self.fallback = Fallback(self.store, self.housekeeper, self.hooks, self._reloaded)
+                self.fallback = Fallback(self.store, self.housekeeper, self.hooks, self._book_late)
                 if hasattr(self, "engine"):
                     self.fallback.learn_from(self.engine.authenticator)
             engine: Engine = FallbackEngine(self.fallback, *parts)
@@ -175,15 +204,51 @@ class Gate:
         self._block_watcher.enforce(engine.origins)
         self.engine, self._outside = engine, OutsideRequests(engine, lambda: self.has_own_accounts)
 
-    def _check_zone(self) -> None:
-        if not self._zone_is_checked:
-            with self._adopting:  # or the policy that a reload has just replaced could come back
-                policy, self._zone_is_checked = with_closed_days(self.policy, self.store, self._serving), True
-                if policy is not self.policy:
-                    self._adopt(policy)
+    def _units_to_record(self, policy: Policy) -> Units | None:
+        """None if the store cannot answer. Raises PolicyError if a quota in use would change its unit."""
+        try:
+            return {} if self._only_reads else quota_units.units_to_record(self.store, policy)
+        except StoreUnavailable:
+            running = self.policy.quota_units if hasattr(self, "policy") else {}
+            for quota, unit in policy.quota_units.items():
+                if running.get(quota, unit) != unit:  # it may well have use on record
+                    raise quota_units.unit_cannot_change(quota, running[quota], unit) from None
+            return None
 
-    def _reloaded(self, principal: Principal) -> Flow[Principal]:
-        return self._outside.reloaded(principal)
+    def _put_on_record(self, policy: Policy, units: Units) -> Policy:
+        policy = with_closed_days(policy, self.store, self._serving)
+        quota_units.record_units(self.store, units)
+        self._is_on_record = True
+        return policy
+
+    def _finish_adopting(self) -> None:
+        """A housekeeper's job, for what the store could not be asked at the start or at a reload."""
+        if not self._store_is_checked:
+            try:
+                self.store.apply(Change([Get(FORMAT_RECORD)]))
+            except StoreOutdated:
+                if not self._only_reads:
+                    _up_to_date(self.store, self.policy, only_reads=False)
+            self._store_is_checked = True
+        if not self._is_on_record:
+            with self._adopting:  # or the policy that a reload has just replaced could come back
+                self._put_running_policy_on_record()
+
+    def _put_running_policy_on_record(self) -> None:
+        try:
+            units = self._units_to_record(self.policy)
+        except PolicyError as error:  # it is too late to refuse the start
+            _log.error("Callers with an account get 503 until the policy is mended. %s", error)
+            self.engine.authenticator.refuse_all()
+            self._is_on_record = True
+            return
+        if units is not None and (policy := self._put_on_record(self.policy, units)) is not self.policy:
+            self._adopt(policy)
+
+    def _book_late(
+        self, principal: Principal, uses: Sequence[Use], beside: Sequence[Operation]
+    ) -> Flow[bool]:
+        return book_late(self.policy, self.store.now, principal, uses, beside)
 
     def _verifier_for(self, policy: Policy) -> "TokenVerifier | None":
         if policy.jwt is None or not (self._serving or self._always_checks_tokens):
@@ -242,10 +307,10 @@ class Gate:
 
     def statement(
         self, account: str | None = None, *, previous: bool = False, on: date | None = None
-    ) -> Iterator[billing.StatementRow]:
+    ) -> Iterator[billed.StatementRow]:
         """A row for each account and quota, for its month that holds `on` (today), or the one before."""
-        accounts = billing.billed_accounts(self.store, account)
-        return billing.statement(self.store, self.policy, accounts, previous, on)
+        accounts = billed.billed_accounts(self.store, account)
+        return billed.statement(self.store, self.policy, accounts, previous, on)
 
     def why(self, asked: str = "", *, limit: int | None = None) -> Why:
         """The last hour's refusals of an account, an address or a request id, or of the most refused."""

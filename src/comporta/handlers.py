@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from comporta.engine.admission import ADMISSION, Admission
 from comporta.engine.exchange.metering import exact_amount
-from comporta.engine.identity.principals import Caller, as_admitted
+from comporta.engine.identity.principals import Caller
 
 GATE = "comporta.gate"  # where the ASGI scope and the WSGI environ carry it
 ABANDONED = "comporta.abandoned"  # is there once the middleware will settle nothing more
@@ -48,7 +48,7 @@ def caller_of(request: Any) -> Caller:
     if admission.principal is None:
         kind = "public" if admission.route.public else "open to anonymous callers"
         raise LookupError(f"The route {admission.route.name!r} is {kind}, so this request has no caller.")
-    return as_admitted(admission.principal.caller)
+    return admission.principal.caller
 
 
 def charge(request: Any, unit: str, amount: float) -> None:

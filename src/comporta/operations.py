@@ -4,6 +4,8 @@ Each operation has a condition and reports what it saw before the change. Every 
 a partition such as `{a3f}`, which keeps the names of one account on one shard.
 """
 
+import secrets
+from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +16,7 @@ FOREVER = 0  # as `expires_at`
 ABSENT = ""  # as `expected`
 SHARED = "{000}"  # the partition of what belongs to no account
 PARTITION_LENGTH = len(SHARED)
+HELD = ":held"  # after a counter's name, that of the leases of the requests that are running
 
 # A lapsed lease counts for nothing, but stays this long so that its owner can still settle.
 LAPSED_LEASE_KEPT = 3600
@@ -21,6 +24,15 @@ LAPSED_LEASE_KEPT = 3600
 
 def partition_of(text: str) -> str:
     return f"{{{crc32(text.encode()) & 0xFFF:03x}}}"
+
+
+def digest_of(text: str) -> str:
+    """Callers choose these values, so a name holds none of their text and has a fixed length."""
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+
+
+def new_tag() -> str:
+    return secrets.token_hex(8)
 
 
 class Operation(Struct, array_like=True, gc=False):

@@ -4,9 +4,10 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from hashlib import blake2s
 from itertools import islice
 from math import inf
@@ -14,12 +15,14 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from comporta.billing.days import terms_of
 from comporta.bounded import BoundedCache
 from comporta.engine.admission import Admission
 from comporta.engine.admit import Engine, refused
 from comporta.engine.context import Context
+from comporta.engine.deciding.billed_use import Use, receipt
 from comporta.engine.deciding.causes import rides_out
-from comporta.engine.deciding.meters import Reading, meter_for
+from comporta.engine.deciding.meters import Quota, Reading
 from comporta.engine.deciding.plans import RoutePlan, RoutePlans
 from comporta.engine.hooks import Hooks
 from comporta.engine.identity import records
@@ -29,19 +32,17 @@ from comporta.engine.identity.principals import (
     Caller,
     Entitlements,
     Principal,
-    named_principal,
     on_plan,
 )
 from comporta.engine.identity.secret_places import take_secret
-from comporta.engine.identity.terms import record_late
+from comporta.engine.identity.terms import principal_with_no_account
 from comporta.engine.request import Refusal, Request, is_jwt
 from comporta.engine.routing import find_route
-from comporta.errors import NotFound, StoreUnavailable
+from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, run, run_together
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
-from comporta.operations import ABSENT, PARTITION_LENGTH, Change, Extend, Get, Lease, Put
-from comporta.policy.limits import Limit
+from comporta.operations import PARTITION_LENGTH, Change, Extend, Get, Lease, Operation
 from comporta.policy.routes import Route
 from comporta.stores.base import PING, Store
 from comporta.stores.memory import MemoryStore
@@ -52,28 +53,24 @@ _DAYS_START_EVERY = 900  # in some time zone
 _REPORTING_FOR = 0.6  # seconds in each round of the housekeeper, which has leases to renew too
 _REPORTING_ON_STOP_FOR = 20  # seconds. Supervisors commonly kill a worker that takes 30 to stop.
 _REPORTED_AT_ONCE = 250
-_RECEIPT_KEPT = 7 * 86400
 
 _log = logging.getLogger("comporta")
 
-Load = Callable[[Principal], Flow[Principal]]
+BookLate = Callable[[Principal, Sequence[Use], Sequence[Operation]], Flow[bool]]
 
 
 class QuotaUse(NamedTuple):
     """What an account used of a quota on one day of an outage."""
 
     principal: Principal
-    quota: Limit
-    at: float  # an instant of that day
-    amount: int
-    since: float  # when the outage began
+    use: Use
 
 
 class Fallback:
     """One worker's stand-in for the store and the housekeeper. It lasts across outages and reloads."""
 
-    def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks, load: Load) -> None:
-        self._store, self._load, self._lock = store, load, ProcessLock()
+    def __init__(self, store: Store, housekeeper: Housekeeper, hooks: Hooks, book_late: BookLate) -> None:
+        self._store, self._book_late, self._lock = store, book_late, ProcessLock()
         self.start_afresh()
         hooks.admitted.append(self.note_valid)
         hooks.refused.append(self.note_valid)
@@ -89,7 +86,7 @@ class Fallback:
         self.seen: BoundedCache[bytes | str, tuple[Principal, float]] = BoundedCache(MAX_REMEMBERED)
         # By the name of the account's revision, which its two environments share.
         self.suspended: BoundedCache[str, bool] = BoundedCache(MAX_REMEMBERED)
-        self._owed: dict[tuple[str, str, str, float], QuotaUse] = {}
+        self._owed: dict[Hashable, QuotaUse] = {}
         self._unreported: deque[tuple[str, QuotaUse]] = deque()
 
     def renew(self, lease: Lease, seconds: float) -> None:
@@ -126,16 +123,18 @@ class Fallback:
     def is_full(self) -> bool:
         return self.entries_owed >= MAX_OWED
 
-    def note_use(self, principal: Principal, hold: Reading, used: int) -> None:
+    def note_use(self, principal: Principal, hold: Reading, used: int, estimated: bool) -> None:
         meter, amount = hold.meter, used - hold.settled - hold.held
-        at = meter.starts_at
-        if principal.subject not in self.seen and hold.lease:  # its days may not be the meter's
+        assert isinstance(meter, Quota) and hold.lease
+        day: date | float = meter.on.date
+        if principal.subject not in self.seen:  # its days may not be the meter's
             began_at = min(hold.lease.until - meter.lease_for, meter.ends_at - 1)
-            at = began_at - began_at % _DAYS_START_EVERY
-        name = principal.subject, principal.plan.name, hold.limit.name, at
+            day = began_at - began_at % _DAYS_START_EVERY
+        quota = hold.limit
+        name = principal.subject, principal.plan.name, quota.name, terms_of(quota), day, estimated
         with self._lock:
-            earlier = self._owed.get(name) or QuotaUse(principal, hold.limit, at, 0, self._began_at)
-            self._owed[name] = earlier._replace(principal=principal, amount=earlier.amount + amount)
+            earlier = self._owed[name].use.amount if name in self._owed else 0
+            self._owed[name] = QuotaUse(principal, Use(quota, earlier + amount, estimated, day))
 
     def learn_from(self, authenticator: Authenticator) -> None:
         """On being turned on by a reload. No API key is taken over: it may have been revoked long ago."""
@@ -151,7 +150,7 @@ class Fallback:
         """`names` are of what the request needed. On a Cluster, only their shards may be down."""
         self._probe = Change([Get(name[:PARTITION_LENGTH] + "ping") for name in names])
         if self.since is None:
-            self.since = self._began_at = self.memory.now()
+            self.since = self.memory.now()
             _log.error(
                 "Limits are counted in this worker's memory, because the store cannot answer: %s", error
             )
@@ -194,20 +193,15 @@ class Fallback:
         while self._unreported:
             _log_lost(self._unreported.popleft()[1])
 
-    def _report(self, receipt: str, owed: QuotaUse) -> Flow[None]:
-        """The receipt makes it safe to repeat. The account is read afresh, for its true billing day."""
-        principal, quota, at, amount, since = owed
-        with suppress(NotFound):  # a deleted account is still billed
-            principal = yield from self._load(principal)
-        now = self._store.now()
-        once = Put(f"{principal.subject}spent:{receipt}", ABSENT, "spent", "", int(now) + _RECEIPT_KEPT)
-        moves = meter_for(quota, 0, at, principal.entitlements.calendar).move(principal.subject, amount, now)
-        yield from record_late(principal, quota.name, amount, at, since, [once, *moves], now)
+    def _report(self, name: str, owed: QuotaUse) -> Flow[None]:
+        once = receipt(owed.principal.subject, name, self._store.now())
+        yield from self._book_late(owed.principal, [owed.use], [once])
 
 
-def _log_lost(use: QuotaUse) -> None:
+def _log_lost(owed: QuotaUse) -> None:
+    caller, calendar, use = owed.principal.caller, owed.principal.entitlements.calendar, owed.use
     if use.amount:
-        caller, day = use.principal.caller, use.principal.entitlements.calendar.date_at(use.at)
+        day = use.day if isinstance(use.day, date) else calendar.date_at(use.day)
         lost = use.amount, use.quota.name, caller.account, caller.environment, day
         _log.error(
             "The store did not take an outage's use, so it lacks %d of the quota %s for %r (%s) on %s.", *lost
@@ -244,23 +238,14 @@ class _LocalAuthenticator(Authenticator):
             principal = structs.replace(principal, entitlements=latest.entitlements)
         return self._unguarded(principal, caller).ending_by(seen_at + VOUCHED_FOR)
 
-    def principal_named(
-        self,
-        caller: Caller,
-        now: float,
-        on_stored_plan: bool = False,
-        calling: bool = False,
-        recording: bool = True,
-    ) -> Flow[Principal]:
+    def _principal_named(self, caller: Caller, now: float) -> Flow[Principal]:
         yield from ()
-        principal = named_principal(self._policy, caller)
-        stored, _ = self.fallback.seen.get(principal.subject) or (None, 0)
-        if stored is None:
-            return self._unguarded(principal, caller)
-        caller = replace(
-            stored.caller, plan=stored.caller.plan if on_stored_plan else caller.plan, api_key_id=None
-        )
-        return self._unguarded(structs.replace(stored, expires_at=inf), caller)
+        unmet = principal_with_no_account(self._policy, caller)
+        known, _ = self.fallback.seen.get(unmet.subject) or (None, 0)
+        if known is None:
+            return self._unguarded(unmet, unmet.caller)
+        principal = structs.replace(known, expires_at=inf, stated=caller)
+        return self._unguarded(principal, replace(caller, plan=caller.plan or known.own_plan or "default"))
 
     def _unguarded(self, principal: Principal, caller: Caller) -> Principal:
         entitlements = on_plan(principal.entitlements, self._policy, caller.plan)
@@ -268,7 +253,7 @@ class _LocalAuthenticator(Authenticator):
             records.revision_name(str(caller.account)), principal.suspended
         )
         principal = structs.replace(principal, caller=caller, entitlements=entitlements, suspended=suspended)
-        return structs.replace(principal, guard=None, until=principal.expires_at)
+        return structs.replace(principal, guard=None, notes=None, until=principal.expires_at)
 
 
 class FallbackEngine(Engine):
@@ -314,9 +299,11 @@ class FallbackEngine(Engine):
         fallback, hooks = self._fallback, self.hooks
         if self._local is None or self._local[0] != fallback.since:
             admitted, used = [*hooks.admitted, *hooks.served_locally], [*hooks.quota_used, fallback.note_use]
-            hooks = replace(hooks, admitted=admitted, quota_used=used)
+            hooks = replace(hooks, admitted=admitted, quota_used=used, book_late=None)
             engine = Engine(self.policy, fallback.memory, fallback, self.spool, hooks, self.served)
-            authenticator = engine.authenticator = _LocalAuthenticator(self.policy, self.verifier)
+            authenticator = engine.authenticator = _LocalAuthenticator(
+                self.policy, self.verifier, engine.close_books_later
+            )
             authenticator.fallback, engine.origins = fallback, self.origins
             engine.plans = _LocalPlans(self.policy)
             self._local = fallback.since or 0, engine

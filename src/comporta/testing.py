@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -91,10 +91,11 @@ class MemoryGate(Gate):
         self, account: str = "test", *scopes: str, plan: str | None = None, sandbox: bool = False
     ) -> str:
         """The secret of a new API key. The account is created, and moved to `plan`, if need be."""
-        with suppress(AccountExists):
-            self.accounts.create(account)
-        if plan is not None:
-            self.accounts.set(account, plan=plan)
+        try:
+            self.accounts.create(account, plan or "default")
+        except AccountExists:
+            if plan is not None:
+                self.accounts.set(account, plan=plan)
         return self.keys.create(account, scopes, sandbox=sandbox).secret
 
     @contextmanager

@@ -1,11 +1,12 @@
 """No change drops a field, and none is confirmed that requests would ignore."""
 
 import io
+from datetime import UTC
 from pathlib import Path
 
 import pytest
 
-from comporta import AccountError
+from comporta import AccountError, migrations
 from comporta.backup import load_backup
 from comporta.engine.identity.records import ACCOUNT_INDEX, Overrides, record_name
 from comporta.operations import Change, Put
@@ -89,6 +90,7 @@ def test_overrides_over_time(gate, clock, changes, expected):
 def test_a_record_with_one_end_for_all_keeps_it_through_a_change(gate, clock):
     end = clock() + DAY
     store_account(gate, "acme", f'"limit": "7/hour", "quotas": {{"q": "8/day"}}, "overrides_end_at": {end}')
+    migrations.convert(gate.store, UTC)
     assert gate.accounts.get("acme").overrides_at(clock()) == Overrides("7/hour", {}, {"q": "8/day"}, end)
     account = gate.accounts.set("acme", limits={"tpm": "50/minute"})
     assert account.overrides_at(clock()) == Overrides("7/hour", {"tpm": "50/minute"}, {"q": "8/day"}, end)
@@ -110,11 +112,8 @@ def test_a_second_rotation_takes_the_real_end_and_not_the_overlap(gate, clock):
 def test_the_plan_of_an_account_that_the_application_names(gate):
     gate.accounts.create("theirs")
     store_account(gate, "theirs ", '"external": true')
-    with pytest.raises(AccountError, match="would not hold"):
-        gate.accounts.set("theirs ", plan="pro")
     account = gate.accounts.set("theirs ", suspended=True, limit="1/hour")
     assert (account.name, account.external, gate.accounts.get("theirs").suspended) == ("theirs ", True, False)
-    gate.keys.create("theirs ")
     assert gate.accounts.set("theirs ", plan="pro").plan == "pro"
 
 
@@ -141,8 +140,8 @@ def test_an_own_value_for_a_named_limit_holds_until_its_end(make_api, clock):
 def test_an_account_that_the_application_names_is_managed_like_any_other(make_api, store_url):
     api = make_api('plans.pro = "9/minute"', "asgi", store_url, identify=lambda _: "theirs")
     assert api.call("GET /").status_code == 200
-    with pytest.raises(AccountError, match="would not hold"):
-        api.gate.accounts.set("theirs", plan="pro")
+    api.gate.accounts.set("theirs", plan="pro")
+    assert "q=9;" in api.call("GET /").headers["ratelimit-policy"]
     api.gate.accounts.set("theirs", suspended=True)
     assert api.call("GET /").status_code == 403
     api.gate.accounts.delete("theirs")

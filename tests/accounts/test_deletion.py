@@ -22,9 +22,9 @@ def test_an_account_goes_and_what_its_statements_need_stays(make_api, store_url)
     neighbour, home = api.account("acme2"), home_of("acme")
     for secret in (api.secret, neighbour):
         assert api.call("POST /a", secret=secret, key="first").status_code == 200
-    kept = ["credits/one", "live:q:ledger/2030"]
+    kept = ["live:books", "live:credit:one"]
     answers = [f"sandbox:responses/{number}" for number in range(250)]
-    api.gate.store.apply(Change([Put(home + name, None, "t") for name in kept + answers]))
+    api.gate.store.apply(Change([Put(home + name, None, "t", "{}") for name in kept + answers]))
 
     api.gate.accounts.delete("acme")
     assert api.call("POST /a").status_code == 401
@@ -35,7 +35,7 @@ def test_an_account_goes_and_what_its_statements_need_stays(make_api, store_url)
     ]
     assert api.call("POST /a", secret=neighbour, key="first").headers["idempotent-replayed"] == "true"
 
-    again = api.account("acme")
+    again = api.gate.keys.create(api.gate.accounts.restore("acme").name).secret
     assert (api.used("q"), api.call("POST /a").status_code) == (1, 401)
     assert "idempotent-replayed" not in api.call("POST /a", secret=again, key="first").headers
 

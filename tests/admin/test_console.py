@@ -339,3 +339,25 @@ def test_credits_and_a_billing_day(api, console, page):
     expect(page.get_by_text("999 left, 999 in credits")).to_be_visible()
     page.get_by_role("link", name="Its changes").click()
     expect(page.get_by_role("region", name="Audit log")).to_contain_text("id: paid 2030-01-02T03:04:05Z")
+
+
+def test_voiding_a_credit_and_restoring_an_account(api, console, page):
+    api.gate.credits.add("acme", "reports", 500_000, id="<b>typo</b>", reason="<i>invoice</i>")
+    assert api.statuses(3, "POST /reports") == [200] * 3
+    open_account(page, console)
+    press(page, "Void")
+    expect(page.get_by_role("dialog")).to_contain_text(
+        "“<b>typo</b>”? The account loses what is left of it, now 499,999"
+    )
+    page.get_by_label("Reason").fill("meant 50,000")
+    confirm(page, "Void")
+    cells = page.get_by_role("region", name="Billing").get_by_role("cell")
+    expect(cells).to_contain_text(["0 of 500,000", "voided499,999 lost", "<i>invoice</i>meant 50,000"])
+    assert api.call("POST /reports").status_code == 429
+
+    api.gate.accounts.delete("acme")
+    page.get_by_role("link", name="Accounts").click()
+    press(page, "Restore")
+    page.get_by_label("Name of the deleted account").fill("acme")
+    confirm(page, "Restore")
+    expect(cells).to_contain_text(["0 of 500,000"])

@@ -207,9 +207,19 @@ def test_credits_and_a_statement_in_pages(api, admin):
         "included": 2,
         "credits": 1,
         "overage": 0,
+        "unit": None,
+        "estimated": 0,
+        "final": False,
+        "id": next(api.gate.statement("acme")).id,
     }
+    voiding = {"id": "invoice-42", "reason": "refunded"}
+    voided = admin.post("/api/account/credits/void", params=ACME, json=voiding).json()
+    assert (voided["state"], voided["lost"], api.call("POST /reports").status_code) == ("voided", 4, 429)
+    assert admin.post("/api/account/credits/void", params=ACME, json={"id": "other"}).status_code == 404
     rest = admin.get("/api/statement", params={"after": first["next"]}).json()
     assert ([each["account"] for each in rest["rows"]], rest["next"]) == (["gone"], None)
+    assert "accounts restore" in admin.post("/api/accounts", json={"name": "gone"}).text
+    assert admin.post("/api/account/restore", params={"name": "gone"}).json()["name"] == "gone"
 
 
 def test_looking_at_the_nearest_accounts_changes_none_of_them(make_api, store, clock):
@@ -223,9 +233,10 @@ def test_looking_at_the_nearest_accounts_changes_none_of_them(make_api, store, c
     accounts.set("theirs", limit="3/minute")
     api.call("GET /", {"x-plan": "default"})
     accounts.set("theirs", limit=None)
-    assert (nearest(), accounts.get("theirs").stated) == (["4/minute"], None)
+    assert (nearest(), accounts.get("theirs").limit) == (["4/minute"], None)
     api.call("GET /", {"x-plan": "business"})
     clock.advance(20)
-    assert (nearest(), accounts.get("theirs").plan) == ([], "business")
+    shown = admin.get("/api/account", params={"name": "theirs"}).json()
+    assert (nearest(), shown["plan"], shown["plan_source"]) == ([], "business", "application")
     accounts.delete("theirs")
     assert (nearest(), list(accounts.find("theirs"))) == ([], [])

@@ -38,7 +38,7 @@ def test_an_id_stays_used_after_its_credit_has_expired(open_shop, clock):
     shop, expires_at = open_shop(), clock() + DAY
     shop.gate.credits.add("acme", "tokens", 50, expires_at=expires_at, id="a")
     assert shop.call(120)
-    clock.advance(DAY)
+    clock.advance(2 * DAY)
     assert not shop.call(1)
     assert not shop.gate.credits.add("acme", "tokens", 50, expires_at=expires_at, id="a").new
     assert (shop.month(), shop.balance()) == ((120, 100, 20, 0), 0)
@@ -50,9 +50,10 @@ def test_an_amount_is_a_whole_positive_number(open_shop, amount):
         open_shop().gate.credits.add("acme", "tokens", amount)
 
 
-def test_a_cost_past_the_allowance_takes_nothing_from_later_credits(open_shop):
+def test_a_cost_past_the_allowance_takes_nothing_from_a_later_days_first_credit(open_shop, clock):
     shop = open_shop()
     assert (shop.call(130), shop.call(1)) == (True, False)
+    clock.advance(DAY)
     shop.gate.credits.add("acme", "tokens", 20)
     assert shop.call(15)
     assert (shop.month(), shop.balance()) == ((145, 130, 15, 0), 5)
@@ -94,28 +95,30 @@ def test_a_merge_brings_later_credits_and_gives_up_none(open_shop, clock):
         (
             "default",
             lambda gate: gate.accounts.set("acme", plan="pro", quotas={"tokens": None}),
-            (171, 150, 0, 21),
+            (171, 171, 0, 0),
         ),
     ],
     ids=["credit", "raised", "daily", "reset", "lowered"],
 )
-def test_what_a_reservation_gives_back_does_not_keep_the_old_terms(open_shop, plan, change, month):
+def test_a_running_request_is_paid_for_under_the_best_terms_of_its_day(open_shop, plan, change, month):
     shop = open_shop(plan=plan, quotas={"tokens": "900/month"} if plan == "default" else {})
     assert shop.call(150)
     finish = shop.begin(1)
     change(shop.gate)
-    assert shop.gate.usage("acme").quotas[0].month == 160
+    assert shop.gate.usage("acme").quotas[0].month == 150
     finish()
     assert shop.call(20)
     assert shop.month() == month
 
 
-def test_a_cost_that_equals_its_reservation_keeps_the_terms_that_it_settled_under(open_shop, store_url):
+def test_what_was_included_stays_so_and_the_next_day_meets_the_lower_plan(open_shop, store_url, clock):
     shop = open_shop(store_url, quotas={"tokens": "unlimited"})
     assert shop.call(200) and shop.call(RESERVED)
     shop.gate.accounts.set("acme", plan="pro", quotas={"tokens": None})
     assert shop.call(5)
-    assert shop.month() == (215, 210, 0, 5)
+    clock.advance(DAY)
+    assert shop.call(7)
+    assert shop.month() == (222, 215, 0, 7)
 
 
 def test_credits_that_last_months_request_gives_back_can_soon_be_spent(open_shop, clock):
@@ -135,5 +138,5 @@ def test_a_job_that_is_repeated_after_a_deletion_is_billed_once(open_shop):
     shop = open_shop()
     assert shop.gate.spend("acme", "tokens", 5, id="job-7")
     shop.gate.accounts.delete("acme")
-    shop.gate.accounts.create("acme")
+    shop.gate.accounts.restore("acme")
     assert (shop.gate.spend("acme", "tokens", 5, id="job-7"), shop.month()) == (False, (5, 5, 0, 0))

@@ -57,7 +57,8 @@ def test_a_removed_quota_and_a_deleted_account_are_still_billed(open_shop, store
     clock.advance(30 * DAY)
     assert list(shop.gate.statement()) == []
     before = list(shop.gate.statement(previous=True))
-    shop.gate.accounts.create("acme", billing_day=20)
+    shop.gate.accounts.restore("acme")
+    shop.gate.accounts.set("acme", billing_day=20)
     assert [row for row in shop.gate.statement(previous=True) if row.used] == before
     assert [(row.quota, row.first_day, row.used) for row in before] == [("tokens", date(2030, 1, 10), 170)]
 
@@ -118,7 +119,10 @@ def test_a_caller_with_only_an_account_goes_by_its_record(open_shop, call):
 def test_a_caller_that_names_the_default_plan_is_shown_on_it_and_moved_only_by_use(open_shop):
     gate, lowered = open_shop().gate, Caller("theirs", "default")
     gate.spend(Caller("theirs", "pro"), "tokens", 1)
-    assert (gate.usage(lowered).plan, gate.accounts.get("theirs").plan) == ("default", "pro")
+    assert (gate.usage(lowered).plan, gate.usage("theirs").plan) == ("default", "pro")
     gate.usage(Caller("mistyped", "pro"))
     gate.spend(lowered, "tokens", 1)
-    assert {each.name: each.plan for each in gate.accounts.find()} == {"acme": "default", "theirs": "default"}
+    assert {each.name: gate.usage(each.name).plan for each in gate.accounts.find()} == {
+        "acme": "default",
+        "theirs": "default",
+    }

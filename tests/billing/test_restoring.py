@@ -5,8 +5,8 @@ from datetime import date
 
 import pytest
 
-from comporta import ComportaError, StoreUnavailable, backup
-from comporta.backup import load_backup, write_backup
+from comporta import ComportaError, StoreUnavailable
+from comporta.backup import load_backup, loading, write_backup
 from tests.billing.own_accounts import POLICY, month, open_gate, serve
 from tests.billing.shop import DAY
 
@@ -78,29 +78,30 @@ def with_an_override(gate, clock):
     gate.accounts.set("acme", quotas={"calls": "500/month"})
     serve(gate, 69)
     gate.accounts.set("acme", quotas={"calls": None})
+    clock.advance(DAY)
     serve(gate)
 
 
 def with_a_credit_that_has_expired(gate, clock):
     gate.credits.add("acme", "calls", 90, expires_at=clock() + 60)
     serve(gate, 69)
-    clock.advance(120)
+    clock.advance(DAY)
     serve(gate)
 
 
 @pytest.mark.parametrize(
-    ("history", "billed"), [(with_an_override, (70, 0, 1)), (with_a_credit_that_has_expired, (10, 60, 1))]
+    ("history", "billed"), [(with_an_override, (70, 1, 1)), (with_a_credit_that_has_expired, (10, 61, 1))]
 )
-def test_a_month_that_both_have_is_billed_as_the_one_that_counted_more(clock, history, billed):
+def test_a_month_that_both_have_has_the_days_of_both(clock, history, billed):
     serve(lost := open_gate(clock))
     history(lost, clock)
     restore = backup_of(lost)
-    clock.advance(60)
+    clock.advance(DAY)
     serve(gate := open_gate(clock))
     gate.credits.add("acme", "calls", 40)
     for _ in range(2):
         restore(gate)
-        assert (month(gate), gate.credits.list("acme")[-1].left) == (billed, 40)
+        assert (month(gate), gate.credits.list("acme")[0].left) == (billed, 39)
 
 
 @pytest.mark.parametrize("into_the_other", [False, True])
@@ -112,14 +113,16 @@ def test_use_on_a_plan_with_no_ledger_stays_included(clock, into_the_other):
     assert month(target) == (45, 0, 0)
 
 
-@pytest.mark.parametrize(("before", "after"), [("10/month", "10/day"), ("10/day", "10/month")])
-def test_a_quota_may_have_changed_its_period_since_the_backup(clock, before, after):
+@pytest.mark.parametrize(
+    ("before", "after", "billed"), [("10/month", "10/day", (11, 0, 60)), ("10/day", "10/month", (10, 0, 61))]
+)
+def test_a_quota_may_have_changed_its_period_since_the_backup(clock, before, after, billed):
     serve(lost := open_gate(clock, policy=POLICY.replace("10/month", before)), 70)
     restore = backup_of(lost)
     clock.advance(DAY)
     serve(gate := open_gate(clock, policy=POLICY.replace("10/month", after)))
     restore(gate)
-    assert month(gate) == (10, 0, 60)
+    assert month(gate) == billed
 
 
 @pytest.mark.parametrize("writes", [1, 2])
@@ -127,7 +130,7 @@ def test_a_request_and_a_repeated_webhook_may_come_in_the_middle_of_an_import(cl
     serve(lost := open_gate(clock))
     lost.credits.add("acme", "calls", 50, id="invoice")
     serve(lost, 99)
-    restore, gate, add, done = backup_of(lost), open_gate(clock), backup._add, []
+    restore, gate, add, done = backup_of(lost), open_gate(clock), loading._add, []
 
     def stop(*arguments):
         done.append(None)
@@ -136,10 +139,10 @@ def test_a_request_and_a_repeated_webhook_may_come_in_the_middle_of_an_import(cl
         add(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(ComportaError, match="part of the way"):
-        patch.setattr(backup, "_add", stop)
+        patch.setattr(loading, "_add", stop)
         restore(gate)
     serve(gate)
     gate.credits.add("acme", "calls", 50, id="invoice")
     restore(gate)
-    assert month(gate) == (10, 50, 39 + writes)
+    assert month(gate) == (10, 50, 40)
     assert sum(each.left for each in gate.credits.list("acme")) == 0

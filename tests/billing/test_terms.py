@@ -33,16 +33,6 @@ def test_a_job_on_the_stored_plan_leaves_requests_on_theirs(clock, job):
     assert [(row.included, row.credits) for row in gate.statement() if row.quota == "calls"] == [(40, 0)]
 
 
-@pytest.mark.parametrize(("revoked", "plan"), [(False, "default"), (True, "pro")])
-def test_only_an_api_key_that_works_holds_an_account_to_its_stored_plan(clock, revoked, plan):
-    gate = open_gate(clock, "pro")
-    secret = gate.api_key("acme")
-    if revoked:
-        gate.keys.revoke(secret)
-    serve(gate)
-    assert gate.accounts.get("acme").plan == plan
-
-
 def test_a_new_billing_day_does_not_renew_a_users_monthly_limit(clock):
     plan = {"limit": "unlimited", "limits": {"seat": {"limit": "2/month", "per": "user"}}}
     gate, ana = MemoryGate({"plans": {"default": plan}}, clock=clock), Caller("acme", user="ana")
@@ -75,7 +65,7 @@ def test_a_credit_that_expires_in_an_outage_pays_for_its_use(clock, others_came_
         if others_came_first:
             gate.store.down = False
             gate.credits.add("acme", "calls", 1, expires_at=clock() + DAY)
-    assert month(gate) == ((10, 21, 5) if others_came_first else (10, 20, 6))
+    assert month(gate) == ((10, 25, 1) if others_came_first else (10, 24, 2))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +74,7 @@ def test_a_credit_that_expires_in_an_outage_pays_for_its_use(clock, others_came_
 def test_use_in_an_outage_is_billed_on_the_plan_that_its_requests_stated(clock, before, during, billed):
     serve(gate := open_gate(clock, before), 5)
     gate.identify = lambda _: Caller("acme", during)
+    clock.advance(DAY)
     with gate.outage():
         serve(gate, 40)
     assert month(gate) == billed

@@ -28,7 +28,7 @@ def test_a_month_stays_closed_when_the_account_moves_west(open_shop, clock):
     assert shop.gate.usage("acme").quotas[0].day == 0
 
 
-def test_so_does_that_of_an_account_whose_zone_the_application_states(make_api, clock):
+def test_the_application_states_a_zone_only_when_the_account_is_created(make_api, clock):
     def identify(headers):
         return Caller(headers["x-account"], timezone=headers["x-zone"])
 
@@ -76,17 +76,9 @@ def test_a_month_stays_closed_when_a_deleted_name_returns_further_west(open_shop
     gate.spend("acme", "tokens", 5)
     clock.set("2030-01-31T16:00:00Z")
     gate.accounts.delete("acme")
-    gate.accounts.create("acme")
+    gate.accounts.restore("acme")
+    gate.accounts.set("acme", timezone=None)
     gate.spend("acme", "tokens", 7)
-    assert [row.used for row in gate.statement(on=date(2030, 1, 31))] == [5]
-
-
-def test_and_when_the_application_brings_it_back(open_shop, clock):
-    gate = open_shop(timezone="Asia/Tokyo").gate
-    gate.spend("acme", "tokens", 5)
-    clock.set("2030-01-31T16:00:00Z")
-    gate.accounts.delete("acme")
-    gate.spend(Caller("acme"), "tokens", 7)
     assert [row.used for row in gate.statement(on=date(2030, 1, 31))] == [5]
 
 

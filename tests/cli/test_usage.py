@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from comporta import Gate
-from comporta.cli import main
+from comporta.cli import common, main
 from tests.support.edges import as_policy
 
 POLICY = """
@@ -22,7 +22,7 @@ counts = ["bad"]
 def gate(tmp_path, clock, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "comporta.toml").write_text(POLICY)
-    monkeypatch.setattr(Gate, "from_file", partial(Gate.from_file, clock=clock))
+    monkeypatch.setattr(common, "open_store_of", partial(common.open_store_of, clock=clock))
     with Gate(as_policy(POLICY), clock=clock) as gate:
         gate.accounts.create("acme")
         yield gate
@@ -132,9 +132,10 @@ def test_credits_a_billing_day_and_the_statement(gate, clock, capsys, export, tm
         "0",
         "15",
     ]
+    (row,) = gate.statement("=sum")
     assert run("statement =sum --csv").splitlines() == [
-        "\ufeffaccount,quota,from,to,used,included,credits,overage",
-        '"\'=sum","tokens","2030-01-10","2030-02-09",165,100,50,15',
+        "\ufeffaccount,quota,from,to,used,included,credits,overage,unit,estimated,final,id",
+        f'"\'=sum","tokens","2030-01-10","2030-02-09",165,100,50,15,"tokens",0,"false","{row.id}"',
     ]
     previous = json.loads(run("statement acme --previous --json"))
     assert [(each["quota"], each["used"]) for each in previous] == [("tokens", 0), ("bad", 1)]
@@ -143,3 +144,48 @@ def test_credits_a_billing_day_and_the_statement(gate, clock, capsys, export, tm
         ("tokens", "120"),
         ("bad", "1"),
     ]
+
+
+def test_a_void_an_overdraft_and_a_restore(gate, clock, capsys, tmp_path):
+    def run(*words):
+        main(words)
+        return capsys.readouterr()
+
+    policy = 'timezone = "Asia/Tokyo"\nquotas.tokens = { limit = "0/month", unit = "tokens" }'
+    policy += '\nroutes."GET /".costs.tokens = 1'
+    (tmp_path / "comporta.toml").write_text(policy)
+    gate.reload(as_policy(policy))
+    run("accounts", "set", "acme", "--timezone", "America/Los_Angeles")
+    run(
+        "credits",
+        "add",
+        "acme",
+        "tokens",
+        "500000",
+        "--id",
+        "a",
+        "--reason",
+        "=invoice",
+        "--expires",
+        "2030-01-20",
+    )
+    clock.set("2030-01-21T07:00:00Z")  # it is still the 20th for the account
+    gate.spend("acme", "tokens", 70)
+    voided = json.loads(run("credits", "void", "acme", "a", "--reason", "a typo", "--json").out)
+    assert [voided[each] for each in ("state", "left", "lost", "void_reason")] == [
+        "voided",
+        0,
+        499_930,
+        "a typo",
+    ]
+    gate.spend("acme", "tokens", 5)
+    listed = run("credits", "list", "acme")
+    assert listed.out.splitlines()[1].split()[6:] == ["voided", "499930", "=invoice;", "a", "typo"]
+    assert "owes 5 of tokens" in listed.err
+    assert "5 owed" in run("explain", "acme", "GET /").out
+
+    run("accounts", "delete", "acme")
+    with pytest.raises(SystemExit, match="comporta accounts restore NAME"):
+        run("accounts", "create", "acme")
+    assert json.loads(run("accounts", "restore", "acme", "--json").out)["timezone"] == "America/Los_Angeles"
+    assert gate.usage("acme").quotas[0].credits == -5

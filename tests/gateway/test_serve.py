@@ -190,7 +190,7 @@ def test_a_worker_that_cannot_start_says_why_and_is_tried_again(serve, tmp_path)
         database.execute("PRAGMA user_version = 99")
         kill_workers(server)
         eventually(lambda: "A worker cannot start" in server.log.read_text())
-        database.execute("PRAGMA user_version = 1")
+        database.execute("PRAGMA user_version = 3")
     assert httpx.get(server.url, timeout=60).is_success
     assert "Traceback" not in server.log.read_text()
 

@@ -181,7 +181,7 @@ def test_the_true_cost_is_recorded_past_the_allowance(on_store):
 def test_requests_at_once_reserve_no_more_than_there_is(on_store):
     api = on_store()
     with running(api, 100, [3000] * 8) as futures:
-        assert api.used("tokens") == 9000
+        assert (api.used("tokens"), api.reserved("tokens")) == (0, 9000)
         refused = chat(api, 3000)
         assert (code(refused), refused.headers["retry-after"]) == ("rate_limit_exceeded", "1")
     assert sorted(each.result().status_code for each in futures) == [200] * 3 + [429] * 5
@@ -234,8 +234,9 @@ def test_a_hang_up_before_a_whole_answer_still_pays_its_cost(on_edge):
 def test_a_body_that_breaks_off_costs_nothing(on_edge):
     api = on_edge()
     with api.connect(CHAT, "content-length: 100", body=b'{"max_tokens": 5'):
-        eventually(lambda: api.used("tokens") == 1)
-    eventually(lambda: api.used("tokens") == 0)
+        eventually(lambda: api.reserved("tokens") == 1)
+    eventually(lambda: api.reserved("tokens") == 0)
+    assert api.used("tokens") == 0
     assert api.model.calls == []
 
 
@@ -470,7 +471,7 @@ def test_a_websocket_settles_when_it_closes(make_api, edge, cost):
         for word in "ab":
             socket.send(word)
             assert socket.recv(20) == word
-        assert api.used("pages") == 10
+        assert (api.used("pages"), api.reserved("pages")) == (0, 10)
     eventually(lambda: api.used("pages") == cost)
 
 

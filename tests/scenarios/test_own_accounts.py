@@ -9,6 +9,7 @@ from werkzeug.exceptions import HTTPException as WerkzeugException
 from werkzeug.utils import redirect
 
 from comporta import AccountError, Caller, NotFound
+from comporta.flow import run
 from tests.support.edges import code, read_until
 from tests.support.issuer import SAAS, SECRET, token
 
@@ -45,7 +46,8 @@ def test_a_tokens_account_is_an_account_like_any_other(start):
     accounts, ann = api.gate.accounts, token(plan="team")
     first = api.call("GET /v1/a", secret=ann)
     assert allowances(first) == {"default": 1000, "each_user": 20, "calls": 100_000}
-    assert {each.name: each.plan for each in accounts.find()} == {"acme": "default", "globex": "team"}
+    assert {each.name: each.plan for each in accounts.find()} == {"acme": "default", "globex": None}
+    assert api.gate.usage("globex").plan == "team"
     assert api.call("GET /v1/a", secret=api.gate.keys.create("globex").secret).status_code == 200
     assert api.used("calls", "globex") == 2
 
@@ -142,7 +144,7 @@ def test_a_stored_answer_goes_only_to_the_caller_it_was_made_for(start):
     assert api.used("calls", "globex") == 4
 
 
-def test_a_deleted_account_returns_with_its_next_token_and_none_of_its_answers(start):
+def test_a_deleted_account_is_refused_until_it_is_restored_with_none_of_its_answers(start):
     api = start(SAAS)
     api.call("POST /v1/a", secret=token(), key="k")
     api.gate.accounts.set("globex", limit="7/hour", billing_day=20)
@@ -150,8 +152,10 @@ def test_a_deleted_account_returns_with_its_next_token_and_none_of_its_answers(s
     api.gate.accounts.delete("globex")
     with pytest.raises(NotFound):
         api.gate.accounts.get("globex")
+    assert code(api.call("POST /v1/a", secret=token(), key="k")) == "account_suspended"
+    api.gate.accounts.restore("globex")
     again = api.call("POST /v1/a", secret=token(), key="k")
-    assert (again.json()["call"], allowances(again)["default"]) == (2, 100)
+    assert (again.json()["call"], allowances(again)["default"]) == (2, 7)
     assert (api.gate.accounts.get("globex").billing_day, api.used("calls", "globex")) == (20, 2)
 
 
@@ -159,8 +163,8 @@ def test_what_is_stored_beats_what_identify_says_but_for_the_plan(start):
     api = start(PLANS, identify=from_headers)
     globex = {"x-org": "globex", "x-plan": "team", "x-limit": "20/hour"}
     assert allowances(api.call("GET /", globex))["default"] == 20
-    stored = api.gate.accounts.get("globex")
-    assert (stored.plan, stored.stated.limit) == ("team", "20/hour")
+    shown = run(api.gate.principal("globex"), api.gate.store)
+    assert (shown.plan.name, str(shown.limits[0])) == ("team", "20/hour")
     api.gate.accounts.set("globex", limit="2/hour")
     assert api.statuses(2, "GET /", globex) == [200, 429]
     api.gate.accounts.set("globex", limit=None)
@@ -179,7 +183,7 @@ def test_a_change_of_plan_is_recorded(make_api, clock):
     api = make_api(SAAS)
     for plan in ("default", "team", "default", "team"):
         api.call("GET /", secret=token(plan=plan))
-        assert (api.app.calls[-1].headers["comporta-plan"], api.gate.accounts.get("globex").plan) == (
+        assert (api.app.calls[-1].headers["comporta-plan"], api.gate.usage("globex").plan) == (
             plan,
             plan,
         )
@@ -199,7 +203,7 @@ def test_an_unknown_plan_is_the_default_plan_and_one_log_line(start_on_edge, cap
     api = start_on_edge(PLANS, identify=from_headers)
     answers = [api.call("GET /", {"x-org": name, "x-plan": "gold"}) for name in ("a", "b", "b")]
     assert [allowances(each)["default"] for each in answers] == [5] * 3
-    assert (caplog.text.count("no plan 'gold'"), api.gate.accounts.get("b").plan) == (1, "default")
+    assert (caplog.text.count("no plan 'gold'"), api.gate.usage("b").plan) == (1, "default")
 
 
 @pytest.mark.parametrize(

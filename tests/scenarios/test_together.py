@@ -359,9 +359,9 @@ def test_an_outage_is_ridden_out_when_only_a_limit_beside_the_code_needs_the_sto
         assert api.statuses(3, "GET /a") == [200, 200, 429]
 
 
-def test_an_account_made_by_hand_shows_the_plan_of_its_requests(make_api):
+def test_an_account_made_by_hand_with_no_plan_shows_the_plan_of_its_requests(make_api):
     api = make_api(PLANS_IN_THE_STORE, "asgi", identify=lambda headers: Caller(headers["x-org"], "team"))
-    api.gate.accounts.create("globex", limit="5/minute")
+    api.gate.accounts.create("globex", None, limit="5/minute")
     for name in ("globex", "acme"):
         api.call("GET /", {"x-org": name})
     assert [api.gate.usage(name).plan for name in ("globex", "acme")] == ["team", "default"]

@@ -105,8 +105,8 @@ def test_a_backup_cut_or_damaged_anywhere_changes_nothing(opened, clock):
 
 
 def test_a_newer_backup_is_refused(opened):
-    with pytest.raises(ComportaError, match="This backup has format 3"):
-        load_backup(opened("memory://"), io.BytesIO(b'{"backup":"comporta","format":3}\n'))
+    with pytest.raises(ComportaError, match="This backup has format 4"):
+        load_backup(opened("memory://"), io.BytesIO(b'{"backup":"comporta","format":4}\n'))
 
 
 def test_what_expired_since_the_export_is_left_out(opened, clock):

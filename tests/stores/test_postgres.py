@@ -20,7 +20,6 @@ from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Extend, Get,
 from comporta.stores import open_store
 from comporta.stores.base import PING
 from comporta.stores.postgres import schema
-from comporta.stores.postgres.transaction import Transaction
 from tests.stores.sample import POLICY, fill
 from tests.support.edges import as_policy
 from tests.support.fleet import ApiOfKnownAccounts
@@ -123,13 +122,11 @@ def test_a_stopped_worker_holds_up_no_other_entry(stuck, opened, url, monkeypatc
     assert (outcome.result().applied, other.apply(READ).seen) == (True, [1])
 
 
-def test_a_stopped_worker_loses_its_locks_and_its_change(stuck, opened, url):
+def test_a_stopped_worker_loses_its_locks_and_decides_again_when_it_resumes(stuck, opened, url):
     outcome, resume = stuck()
     assert opened(url).apply(COUNT).seen == [0]
     resume()
-    with pytest.raises(StoreUnavailable):
-        outcome.result()
-    assert opened(url).apply(READ).seen == [1]
+    assert (outcome.result().seen, opened(url).apply(READ).seen) == ([1], [2])
 
 
 def test_a_blocked_event_loop_keeps_no_lock(opened, url):
@@ -395,17 +392,3 @@ def test_large_values_travel_over_tls_to_a_server_that_is_trusted(opened):
         store, value = opened(url + str(certificate)), random.Random(1).randbytes(500_000).hex()
         store.apply(Change([Put("{abc}r", None, "t", value)]))
         assert store.values(["{abc}r"]) == [value]
-
-
-def test_a_change_outlasts_a_stall_in_which_the_server_ended_its_session(url, opened, backends, monkeypatch):
-    store, writing, stalls = opened(url), Transaction.writing, [1]
-    store.apply(COUNT)
-
-    def stalling(transaction, durable):
-        if stalls and stalls.pop():
-            eventually(lambda: backends() == [])
-        return writing(transaction, durable)
-
-    monkeypatch.setattr(Transaction, "writing", stalling)
-    assert store.apply(COUNT).seen == [1]
-    assert store.apply(READ).seen == [2]

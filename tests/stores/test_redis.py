@@ -145,13 +145,13 @@ def test_on_a_cluster_that_user_also_reads_the_slots(cluster):
 def test_a_newer_format_is_refused(kind, empty_store, opened):
     store = opened(url := empty_store(kind))
     store.check()
-    assert store.apply(Change([Put("{000}format", "format", "format", "3")])).seen == [["format", "1"]]
-    assert "has format 3, and this Comporta reads up to 2" in refusal(url)
+    assert store.apply(Change([Put("{000}format", "format", "format", "4")])).seen == [["format", "3"]]
+    assert "has format 4, and this Comporta reads up to 3" in refusal(url)
 
 
 def test_a_worker_that_began_while_redis_was_away_decides_nothing_in_a_newer_format(empty_store, opened):
-    opened(url := empty_store("redis")).apply(Change([Put("{000}format", None, "format", "3")]))
-    with pytest.raises(StoreUnfit, match="format 3"):
+    opened(url := empty_store("redis")).apply(Change([Put("{000}format", None, "format", "4")]))
+    with pytest.raises(StoreUnfit, match="format 4"):
         opened(url).apply(PING)
 
 

@@ -92,9 +92,9 @@ def test_claims_that_arrive_together_share_their_syncs(path, syncs, opened):
 
 def test_a_newer_format_is_refused_and_left_as_it_is(path):
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     before = path.read_bytes()
-    with pytest.raises(StoreUnfit, match=r"has format 3.*Upgrade Comporta"):
+    with pytest.raises(StoreUnfit, match=r"has format 4.*Upgrade Comporta"):
         Gate(store=f"sqlite:///{path}")
     assert path.read_bytes() == before
 
@@ -102,9 +102,9 @@ def test_a_newer_format_is_refused_and_left_as_it_is(path):
 def test_a_running_worker_stops_at_a_newer_format(path, opened):
     (running := opened(f"sqlite:///{path}")).check()
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     for use in (running.tend, running.check):
-        with pytest.raises(StoreUnfit, match="format 3"):
+        with pytest.raises(StoreUnfit, match="format 4"):
             use()
 
 

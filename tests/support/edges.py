@@ -11,6 +11,8 @@ import httpx
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from comporta import Gate, Policy, asgi, wsgi
+from comporta.engine.usage import read_quotas
+from comporta.flow import run
 from comporta.gateway.background import listen, serving
 from comporta.gateway.proxy import Proxy
 from comporta.gateway.server import Server, in_thread
@@ -130,6 +132,11 @@ class Api(httpx.Client):
 
     def used(self, quota, account="acme", **options):
         return next(each.day for each in self.gate.usage(account, **options).quotas if each.name == quota)
+
+    def reserved(self, quota, account="acme"):
+        principal = run(self.gate.principal(account), self.gate.store)
+        readings = run(read_quotas(principal, self.gate.store.now()), self.gate.store)
+        return next(each.held for each in readings if each.limit.name == quota)
 
 
 def code(response):

@@ -2,17 +2,21 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import UNSET, UnsetType, json, structs
 
-from comporta.accounts import billing_days, deletion, overrides
+from comporta.accounts import billing_days, deletion, overrides, resets
 from comporta.accounts.audit import read_audit_log
 from comporta.accounts.names import folded, natural_order, spellings, tidy_name
-from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
-from comporta.engine.identity.principals import MAX_ACCOUNT_NAME, keeping_closed_days, principal_of
+from comporta.accounts.registry import Registry, checked, encode, in_batches
+from comporta.billing import days
+from comporta.billing.bill import Terms
+from comporta.engine.identity import loading, stated
+from comporta.engine.identity.loading import Stored
+from comporta.engine.identity.principals import MAX_ACCOUNT_NAME, Caller, Principal
 from comporta.engine.identity.records import (
     ACCOUNT_INDEX,
     DELETED_ACCOUNTS,
@@ -23,13 +27,41 @@ from comporta.engine.identity.records import (
     api_keys_of,
     record_name,
 )
-from comporta.engine.identity.terms import put_in_force
-from comporta.engine.usage import clear_allowances
+from comporta.engine.identity.stated import LastStated
+from comporta.engine.identity.terms import calendar_of, included_amounts, other_terms_today, principal_of
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.flow import run
-from comporta.operations import ABSENT, Change, Get, Operation, Put
-from comporta.policy import values
+from comporta.operations import Change, Get, Operation, Put, new_tag
+from comporta.policy import Policy, values
 from comporta.stores import Store
+
+PlanSource = Literal["operator", "application", "default"]
+
+_TIMED_SETTINGS = "plan", "timezone", "billing_day"
+
+
+def read_stored(store: Store, name: str) -> tuple[Stored, Account]:
+    """An account, with all that decides its allowances."""
+    for spelling in spellings(name):
+        stored = run(loading.read_stored(spelling), store)
+        if stored.account:
+            return stored, stored.account
+    raise NotFound(f"There is no account {name!r}.")
+
+
+def with_last_stated(store: Store, accounts: Iterable[Account]) -> Iterator[tuple[Account, LastStated]]:
+    """Each account with what the application last said of it."""
+    for some in in_batches(accounts, 250):
+        names = [name(each.name) for each in some for name in (stated.plan_name, stated.overrides_name)]
+        seen = store.apply(Change([Get(name) for name in names])).seen
+        yield from zip(some, map(stated.last_stated_in, seen[::2], seen[1::2]), strict=True)
+
+
+def plan_of(account: Account, last: LastStated) -> tuple[str, PlanSource]:
+    """The plan of its API keys and jobs, and who chose it. The policy may have lost it since."""
+    if account.plan:
+        return account.plan, "operator"
+    return (last.plan, "application") if last.plan else ("default", "default")
 
 
 def read_account(store: Store, name: str) -> tuple[str, Account]:
@@ -76,22 +108,32 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value and (name, value) != ("billing_day", 1)}
 
 
+def _keeping_closed_days(policy: Policy, old: Account, new: Account, now: float) -> Account:
+    """`new`, whose time zone may be another. A day or a month that has ended never opens again."""
+    if old.timezone == new.timezone:
+        return new
+    zone_change = calendar_of(policy, old).moving_to(calendar_of(policy, new).zone, now)
+    return structs.replace(new, zone_change=zone_change)
+
+
 class Accounts(Registry):
     def create(
-        self, name: str, plan: str = "default", *, billing_day: int | None = None, **settings: Any
+        self, name: str, plan: str | None = "default", *, billing_day: int | None = None, **settings: Any
     ) -> Account:
         """Create an account. The other settings are those of `set`."""
         name = tidy_name(name)
         if not 1 <= len(name) <= MAX_ACCOUNT_NAME or not name.isprintable():
             raise AccountError(f"An account's name has from 1 to {MAX_ACCOUNT_NAME} printable characters.")
-        account = self._changed(Account(name, "default", self._store.now()), plan=plan, **settings)
-        account = billing_days.at_creation(self._store, self._policy(), account, billing_day)
-        # The index comes first: where the two are on different shards, a name with no record does no harm.
-        index = Put(ACCOUNT_INDEX + name, None, "listed")
-        record = Put(record_name(name), ABSENT, new_tag(), encode(account))
-        if not self._write(
-            name, "account.create", _given(_audited(account, account.created_at)), [index, record]
-        ):
+        policy, now = self._policy(), self._store.now()
+        account = self._changed(Account(name, "default", now), plan=plan, **settings)
+        if billing_day is not None:
+            account.billing_day = billing_days.checked_day(billing_day)
+        account.set_at = {
+            each: now for each in ("timezone", "billing_day") if each in _given(_audited(account, now))
+        }
+        if not self._store.values([record_name(name)]):
+            run(loading.require_free_name(policy, name, now), self._store)
+        if not self._write(name, "account.create", _given(_audited(account, now)), loading.creating(account)):
             raise AccountExists(f"The account {name!r} already exists.")
         return account
 
@@ -99,7 +141,7 @@ class Accounts(Registry):
         self,
         name: str,
         *,
-        plan: str | UnsetType = UNSET,
+        plan: str | UnsetType | None = UNSET,
         limit: str | UnsetType | None = UNSET,
         limits: Mapping[str, str | None] | UnsetType = UNSET,
         quotas: Mapping[str, str | None] | UnsetType = UNSET,
@@ -108,7 +150,7 @@ class Accounts(Registry):
         suspended: bool | UnsetType = UNSET,
         billing_day: int | UnsetType = UNSET,
     ) -> Account:
-        """Change what is given and keep the rest. None removes an override.
+        """Change what is given and keep the rest. None removes an override or the plan.
 
         `overrides_end_at` is the end of the overrides given with it, or alone of all that are in force.
         """
@@ -116,43 +158,59 @@ class Accounts(Registry):
         given |= {"overrides_end_at": overrides_end_at, "timezone": timezone, "suspended": suspended}
         settings = {setting: value for setting, value in given.items() if value is not UNSET}
         while True:
-            tag, old = read_account(self._store, name)
-            new, now = self._changed(old, **settings), self._store.now()
-            new = keeping_closed_days(self._policy(), old, new, now)
-            if new.plan != old.plan:
-                self._require_own_plan(old)
+            (stored, old), policy, now = read_stored(self._store, name), self._policy(), self._store.now()
+            new = _keeping_closed_days(policy, old, self._changed(old, **settings), now)
             conditions: list[Operation] = []
             if billing_day is not UNSET:
-                new, conditions = billing_days.changed(self._store, self._policy(), new, billing_day)
+                principal = principal_of(policy, new, stored.last, now)
+                new, conditions = billing_days.changed(self._store, principal, new, billing_day)
             before, after = _audited(old, now), _audited(new, now)
             changed = [each for each in before | after if before.get(each) != after.get(each)]
             before, after = ({each: side.get(each) for each in changed} for side in (before, after))
-            record = Put(record_name(new.name), tag, new_tag(), encode(new))
-            if self._write(new.name, "account.set", after, [record, *conditions], before):
-                run(put_in_force(principal_of(self._policy(), new, now, False), now), self._store)
+            new = structs.replace(
+                new, set_at=new.set_at | {each: now for each in _TIMED_SETTINGS if each in changed}
+            )
+            record = Put(record_name(new.name), stored.tag, new_tag(), encode(new))
+            terms = self._terms_of_today(stored.last, old, new, now)
+            if self._write(new.name, "account.set", after, [record, *conditions, *terms], before):
                 return new
+
+    def _terms_of_today(self, last: LastStated, old: Account, new: Account, now: float) -> list[Operation]:
+        """Both the old and the new included amounts count for today's use."""
+        policy = self._policy()
+        before, after = (principal_of(policy, each, last, now) for each in (old, new))
+        calendar, terms = after.entitlements.calendar, []
+        today = calendar.date_at(now)
+        if before.entitlements.billed_terms != after.entitlements.billed_terms:
+            terms += included_amounts(after)
+            # On its first day an account is being set up, so only the terms that it used count.
+            if old.created_at < calendar.period_at(now, "day").starts_at:
+                terms += included_amounts(before)
+        if old.temporary != new.temporary:  # one that ended earlier today has now left the record
+            terms += other_terms_today(before, old, last, Caller(old.name), "job", now)
+        on = days.counters_on(calendar, today)
+        if on.month != days.counters_on(before.entitlements.calendar, today).month:
+            terms += self._recorded_terms(after, today)
+        return [*days.raising(after.subject, on, terms)]
+
+    def _recorded_terms(self, principal: Principal, today: date) -> list[tuple[str, Terms]]:
+        """A new billing day has moved today into a new month, whose counters must learn of its terms."""
+        found = []
+        for quota in principal.entitlements.quotas:
+            reads = days.reading(days.counters_of(principal.subject, quota), [today])
+            found.append((quota, days.days_in([today], self._store.apply(Change(reads)).seen)[0].terms))
+        return found
 
     def _changed(self, account: Account, /, **settings: Any) -> Account:
         policy, now = self._policy(), self._store.now()
         own = {name: settings.pop(name) for name in overrides.SETTINGS if name in settings}
-        if "plan" in settings:
+        if settings.get("plan") is not None:
             settings["plan"] = checked("plan", values.choice(*policy.plans), settings["plan"])
         if settings.get("timezone") is not None:
             settings["timezone"] = checked("time zone", values.zone, settings["timezone"]).key
         if settings.get("suspended", account.suspended) != account.suspended:
             settings["suspension_set_at"] = now
         return overrides.overridden(structs.replace(account, **settings), own, policy, now)
-
-    def _require_own_plan(self, account: Account) -> None:
-        now, jwt = self._store.now(), self._policy().jwt
-        if jwt and jwt.plan is None:  # tokens state no plan, so the stored one holds
-            return
-        api_keys = read_api_keys(self._store, account.name)
-        if account.external and not any(each.state(now) == "active" for each in api_keys):
-            raise AccountError(
-                f"The application says which plan {account.name!r} is on, so a plan set here would not hold."
-                " Change it there, or give the account an override."
-            )
 
     def delete(self, name: str) -> Account:
         """Remove an account, its API keys, stored answers and idempotency keys. Its recorded use stays."""
@@ -166,6 +224,20 @@ class Accounts(Registry):
             name, "account.delete", {}, [kept, *deletion.unlisting(name)], _given(_audited(account, now))
         )
         deletion.remove_api_keys(self._store, name)  # any that was made meanwhile
+        return account
+
+    def restore(self, name: str) -> Account:
+        """Bring a deleted account back with its settings, use and credits, and with no API keys."""
+        found = (run(loading.read_deleted(spelling), self._store) for spelling in spellings(name))
+        deleted = next(filter(None, found), None)
+        if deleted is None:
+            raise NotFound(f"There is no deleted account {name!r}.")
+        now = self._store.now()
+        account = structs.replace(deleted, deleted_at=None, restored_at=now)
+        last = run(loading.read_stored(account.name), self._store).last
+        details = _given(_audited(account, now))
+        if not self._write(account.name, "account.restore", details, loading.creating(account, last)):
+            raise AccountExists(f"The account {account.name!r} exists, so there is nothing to restore.")
         return account
 
     def get(self, name: str) -> Account:
@@ -208,13 +280,17 @@ class Accounts(Registry):
 
     def reset(self, name: str, *, sandbox: bool = False, quotas: bool = False) -> None:
         """Give back the account's request limits, and with `quotas` what it used in the current periods."""
-        account, policy, now = self.get(name), self._policy(), self._store.now()
-        if sandbox and policy.sandbox is None:
-            raise AccountError("The policy has no [sandbox] table, so there is no sandbox to reset.")
-        operations = run(
-            clear_allowances(principal_of(policy, account, now, sandbox), now, quotas), self._store
-        )
-        self._write(account.name, "account.reset", {"sandbox": sandbox, "quotas": quotas}, operations)
+        policy = self._policy()
+        while True:
+            (stored, account), now = read_stored(self._store, name), self._store.now()
+            if sandbox and policy.sandbox is None:
+                raise AccountError("The policy has no [sandbox] table, so there is no sandbox to reset.")
+            principal = principal_of(policy, account, stored.last, now, sandbox)
+            operations = resets.clearing_limits(principal, now)
+            if quotas:
+                operations += run(resets.giving_quotas_back(principal, stored, now), self._store)
+            if self._write(account.name, "account.reset", {"sandbox": sandbox, "quotas": quotas}, operations):
+                return
 
     def audit_log(
         self, after: str = "", limit: int = 100, *, account: str | None = None

@@ -15,7 +15,8 @@ _AT_ONCE = 100  # few enough that requests never wait long for the store
 
 def outlives_account(record: str) -> bool:
     """Takes a record's name without its account's home."""
-    return "ledger" in record or "credit" in record or record.startswith(("live:spent:", "sandbox:spent:"))
+    kind = record.removeprefix("live:").removeprefix("sandbox:").partition(":")[0]
+    return kind in ("books", "credit", "spent", "stated")
 
 
 def deleted_accounts(store: Store) -> Iterator[Account]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, UnsetType, json, structs
 
 from comporta.accounts.accounts import read_account, read_api_keys
-from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag, require_future
+from comporta.accounts.registry import Registry, checked, encode, in_batches, require_future
 from comporta.engine.identity import records
 from comporta.engine.identity.records import ApiKey
 from comporta.errors import AccountError, NotFound
-from comporta.operations import ABSENT, Change, Get, Operation, Put
+from comporta.operations import ABSENT, Change, Get, Operation, Put, new_tag
 from comporta.policy import Policy, values
 
 _SORTED_AT_ONCE = 10_000

@@ -1,7 +1,8 @@
 """When a backup and a store hold the same record, what takes access away wins.
 
 The exception is a suspension or an expiry that the store has changed since. An account that a request has
-made again gets back the settings that it lacks.
+made again gets back the settings that it lacks. An account's calendar is the one that was set last, so that
+its bills are the same whichever side is merged into the other.
 """
 
 from collections.abc import Callable
@@ -14,13 +15,9 @@ from comporta.accounts.registry import encode
 from comporta.engine.identity import records
 from comporta.engine.identity.records import Account, AdminToken, ApiKey
 
-# The members of an account that only make sense together.
-_SETTINGS = (
-    ("plan",),
-    ("limit", "limits", "quotas", "temporary", "overrides_end_at"),
-    ("timezone", "earliest_day"),
-    ("billing_day", "billing_changes"),
-)
+# Each group of an account's members makes sense only as a whole.
+_SETTINGS: list[tuple[str, ...]] = [("plan",), ("limit", "limits", "quotas", "temporary")]
+_CALENDAR = {"timezone": ("timezone",), "billing_day": ("billing_day", "billing_changes")}
 
 
 def merged(name: str, stored: str, backed_up: str) -> str | None:
@@ -65,13 +62,34 @@ def _api_key(ours: ApiKey, theirs: ApiKey) -> ApiKey:
 
 
 def _account(ours: Account, theirs: Account) -> Account:
-    if ours.external and ours.created_at > theirs.created_at:  # a request made it again, with no settings
-        blank = Account(ours.name, "default", 0)
-        unset = (
-            each for each in _SETTINGS if all(getattr(ours, name) == getattr(blank, name) for name in each)
-        )
-        restored = {name: getattr(theirs, name) for each in unset for name in each}
-        ours = structs.replace(ours, created_at=theirs.created_at, **restored)
+    made_again = ours.external and ours.created_at > theirs.created_at  # by a request, with no settings
+    blank, set_at = Account(ours.name, None, 0), ours.set_at.copy()
+    restored: list[str] = []
+    for group in _SETTINGS:
+        if made_again and _values(ours, group) == _values(blank, group) and group[0] not in ours.set_at:
+            restored += group
+    for setting, group in _CALENDAR.items():
+        if _rank(theirs, setting) > _rank(ours, setting):
+            restored += group
+    set_at |= {name: at for name, at in theirs.set_at.items() if name in restored}
+    ours = structs.replace(
+        ours,
+        created_at=min(ours.created_at, theirs.created_at) if made_again else ours.created_at,
+        zone_change=max(filter(None, (ours.zone_change, theirs.zone_change)), default=None),
+        set_at=set_at,
+        **{name: getattr(theirs, name) for name in restored},
+    )
     if theirs.suspended > ours.suspended and (theirs.suspension_set_at or 0) >= (ours.suspension_set_at or 0):
         return structs.replace(ours, suspended=True, suspension_set_at=theirs.suspension_set_at)
     return ours
+
+
+def _values(account: Account, names: tuple[str, ...]) -> list[Any]:
+    return [getattr(account, name) for name in names]
+
+
+def _rank(account: Account, setting: str) -> tuple[float, bool, float, str]:
+    """What an operator set last wins. After that any value beats none, and the first account's wins."""
+    values = _values(account, _CALENDAR[setting])
+    has_one = values != _values(Account("", None, 0), _CALENDAR[setting])
+    return account.set_at.get(setting, 0), has_one, -account.created_at, encode(values)

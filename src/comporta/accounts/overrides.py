@@ -66,9 +66,10 @@ def _given(account: Account, settings: Mapping[str, Any], policy: Policy) -> Ite
 
 
 def plan_limits_of(account: Account, policy: Policy) -> list[str]:
-    """Those that an account can have its own rate for, like the next."""
-    live = policy.plan(account.plan).limits[False]
-    return [limit.name for limit in live if limit.algorithm != "concurrency"]
+    """Those that an account can have its own rate for, like the next. With no plan, it may be on any."""
+    plans = [policy.plan(account.plan)] if account.plan else policy.plans.values()
+    live = (limit for plan in plans for limit in plan.limits[False])
+    return list(dict.fromkeys(limit.name for limit in live if limit.algorithm != "concurrency"))
 
 
 def route_limits_of(policy: Policy) -> list[str]:

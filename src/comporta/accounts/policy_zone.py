@@ -1,36 +1,35 @@
 """The time zone that quotas were last counted in, so that changing the policy's reopens no closed period."""
 
 from copy import copy
-from datetime import date
 
 from msgspec import Struct, json
 
 from comporta.accounts.registry import encode
-from comporta.clock import Calendar
+from comporta.clock import Calendar, ZoneChange
 from comporta.operations import SHARED, Change, Put
 from comporta.policy import Policy, values
 from comporta.stores import Store
 
-_RECORD = SHARED + "timezone"
+ZONE_RECORD = SHARED + "timezone"
 
 
-class _Zone(Struct):
+class Zone(Struct):
     name: str
-    earliest: date = date.min
+    moved: ZoneChange = ZoneChange()
 
 
 def with_closed_days(policy: Policy, store: Store, recording: bool) -> Policy:
-    """The policy itself, unless its calendar is behind a day that has begun."""
+    """The policy itself, unless its time zone has changed lately."""
     if not policy.quotas:
         return policy
-    found = [json.decode(value, type=_Zone) for value in store.values([_RECORD])]
-    zone, now = _Zone(str(policy.timezone)), store.now()
+    found = [json.decode(value, type=Zone) for value in store.values([ZONE_RECORD])]
+    zone, now = Zone(str(policy.timezone)), store.now()
     for last in found:
-        before = Calendar(values.zone(last.name), earliest=last.earliest)
-        zone.earliest = last.earliest if last.name == zone.name else before.date_at(now)
+        before = Calendar(values.zone(last.name), moved=last.moved)
+        zone.moved = last.moved if last.name == zone.name else before.moving_to(policy.timezone, now)
     if recording and found != [zone]:
-        store.apply(Change([Put(_RECORD, None, "zone", encode(zone))], durable=True))
-    if zone.earliest > policy.calendar.date_at(now):
+        store.apply(Change([Put(ZONE_RECORD, None, "zone", encode(zone))], durable=True))
+    if zone.moved != policy.calendar.moved:
         policy = copy(policy)
-        policy.calendar = Calendar(policy.timezone, earliest=zone.earliest)
+        policy.calendar = Calendar(policy.timezone, moved=zone.moved)
     return policy

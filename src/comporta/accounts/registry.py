@@ -9,7 +9,6 @@ from zlib import crc32
 
 from msgspec import json
 
-from comporta.accounts.formats import format_mark
 from comporta.engine.identity.records import AUDIT_LOG, AuditEntry, revised
 from comporta.errors import AccountError
 from comporta.operations import UNBOUNDED, Change, Operation, Put
@@ -44,7 +43,7 @@ class Registry:
     ) -> bool:
         """Write durably, tell the workers and log it. False if a record was not as expected."""
         self._store.require_durability()
-        announcing = self._announcing(account, action, details, before) + format_mark(operations)
+        announcing = self._announcing(account, action, details, before)
         return self._store.apply(Change([*operations, *announcing], durable=True, replicated=True)).applied
 
     def _announcing(
@@ -83,10 +82,6 @@ def require_future(what: str, at: float | None, now: float) -> None:
 def countdown(at: float) -> str:
     """Starts a name, so that its collection lists the newest first."""
     return f"{UNBOUNDED - int(at * 1e6):016d}"
-
-
-def new_tag() -> str:
-    return secrets.token_hex(8)
 
 
 def checked(what: str, read: Callable[[Any], T], value: object) -> T:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from msgspec import json, structs
 
-from comporta.accounts.registry import Registry, checked, encode, in_batches, new_tag
+from comporta.accounts.registry import Registry, checked, encode, in_batches
 from comporta.engine.identity.records import ADMIN_TOKENS, AdminToken, secret_digest
 from comporta.errors import AccountError, AccountExists, NotFound
-from comporta.operations import ABSENT, Operation, Put
+from comporta.operations import ABSENT, Operation, Put, new_tag
 from comporta.policy import values
 
 ROLES = ("metrics", "viewer", "operator")  # each may do all that those before it may

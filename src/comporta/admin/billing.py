@@ -3,12 +3,11 @@
 from dataclasses import astuple
 from datetime import date, datetime
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
-from comporta import billing
-from comporta.accounts import credits
+from comporta.accounts import billed, credits
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
 from comporta.admin.managing import seconds_of
@@ -24,15 +23,30 @@ class NewCredit(docs.Given):
     amount: int
     expires_at: docs.Instant | None = None
     id: str | None = None
+    reason: str | None = None
+
+
+class Voiding(docs.Given):
+    """What is left of the credit ends. What it has paid for stays paid."""
+
+    id: str
+    reason: str | None = None
 
 
 class Credit(Struct):
+    """`lost` is what was left when it expired or was voided."""
+
     id: str
     quota: str
     amount: int
     left: int
     added_at: datetime | None
     expires_at: datetime | None
+    state: credits.State
+    lost: int
+    reason: str | None
+    voided_at: datetime | None
+    void_reason: str | None
 
 
 class AddedCredit(Struct):
@@ -55,7 +69,10 @@ class StatementQuery(docs.Paging):
 
 
 class StatementRow(Struct):
-    """Both days are included. The last three add up to `used`."""
+    """Both days are included. `included`, `credits` and `overage` add up to `used`.
+
+    A null `unit` means requests. A `final` row no longer changes, and a row's `id` never does.
+    """
 
     account: str
     quota: str
@@ -65,6 +82,10 @@ class StatementRow(Struct):
     included: int
     credits: int
     overage: int
+    unit: str | None
+    estimated: int
+    final: bool
+    id: str
 
 
 class Statement(Struct):
@@ -74,7 +95,7 @@ class Statement(Struct):
 
 @endpoint("GET /api/account/credits")
 def list_credits(gate: Gate, query: docs.Named) -> Credits:
-    """List an account's credits, in the order that they are spent."""
+    """List an account's credits: the active ones in the order that they are spent, and then the rest."""
     return Credits([_credit(each) for each in gate.credits.list(query.name)])
 
 
@@ -82,22 +103,36 @@ def list_credits(gate: Gate, query: docs.Named) -> Credits:
 def add_credits(gate: Gate, bearer: docs.Bearer, query: docs.Named, body: NewCredit) -> AddedCredit:
     """Let an account spend more of a quota."""
     credit, new = gate.credits.acting_as("admin", bearer.name).add(
-        query.name, body.quota, body.amount, expires_at=seconds_of(body.expires_at), id=body.id
+        query.name,
+        body.quota,
+        body.amount,
+        expires_at=seconds_of(body.expires_at),
+        id=body.id,
+        reason=body.reason,
     )
     return AddedCredit(_credit(credit), new)
+
+
+@endpoint("POST /api/account/credits/void")
+def void_credit(gate: Gate, bearer: docs.Bearer, query: docs.Named, body: Voiding) -> Credit:
+    """End what is left of a credit."""
+    return _credit(gate.credits.acting_as("admin", bearer.name).void(query.name, body.id, reason=body.reason))
 
 
 @endpoint("GET /api/statement")
 def read_statement(gate: Gate, query: StatementQuery) -> Statement:
     """Read what each account used in one of its months, and what paid for it."""
-    found = list(islice(billing.billed_accounts(gate.store, query.account, query.after), query.limit + 1))
+    found = list(islice(billed.billed_accounts(gate.store, query.account, query.after), query.limit + 1))
     page = found[: query.limit]
-    rows = billing.statement(gate.store, gate.policy, page, query.previous, query.on)
+    rows = billed.statement(gate.store, gate.policy, page, query.previous, query.on)
     return Statement(
         [StatementRow(*astuple(row)) for row in rows], page[-1].name if len(found) > query.limit else None
     )
 
 
 def _credit(credit: credits.Credit) -> Credit:
-    times = docs.instant_of(credit.added_at), docs.instant_of(credit.expires_at)
-    return Credit(credit.id, credit.quota, credit.amount, credit.left, *times)
+    members: dict[str, Any] = {
+        name: docs.instant_of(value) if name.endswith("_at") else value
+        for name, value in structs.asdict(credit).items()
+    }
+    return Credit(**members)

@@ -71,12 +71,12 @@ class NearestQuery(Given):
 
 
 class AccountChange(Given, kw_only=True):
-    """What is left out stays as it is. Null removes an override.
+    """What is left out stays as it is. Null removes an override or the plan.
 
     `overrides_end_at` is the end of the overrides given with it, or alone of all that are in force.
     """
 
-    plan: str | UnsetType = UNSET
+    plan: str | UnsetType | None = UNSET
     limit: Rate | UnsetType | None = UNSET
     limits: dict[str, Rate | None] | UnsetType = UNSET
     quotas: dict[str, Rate | None] | UnsetType = UNSET
@@ -160,11 +160,13 @@ class Override(Struct):
 class Account(Struct):
     """`limit`, `limits` and `quotas` are the overrides in force, until the first ends at `overrides_end_at`.
 
-    `effective_limit` is what is enforced. The plan of an `external` account is the application's to say.
+    `effective_limit` is what is enforced. `plan` is that of its API keys, and `plan_source` says who chose
+    it. An `external` account was created by a request.
     """
 
     name: str
     plan: str
+    plan_source: Literal["operator", "application", "default"]
     effective_limit: str
     limit: str | None
     limits: dict[str, str]

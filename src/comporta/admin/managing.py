@@ -6,12 +6,14 @@ from typing import Any
 from msgspec import UNSET, structs
 
 from comporta.accounts import keys
+from comporta.accounts.accounts import plan_of, with_last_stated
 from comporta.accounts.overrides import plan_limits_of, route_limits_of
 from comporta.admin import documents as docs
 from comporta.admin.documents import instant_of
 from comporta.admin.endpoints import Endpoints
 from comporta.engine.identity import records
-from comporta.engine.identity.principals import principal_of
+from comporta.engine.identity.stated import LastStated
+from comporta.engine.identity.terms import principal_of
 from comporta.errors import AccountError, NotFound
 from comporta.gate import Gate
 
@@ -28,7 +30,10 @@ def list_accounts(gate: Gate, query: docs.Search) -> docs.Accounts:
         found = gate.accounts.browse(query.search, start, limit=query.limit + 1, backwards=backwards)
     else:
         found = list(gate.accounts.find(query.search, query.after, query.limit + 1))
-    page, more = [_account(gate, each) for each in found[: query.limit]], len(found) > query.limit
+    page, more = (
+        [_described(gate, *each) for each in with_last_stated(gate.store, found[: query.limit])],
+        len(found) > query.limit,
+    )
     if not page:
         return docs.Accounts([], None)
     if query.before:
@@ -69,6 +74,12 @@ def change_account(
 def delete_account(gate: Gate, bearer: docs.Bearer, query: docs.Named) -> docs.Account:
     """Remove an account, its API keys, stored answers and idempotency keys. Its recorded use stays."""
     return _account(gate, gate.accounts.acting_as("admin", bearer.name).delete(query.name))
+
+
+@endpoint("POST /api/account/restore")
+def restore_account(gate: Gate, bearer: docs.Bearer, query: docs.Named) -> docs.Account:
+    """Bring a deleted account back, with its use and credits and with no API keys."""
+    return _account(gate, gate.accounts.acting_as("admin", bearer.name).restore(query.name))
 
 
 @endpoint("POST /api/account/reset")
@@ -149,11 +160,18 @@ def _settings(change: docs.AccountChange) -> dict[str, Any]:
 
 
 def _account(gate: Gate, account: records.Account) -> docs.Account:
+    (found,) = with_last_stated(gate.store, [account])
+    return _described(gate, *found)
+
+
+def _described(gate: Gate, account: records.Account, last: LastStated) -> docs.Account:
     now = gate.store.now()
-    principal, own = principal_of(gate.policy, account, now, sandbox=False), account.overrides_at(now)
+    principal, own = principal_of(gate.policy, account, last, now), account.overrides_at(now)
+    plan, plan_source = plan_of(account, last)
     return docs.Account(
         name=account.name,
-        plan=account.plan,
+        plan=plan,
+        plan_source=plan_source,
         effective_limit=str(principal.limits[0]),
         limit=own.limit,
         limits=own.limits,

@@ -1,20 +1,21 @@
 """The endpoints that show plans, usage and traffic."""
 
-from datetime import datetime, timedelta
+from dataclasses import replace
 
-from msgspec import structs
-
+from comporta.accounts.accounts import with_last_stated
 from comporta.accounts.credits import sold_quotas
 from comporta.accounts.keys import policy_scopes
 from comporta.admin import documents as docs
 from comporta.admin.endpoints import Endpoints
-from comporta.engine import usage
-from comporta.engine.identity.principals import Caller, Principal, named_principal, principal_of
+from comporta.billing.statements import read_daily_use
+from comporta.clock import DAY, days_between
+from comporta.engine.identity.loading import books_of
+from comporta.engine.identity.principals import Caller, Principal
 from comporta.engine.identity.records import DELETED_ACCOUNTS
-from comporta.engine.identity.terms import as_shown
-from comporta.engine.usage import account_limits, read_days, read_limits
+from comporta.engine.identity.terms import principal_with_no_account
+from comporta.engine.usage import account_limits, read_limits
 from comporta.errors import NotFound
-from comporta.flow import run
+from comporta.flow import read_together, run
 from comporta.gate import Gate
 from comporta.monitoring.history import SPANS, Resolution, read_history
 from comporta.monitoring.nearest import read_candidates
@@ -27,7 +28,7 @@ endpoint = Endpoints()
 def list_plans(gate: Gate) -> docs.Plans:
     """List the policy's plans, and the scopes that its routes ask for."""
     policy = gate.policy
-    principals = [named_principal(policy, Caller("", plan)) for plan in policy.plans]
+    principals = [principal_with_no_account(policy, Caller("", plan)) for plan in policy.plans]
     plans = [
         docs.Plan(
             each.plan.name,
@@ -43,12 +44,12 @@ def list_plans(gate: Gate) -> docs.Plans:
 def read_usage(gate: Gate, query: docs.UsageQuery) -> docs.Usage:
     """Read what an account has used of its limits and quotas, now and on each day."""
     principal = _principal(gate, query)
-    today = datetime.fromtimestamp(gate.store.now(), principal.zone).date()
-    days = run(read_days(principal, today - timedelta(days=query.days - 1), today), gate.store)
+    today = principal.entitlements.calendar.date_at(gate.store.now())
+    dates, books = days_between(today - (query.days - 1) * DAY, today + DAY), books_of(principal, {})
+    used = run(read_together([read_daily_use(book, dates[0], today) for book in books]), gate.store)
+    days = {book.quota: dict.fromkeys(dates, 0) | dict(each) for book, each in zip(books, used, strict=True)}
     allowances = _allowances(gate, principal)
-    quotas = {
-        each.name: each for each in run(usage.read_usage(principal, gate.store.now()), gate.store).quotas
-    }
+    quotas = {each.name: each for each in gate.usage(query.name, sandbox=principal.caller.sandbox).quotas}
     for each in allowances:
         if each.kind == "quota":
             each.credits, each.overage = quotas[each.name].credits, quotas[each.name].overage
@@ -100,11 +101,12 @@ def _as_it_stands(gate: Gate, seen: Caller) -> Principal | None:
         account = gate.accounts.get(seen.account)
     except NotFound:
         deleted = seen.api_key_id or gate.store.values([DELETED_ACCOUNTS + seen.account])
-        return None if deleted else named_principal(gate.policy, seen)
-    if not (account.external or seen.api_key_id):  # its record does not follow the application's plan
-        account = structs.replace(account, plan=seen.plan)
-    now = gate.store.now()
-    return run(as_shown(principal_of(gate.policy, account, now, seen.sandbox), now), gate.store)
+        return None if deleted else principal_with_no_account(gate.policy, seen)
+    ((account, last),) = with_last_stated(gate.store, [account])
+    # Unless an API key made it, a request has the plan that the application stated.
+    plan = "" if seen.api_key_id else last.plan_of_requests
+    caller = Caller(seen.account, plan, limit=last.overrides.limit, quotas=last.overrides.quotas)
+    return run(gate.principal(replace(caller, api_key_id=seen.api_key_id), seen.sandbox), gate.store)
 
 
 def _share(allowance: docs.Allowance) -> float:

@@ -10,9 +10,9 @@ from typing import Literal
 
 from msgspec import Struct, json, structs
 
-from comporta.accounts.registry import countdown, encode, new_tag
+from comporta.accounts.registry import countdown, encode
 from comporta.errors import NotFound
-from comporta.operations import ABSENT, SHARED, Change, Get, Names, Operation, Put
+from comporta.operations import ABSENT, SHARED, Change, Get, Names, Operation, Put, new_tag
 from comporta.policy.alerts import Endpoint
 from comporta.stores import Store
 

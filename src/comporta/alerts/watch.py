@@ -8,7 +8,6 @@ from typing import NamedTuple
 from comporta.alerts.outbox import Outbox
 from comporta.bounded import BoundedCache
 from comporta.engine.context import Context
-from comporta.engine.counters import digest_of
 from comporta.engine.deciding.decisions import OutOfCredits
 from comporta.engine.deciding.meters import Quota, Reading
 from comporta.engine.hooks import Hooks
@@ -17,6 +16,7 @@ from comporta.engine.request import Refusal
 from comporta.engine.usage import read_quotas
 from comporta.errors import StoreUnavailable
 from comporta.flow import run
+from comporta.operations import digest_of
 from comporta.policy.limits import Limit
 from comporta.policy.values import UNLIMITED
 from comporta.stores import Store
@@ -49,14 +49,14 @@ class Watch:
         hooks.admitted.append(self._on_request)
         hooks.refused.append(self._on_refusal)
 
-    def _on_unit_kept(self, principal: Principal, quota: Reading, at_most: int) -> None:
+    def _on_unit_kept(self, principal: Principal, quota: Reading, at_most: int, estimated: bool) -> None:
         # What is recorded outside a request holds nothing, so its figure bounds nothing.
         self._suspect(principal, quota, at_most if quota.meter.cost else UNLIMITED)
 
     def _on_request(self, context: Context, refused_by: object = None) -> None:
         if context.principal and context.decision is not None:
             for reading in context.decision.readings:
-                if type(meter := reading.meter) is Quota:
+                if isinstance(meter := reading.meter, Quota):
                     self._suspect(context.principal, reading, reading.settled + reading.held)
                     if meter.limit.name == refused_by:
                         self._note_refusal(context.principal, meter)

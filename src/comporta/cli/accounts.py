@@ -2,14 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 from msgspec import structs
 
-from comporta.accounts.accounts import stated_overrides
+from comporta.accounts.accounts import plan_of, stated_overrides, with_last_stated
 from comporta.cli.common import instant, iso, open_gate, print_json, print_table, tell, unless_none
-from comporta.engine.identity.principals import principal_of, recorded_calendar
 from comporta.engine.identity.records import Account
+from comporta.engine.identity.stated import LastStated
+from comporta.engine.identity.terms import calendar_of, principal_of
 from comporta.engine.usage import account_limits
 from comporta.errors import ComportaError
 from comporta.flow import run
@@ -31,18 +33,18 @@ def set_account(arguments: Namespace) -> None:
             raise ComportaError("Say what to change, such as --plan, --limit or --quota.")
         account = gate.accounts.set(arguments.name, **settings)
         _show_one(gate, account, arguments)
-        if arguments.plan and gate.policy.jwt and gate.policy.jwt.plan:
-            tell("This plan holds for its API keys. A request with a token has the token's plan.")
+        if settings.get("plan") and (account.external or (gate.policy.jwt and gate.policy.jwt.plan)):
+            tell("This plan holds for its API keys and jobs. A token or `identify` may state another.")
         if arguments.billing_day:
-            calendar = recorded_calendar(gate.policy, account)
+            calendar = calendar_of(gate.policy, account)
             tell(f"Its next month starts on {calendar.month_of(calendar.date_at(gate.store.now()))[1]}.")
 
 
 def list_accounts(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
-        accounts = gate.accounts.find(arguments.search)
+    with open_gate(arguments, only_reads=True) as gate:
+        accounts = with_last_stated(gate.store, gate.accounts.find(arguments.search))
         if arguments.json:
-            print_json(_document(account, gate.store.now()) for account in accounts)
+            print_json(_document(*each, gate.store.now()) for each in accounts)
         else:
             _print_accounts(gate, accounts)
 
@@ -61,8 +63,13 @@ def delete_account(arguments: Namespace) -> None:
     with open_gate(arguments) as gate:
         account = gate.accounts.delete(arguments.name)
     tell(f"Deleted {account.name!r} with its API keys and stored answers. Its recorded use stays.")
-    if account.external:
-        tell("The application names this account, so its next request makes it again.")
+    tell("While it has use or credits on record, only `comporta accounts restore` brings the name back.")
+
+
+def restore_account(arguments: Namespace) -> None:
+    with open_gate(arguments) as gate:
+        _show_one(gate, gate.accounts.restore(arguments.name), arguments)
+    tell("It has no API keys. Make one with `comporta keys create`.")
 
 
 def _settings(arguments: Namespace, gate: Gate) -> dict[str, Any]:
@@ -71,6 +78,8 @@ def _settings(arguments: Namespace, gate: Gate) -> dict[str, Any]:
         for name in ("plan", "suspended", "billing_day")
         if getattr(arguments, name) is not None
     }
+    if arguments.plan and arguments.plan not in gate.policy.plans:
+        settings["plan"] = unless_none(arguments.plan)
     if arguments.timezone is not None:
         settings["timezone"] = unless_none(arguments.timezone)
     limits = [each if "=" in each else f"default={each}" for each in arguments.limit]
@@ -87,11 +96,12 @@ def _settings(arguments: Namespace, gate: Gate) -> dict[str, Any]:
     return settings
 
 
-def _document(account: Account, now: float) -> dict[str, Any]:
-    own = account.overrides_at(now)
+def _document(account: Account, last: LastStated, now: float) -> dict[str, Any]:
+    own, (plan, plan_source) = account.overrides_at(now), plan_of(account, last)
     return {
         "name": account.name,
-        "plan": account.plan,
+        "plan": plan,
+        "plan_source": plan_source,
         "created_at": iso(account.created_at),
         "limit": own.limit,
         "limits": own.limits,
@@ -108,22 +118,26 @@ def _document(account: Account, now: float) -> dict[str, Any]:
 
 
 def _show_one(gate: Gate, account: Account, arguments: Namespace) -> None:
+    (found,) = with_last_stated(gate.store, [account])
     if arguments.json:
-        print_json(_document(account, gate.store.now()))
+        print_json(_document(*found, gate.store.now()))
     else:
-        _print_accounts(gate, [account])
+        _print_accounts(gate, [found])
 
 
-def _print_accounts(gate: Gate, accounts: Iterable[Account]) -> None:
+def _print_accounts(gate: Gate, accounts: Iterable[tuple[Account, LastStated]]) -> None:
     now = gate.store.now()
 
-    def row(account: Account) -> list[object]:
-        principal = principal_of(gate.policy, account, now, sandbox=False)
-        plan = account.plan if account.plan in gate.policy.plans else f"default ({account.plan} is gone)"
+    def row(account: Account, last: LastStated) -> list[object]:
+        principal, (plan, source) = principal_of(gate.policy, account, last, now), plan_of(account, last)
+        if plan not in gate.policy.plans:
+            plan = f"default ({plan} is gone)"
+        elif source == "application":
+            plan += " (stated)"
         own = stated_overrides(account, now)
         limit = f"{own.pop(('limit', 'default'))} (override)" if ("limit", "default") in own else None
         others = "; ".join(f"{name}={text}" for (_, name), text in own.items())
         state = "suspended" if account.suspended else "active"
         return [account.name, plan, limit or principal.limits[0], others, state]
 
-    print_table(["account", "plan", "limit", "other overrides", "state"], map(row, accounts))
+    print_table(["account", "plan", "limit", "other overrides", "state"], starmap(row, accounts))

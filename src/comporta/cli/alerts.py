@@ -15,7 +15,7 @@ _ABOUT = ("account", "environment", "quota", "period")
 
 
 def list_alerts(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         documents = [_document(event) for event in Outbox(gate.store).recent()]
     if arguments.json:
         print_json(documents)

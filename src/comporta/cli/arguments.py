@@ -24,7 +24,7 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_policy_commands(commands)
     _add_serving_commands(commands)
-    _add_account_commands(_group(commands, "accounts", "Create, change, list and delete accounts."))
+    _add_account_commands(_group(commands, "accounts", "Create, change, list, delete and restore accounts."))
     _add_key_commands(_group(commands, "keys", "Create, import, list and end API keys."))
     _add_operator_commands(commands)
     _add_on_call_commands(commands)
@@ -109,7 +109,7 @@ def _add_account_commands(commands: Any) -> None:
     for name, summary in (("create", "Create an account."), ("set", "Change an account.")):
         option = _command(commands, name, f"accounts:{name}_account", summary)
         option("name")
-        option("--plan")
+        option("--plan", help="`none` leaves it to the application")
         option(
             "--limit",
             action="append",
@@ -132,6 +132,8 @@ def _add_account_commands(commands: Any) -> None:
     option("--sandbox", action="store_true")
     summary = "Remove an account, its API keys and its stored answers. Its recorded use stays."
     _command(commands, "delete", "accounts:delete_account", summary)("name")
+    summary = "Bring a deleted account back, with its use and credits and with no API keys."
+    _command(commands, "restore", "accounts:restore_account", summary)("name")
 
 
 def _add_key_commands(commands: Any) -> None:
@@ -210,13 +212,18 @@ def _add_data_commands(commands: Any) -> None:
     option("--on", metavar="DATE", help="the month that holds this day; default today")
     option("--csv", action="store_true")
 
-    credits = _group(commands, "credits", "Add and list an account's credits.")
+    credits = _group(commands, "credits", "Add, void and list an account's credits.")
     option = _command(credits, "add", "credits:add_credits", "Let an account spend more of a quota.")
     option("account")
     option("quota")
     option("amount", type=int)
     option("--expires", metavar="WHEN", help="a date, a time, or a duration such as `90d`")
     option("--id", help="such as an invoice's number; it is added once, however often this is run")
+    option("--reason", metavar="TEXT", help="kept with the credit and in the audit log")
+    option = _command(credits, "void", "credits:void_credit", "End what is left of a credit.")
+    option("account")
+    option("id")
+    option("--reason", metavar="TEXT", help="kept with the credit and in the audit log")
     _command(credits, "list", "credits:list_credits", "List an account's credits.")("account")
 
     option = _command(commands, "export", "backup:export_store", "Write the whole store to a backup.")
@@ -224,6 +231,8 @@ def _add_data_commands(commands: Any) -> None:
     option = _command(commands, "import", "backup:import_store", "Load a backup into the store.")
     option("file", nargs="?", type=Path, help="default: standard input")
     option("--merge", action="store_true", help="into a store that already has accounts")
+    summary = "Bring a store of an earlier version up to date. Its old workers then stop."
+    _command(commands, "migrate", "backup:migrate_store", summary)
 
     alerts = _group(commands, "alerts", "List usage alerts, and send one again.")
     _command(alerts, "list", "alerts:list_alerts", "List recent alerts and how their delivery stands.")

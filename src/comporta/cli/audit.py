@@ -12,7 +12,7 @@ from comporta.engine.identity.records import AuditEntry
 
 
 def show_audit_log(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         entries = islice(read_audit_log(gate.store, arguments.account), arguments.last)
         documents = (_document(entry) for _, entry in entries)
         if arguments.json:

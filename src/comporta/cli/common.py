@@ -5,25 +5,33 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from itertools import chain, islice
 
 from msgspec import json
 
 from comporta.accounts.registry import checked
 from comporta.errors import ComportaError
-from comporta.gate import Gate
-from comporta.policy import values
+from comporta.gate import Gate, open_store_of
+from comporta.policy import Policy, values
+from comporta.stores import Store
 
 _ROWS_MEASURED = 1000
 
 
-def open_gate(arguments: Namespace) -> Gate:
-    gate = Gate.from_file(arguments.policy, store=arguments.store, reload=False, serving=False)
-    if not gate.store.shared:
+def open_store(arguments: Namespace, policy: Policy) -> Store:
+    store = open_store_of(policy, arguments.store, arguments.policy.parent)
+    if not store.shared:
         raise ComportaError(
             "memory:// lives inside one process, so a command cannot reach it. Use another store."
         )
+    return store
+
+
+def open_gate(arguments: Namespace, only_reads: bool = False) -> Gate:
+    """A command that only reads leaves a store of an older format to its running workers."""
+    policy = Policy.from_file(arguments.policy)
+    gate = Gate(policy, store=open_store(arguments, policy), serving=False, only_reads=only_reads)
     user = _user()
     gate.accounts = gate.accounts.acting_as("command", user)
     gate.credits = gate.credits.acting_as("command", user)
@@ -44,8 +52,8 @@ def unless_none(text: str) -> str | None:
     return None if text.strip().lower() == "none" else text
 
 
-def instant(option: str, text: str, gate: Gate) -> float:
-    """A duration from now, or an ISO date or time, in the policy's time zone unless it has an offset."""
+def instant(option: str, text: str, gate: Gate, zone: tzinfo | None = None) -> float:
+    """A duration from now, or an ISO date or time. With no offset, it is in `zone` or else the policy's."""
     if text.strip()[-1:].isalpha() and "-" not in text:
         return gate.store.now() + checked(option, values.duration, text)
     try:
@@ -54,7 +62,7 @@ def instant(option: str, text: str, gate: Gate) -> float:
         raise ComportaError(
             f"{option}: write 2030-12-31, 2030-12-31T18:00 or a duration such as 7d."
         ) from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=gate.policy.timezone)).timestamp()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=zone or gate.policy.timezone)).timestamp()
 
 
 def iso(at: float | None) -> str | None:

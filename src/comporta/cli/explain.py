@@ -48,7 +48,7 @@ def explain(arguments: Namespace) -> None:
             raise ComportaError(f"{method} {target} gets 401 with no credentials. Name an account before it.")
         live = entitlements = anonymous_entitlements(policy, route.anonymous) if route.anonymous else None
     else:
-        with open_gate(arguments) as gate:
+        with open_gate(arguments, only_reads=True) as gate:
             policy, account = gate.policy, gate.accounts.get(arguments.account)
             if arguments.sandbox and policy.sandbox is None:
                 raise ComportaError("The policy has no [sandbox] table, so sandbox API keys get 401.")
@@ -107,15 +107,21 @@ def _route_of(policy: Policy, request: Request) -> Route:
 
 def _credits(gate: Gate, account: Account) -> Iterator[Rule]:
     for credit in gate.credits.list(account.name):
-        ends = f"until {iso(credit.expires_at)}" if credit.expires_at else ""
-        yield Rule("credits", credit.quota, f"{credit.left} left of {credit.amount}", "account", ends)
+        if credit.state == "active":
+            ends = f"until {iso(credit.expires_at)}" if credit.expires_at else ""
+            yield Rule("credits", credit.quota, f"{credit.left} left of {credit.amount}", "account", ends)
+    for quota in gate.usage(account.name).quotas:
+        if quota.credits is not None and quota.credits < 0:
+            yield Rule(
+                "credits", quota.name, f"{-quota.credits} owed", "account", "the next credit repays it"
+            )
 
 
 def _notes(account: Account | None, plan: RoutePlan) -> Iterator[str]:
     if account and plan.entitlements:
         if account.suspended:
             yield "The account is suspended, so this request gets 403."
-        if account.plan != plan.entitlements.plan.name:
+        if account.plan and account.plan != plan.entitlements.plan.name:
             yield f"The account's plan {account.plan} is gone from the policy, so it has the default plan."
     if refusal := plan.refusal:
         message = plan.policy.dialect.message(refusal.cause, refusal.figures)

@@ -63,7 +63,7 @@ def import_keys(arguments: Namespace) -> None:
 
 
 def list_keys(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         _show(gate, gate.keys.find(arguments.account), arguments)
 
 

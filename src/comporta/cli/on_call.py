@@ -27,7 +27,7 @@ _STATES = {
 
 
 def why(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         found = gate.why(arguments.asked or "", limit=None if arguments.asked else _MOST_REFUSED)
         blocks = (
             gate.blocks.covering(found.name) if found.kind == "origin" and found.name != "unknown" else []
@@ -67,7 +67,7 @@ def unblock(arguments: Namespace) -> None:
 
 
 def list_blocks(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         documents = [_block(each) for each in gate.blocks.find()]
     if arguments.json:
         print_json(documents)
@@ -87,7 +87,7 @@ def _block(block: Block) -> dict[str, object]:
 
 
 def show_idempotency_key(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         found = gate.idempotency.show(
             arguments.account, arguments.key, user=arguments.user, sandbox=arguments.sandbox
         )

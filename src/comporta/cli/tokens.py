@@ -19,7 +19,7 @@ def create_token(arguments: Namespace) -> None:
 
 
 def list_tokens(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         _show(sorted(gate.tokens.find(), key=lambda each: each.created_at), arguments)
 
 

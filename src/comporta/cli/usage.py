@@ -8,17 +8,19 @@ from argparse import Namespace
 from collections.abc import Iterable
 from datetime import UTC, date, datetime
 
-from comporta import billing
-from comporta.accounts.quota_index import recorded_quotas
+from comporta.accounts import billed
+from comporta.accounts.accounts import with_last_stated
+from comporta.billing.days import KEPT_DAYS
+from comporta.billing.quotas import read_units
 from comporta.cli.common import open_gate, print_json, print_table
 from comporta.clock import DAY, Calendar
-from comporta.engine.counters import USAGE_KEPT
-from comporta.engine.identity.principals import principal_of
+from comporta.engine.identity.terms import principal_of
 from comporta.errors import ComportaError
+from comporta.flow import run
 
 _DAILY_COLUMNS = ["account", "plan", "environment", "quota", "date", "timezone", "used"]
 _STATEMENT_COLUMNS = ["account", "quota", "from", "to", "used", "included", "credits", "overage"]
-_KEPT_DAYS = USAGE_KEPT // 86400
+_STATEMENT_COLUMNS += ["unit", "estimated", "final", "id"]
 
 
 def statement(arguments: Namespace) -> None:
@@ -27,12 +29,12 @@ def statement(arguments: Namespace) -> None:
     on = (
         None if arguments.on is None else _read_date("--on", arguments.on, "%Y-%m-%d", "a date as 2030-01-31")
     )
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         found = gate.statement(arguments.account, previous=arguments.previous, on=on)
         documents = (row.document() for row in found)
         if arguments.json:
             return print_json(documents)
-        rows = (list(each.values()) for each in documents)
+        rows = (list((each | {"final": "true" if each["final"] else "false"}).values()) for each in documents)
         return (_print_csv if arguments.csv else print_table)(_STATEMENT_COLUMNS, rows)
 
 
@@ -45,7 +47,7 @@ def usage(arguments: Namespace) -> None:
         raise ComportaError("--month, --from and --to go with --csv.")
     if arguments.account is None:
         raise ComportaError("Name an account, or add --csv for all of them.")
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         found = gate.usage(gate.accounts.get(arguments.account).name, sandbox=arguments.sandbox)
     if arguments.json:
         return print_json(found.document())
@@ -69,15 +71,14 @@ def usage(arguments: Namespace) -> None:
 
 
 def _export(arguments: Namespace) -> None:
-    with open_gate(arguments) as gate:
+    with open_gate(arguments, only_reads=True) as gate:
         policy, now = gate.policy, gate.store.now()
         today = datetime.fromtimestamp(now, policy.timezone).date()
         first, last = _chosen_days(arguments, today)
-        accounts = billing.billed_accounts(gate.store, arguments.account)
-        principals = (principal_of(policy, account, now, arguments.sandbox) for account in accounts)
-        days = billing.daily_use(
-            gate.store, principals, recorded_quotas(gate.store, policy), first, last, today
-        )
+        accounts = with_last_stated(gate.store, billed.billed_accounts(gate.store, arguments.account))
+        principals = (principal_of(policy, *each, now, arguments.sandbox) for each in accounts)
+        quotas = list(run(read_units(policy.quota_units), gate.store)[0])
+        days = billed.daily_use(gate.store, principals, quotas, first, last, today)
         rows = (
             [
                 each.caller.account,
@@ -129,8 +130,8 @@ def _chosen_days(arguments: Namespace, today: date) -> tuple[date, date]:
         raise ComportaError(f"--from ({first}) is after --to ({last}).")
     if first > today + DAY:
         raise ComportaError(f"{first} is in the future.")
-    if first < (oldest := today - _KEPT_DAYS * DAY):  # the file would pass for a whole one
-        raise ComportaError(f"Usage is kept for {_KEPT_DAYS} days. Start from {oldest} or later.")
+    if first < (oldest := today - KEPT_DAYS * DAY):  # the file would pass for a whole one
+        raise ComportaError(f"Usage is kept for {KEPT_DAYS} days. Start from {oldest} or later.")
     return first, last
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from comporta.bodies import Spool
 from comporta.engine import cors
 from comporta.engine.admission import Admission, Answer
+from comporta.engine.bookkeeping import close_books
 from comporta.engine.charging import what_to_decide
 from comporta.engine.deciding.decisions import Background, Decision, decide
 from comporta.engine.deciding.plans import RoutePlans
@@ -57,7 +58,7 @@ class Engine:
         self.background, self.spool, self.hooks, self.served = background, spool, hooks, served
         self.origins = Origins(policy.origin, hooks.report_proxy)
         self.origin_limit = OriginLimit(policy, background)
-        self.verifier, self.authenticator = verifier, Authenticator(policy, verifier)
+        self.verifier, self.authenticator = verifier, Authenticator(policy, verifier, self.close_books_later)
         self.plans = RoutePlans(policy)
         self._outage_logged_at = -1e9
 
@@ -101,8 +102,10 @@ class Engine:
                     known, plan, principal, claim, now
                 )
                 lead = decision.origin if decision else None if origin.unlimited else origin.subject
-                guard = principal.guard if principal else None
-                decision = yield from decide(meters, subjects, now, self.background, lead, guard, claiming)
+                guard, notes = (principal.guard, principal.notes) if principal else (None, None)
+                decision = yield from decide(
+                    meters, subjects, now, self.background, lead, guard, claiming, False, notes
+                )
                 if decision.outdated:
                     principal = None
                 elif not (claim and decision.seen) or claim.read(decision.seen, now):
@@ -144,9 +147,15 @@ class Engine:
         yield from ()
         return refused(admission, self._outage(error))
 
+    def close_books_later(self, account: str) -> None:
+        self.background.later(partial(close_books, self.policy, account, self.now))
+
     def _with_exchange(self, admission: Admission, decision: Decision, claim: Claim | None) -> Admission:
-        on_used = partial(self.hooks.report_use, admission.principal) if admission.principal else None
-        reservation = Reservation(decision, self.background, self.now, on_used)
+        on_used = book_late = None
+        if principal := admission.principal:
+            on_used = partial(self.hooks.report_use, principal)
+            book_late = partial(self.hooks.book_late, principal) if self.hooks.book_late else None
+        reservation = Reservation(decision, self.background, self.now, on_used, book_late)
         admission = replace(
             admission, reservation=reservation, idempotency_key=claim.key_as_sent if claim else None
         )

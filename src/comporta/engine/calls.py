@@ -8,13 +8,12 @@ from math import ceil, inf
 from msgspec import Struct
 
 from comporta.bounded import BoundedCache
-from comporta.engine.counters import digest_of
 from comporta.engine.deciding.decisions import decide
 from comporta.engine.deciding.plans import RoutePlan, plan_of_limits
 from comporta.engine.hooks import Hooks
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, Sleep
-from comporta.operations import Change, partition_of
+from comporta.operations import Change, digest_of, partition_of
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit
 from comporta.stores.base import PING, Store

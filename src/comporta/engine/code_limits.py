@@ -11,7 +11,6 @@ from msgspec import structs
 
 from comporta.bodies import BodyRefused, Spool
 from comporta.engine.admission import Admission, Answer
-from comporta.engine.counters import digest_of
 from comporta.engine.deciding.causes import rides_out
 from comporta.engine.deciding.decisions import Background, Decision
 from comporta.engine.deciding.plans import RoutePlan, never_fitting, plan_for
@@ -24,6 +23,7 @@ from comporta.engine.request import Refusal
 from comporta.engine.subjects import own_subject, path_value, subject_with, value_of
 from comporta.errors import StoreUnavailable
 from comporta.flow import Call, Flow
+from comporta.operations import digest_of
 from comporta.policy import Policy, values
 from comporta.policy.limits import NAMED_LIMIT_SETTINGS, RESERVED_NAMES, Limit, Per, read_limit
 from comporta.policy.routes import Route

@@ -1,14 +1,17 @@
 """Where metrics, logs and alerts listen. They are called in the request's path, so they must be quick."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from comporta.engine.context import Context
+from comporta.engine.deciding.billed_use import Use
 from comporta.engine.deciding.decisions import Decision
 from comporta.engine.deciding.meters import Reading
 from comporta.engine.identity.principals import Principal
 from comporta.engine.origin.addresses import ProxyNotice
 from comporta.engine.request import Refusal
+from comporta.flow import Flow
+from comporta.operations import Operation
 
 
 @dataclass(slots=True)
@@ -23,9 +26,12 @@ class Hooks:
     # The same in a plain call, which has no request.
     call_shadowed: list[Callable[[Reading], None]] = field(default_factory=list)
     # Units of a quota were kept. The number is the period's, with those that others held at the time.
-    quota_used: list[Callable[[Principal, Reading, int], None]] = field(default_factory=list)
+    # The flag says that the cost was an estimate.
+    quota_used: list[Callable[[Principal, Reading, int, bool], None]] = field(default_factory=list)
     # A proxy seems to stand in front of us, and the policy does not say so.
     proxy_noticed: list[Callable[[ProxyNotice], None]] = field(default_factory=list)
+    # Books use under the policy that is in force by then, which may be a later one than the request's.
+    book_late: Callable[[Principal, Sequence[Use], Sequence[Operation]], Flow[bool]] | None = None
 
     def report_proxy(self, notice: ProxyNotice) -> None:
         for hook in self.proxy_noticed:
@@ -36,6 +42,6 @@ class Hooks:
             for hook in self.shadowed if reading.wait else ():
                 hook(context, reading)
 
-    def report_use(self, principal: Principal, reading: Reading, used: int) -> None:
+    def report_use(self, principal: Principal, reading: Reading, used: int, estimated: bool = False) -> None:
         for hook in self.quota_used:
-            hook(principal, reading, used)
+            hook(principal, reading, used, estimated)

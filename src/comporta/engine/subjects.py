@@ -7,13 +7,12 @@ from functools import lru_cache
 from urllib.parse import parse_qsl
 
 from comporta.engine.context import Context
-from comporta.engine.counters import digest_of
 from comporta.engine.deciding.plans import RoutePlan
 from comporta.engine.folding import as_guessed, as_read, as_typed
 from comporta.engine.identity.principals import Caller, Principal
 from comporta.engine.origin.addresses import Origin
 from comporta.engine.request import Headers, Refusal
-from comporta.operations import partition_of
+from comporta.operations import digest_of, partition_of
 from comporta.policy.limits import Limit, Per
 
 _log = logging.getLogger("comporta")

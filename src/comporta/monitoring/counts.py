@@ -166,7 +166,7 @@ class WorkerCounts:
     def served_locally(self, context: Context) -> None:
         self._local_routes.append(context.route.name)
 
-    def quota_used(self, principal: Principal, reading: Reading, used: int) -> None:
+    def quota_used(self, principal: Principal, reading: Reading, used: int, estimated: bool) -> None:
         if reading.limit.counts or reading.limit.unit:  # the others were seen when they were admitted
             self._note_use(principal, reading, max(reading.limit.capacity - used, 0))
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from msgspec import Raw, Struct, ValidationError, json
 
-from comporta.accounts.registry import encode, new_tag
+from comporta.accounts.registry import encode
 from comporta.engine.identity.principals import Caller
-from comporta.operations import ABSENT, SHARED, Change, Get, Put
+from comporta.operations import ABSENT, SHARED, Change, Get, Put, new_tag
 from comporta.stores import Store
 
 NearLimit = tuple[float, int, Caller]  # the share that is used, when it resets, and whose

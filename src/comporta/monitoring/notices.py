@@ -2,9 +2,9 @@
 
 from msgspec import Struct, json
 
-from comporta.accounts.registry import encode, new_tag
+from comporta.accounts.registry import encode
 from comporta.engine.origin.addresses import NOTICE_AGAIN_AFTER, ProxyNotice
-from comporta.operations import SHARED, Change, Operation, Put
+from comporta.operations import SHARED, Change, Operation, Put, new_tag
 from comporta.stores import Store
 
 # Workers repeat a notice while its cause lasts, so one that is mended goes by itself.

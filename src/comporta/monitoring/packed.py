@@ -14,10 +14,10 @@ from zlib import crc32
 
 from msgspec import json
 
-from comporta.accounts.registry import encode, in_batches, new_tag
+from comporta.accounts.registry import encode, in_batches
 from comporta.clock import GRACE
 from comporta.monitoring.writer import Writer
-from comporta.operations import ABSENT, SHARED, Change, Get, Put
+from comporta.operations import ABSENT, SHARED, Change, Get, Put, new_tag
 from comporta.stores import Store
 
 Rows = dict[str, int]  # each starts with its owner: a subject, or a request id

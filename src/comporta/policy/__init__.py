@@ -55,10 +55,16 @@ class Policy:
         self.divide_by = self.sandbox.divide_by if self.sandbox else 1
         self.limits = read_named_limits(root, self.divide_by, "shared.")
         self.quotas = read_quotas(root, self.divide_by)
+        self.quota_units = {name: live.unit for name, (live, _) in self.quotas.items()}
         tables = plan_tables(root)
         self.plans = {
             name: read_plan(name, each, self.quotas, self.divide_by) for name, each in tables.items()
         }
+        every_quota = [
+            *self.quotas.values(),
+            *(both for plan in self.plans.values() for both in plan.quotas.values()),
+        ]
+        self.has_overage = any(live.overage for live, _ in every_quota)
         self.upstreams = read_upstreams(root)
         self.alerts = read_alerts(root)
         self.docs = read_docs(root, self.plans)

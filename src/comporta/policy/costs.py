@@ -26,6 +26,11 @@ class Cost:
     def depends_on_body(self) -> bool:
         return bool(self.batch or self.fields or self.per_byte)
 
+    @property
+    def is_a_price(self) -> bool:
+        """Whether the reservation is the cost itself, and no guess at it."""
+        return not (self.settle or self.fields or self.per_byte)
+
 
 def read_costs(route: Table, units: set[str]) -> tuple[Cost, ...]:
     table = route.table("costs", None)

@@ -42,7 +42,7 @@ class Limit:
     calendar: bool = field(init=False)
     capacity: int = field(init=False)  # the largest cost that can ever fit
     unlimited: bool = field(init=False)
-    counts_later: bool = field(init=False)  # it counts only certain answers, and so once they are known
+    counts_later: bool = field(init=False)  # what a request costs is counted only once it is known
     counter: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -51,7 +51,7 @@ class Limit:
         self.calendar = span.unit in ("day", "month")
         self.capacity = min((self.burst or self.count) + self.extra, values.UNLIMITED)
         self.unlimited = self.capacity == values.UNLIMITED
-        self.counts_later = bool(self.counts or self.statuses)
+        self.counts_later = bool(self.counts or self.statuses or (self.unit and self.algorithm == "quota"))
         # The count is no part of the name, so what was used stays used when a limit changes.
         kind = "quota" if self.algorithm == "quota" else f"{self.algorithm[0]}{self.seconds}"
         self.counter = f"{self.owner}{self.name}:{kind}:"

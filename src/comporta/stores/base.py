@@ -10,15 +10,14 @@ from typing import Any
 
 from comporta import forking
 from comporta.clock import Clock, SteadyClock
-from comporta.errors import StoreUnavailable, StoreUnfit
+from comporta.errors import StoreOutdated, StoreUnavailable, StoreUnfit
 from comporta.operations import SHARED, Advance, Change, Get, Names, Put, Reply
 from comporta.stores.bulk import TRIP_BYTES, BulkLane
 
-FORMAT_VERSION = 2
-FIRST_FORMAT = 1  # of a new SQLite or Redis store, until it is marked
-FORMAT_RECORD = SHARED + "format"
-# Written together with any record that an older version would enforce wrongly, which then refuses the store.
-MARK_FORMAT = Put(FORMAT_RECORD, None, "format", str(FORMAT_VERSION))
+FORMAT_VERSION = 3
+# The format of a store while it is being migrated. Every older version refuses it as too new.
+MIGRATING = 1000 + FORMAT_VERSION
+FORMAT_RECORD = SHARED + "format"  # on Redis
 
 # How long a store may take, so that the caller has its 503 within a second.
 TIMEOUT = 0.7
@@ -91,6 +90,16 @@ class Store(ABC):
     def tend(self) -> None:
         """Do a little housekeeping. Called several times a second, off the event loop."""
 
+    def of_any_format(self) -> "Store":
+        """A second handle, which also opens a store that has yet to be migrated."""
+        return self
+
+    def read_format(self) -> int:
+        return FORMAT_VERSION
+
+    def change_format(self, old: int, new: int) -> None:  # noqa: B027
+        """Does nothing if the store no longer has the `old` one."""
+
     def check(self) -> None:
         """Raise StoreUnfit if the store must not be used, or StoreUnavailable if it cannot be asked."""
         self.apply(PING)
@@ -142,8 +151,12 @@ def take_from(queue: deque[Change], most: int) -> list[Change]:
     return taken
 
 
-def require_known_format(version: int, where: str) -> None:
-    if version > FORMAT_VERSION:
+def require_format(version: int, where: str, or_older: bool) -> None:
+    if version > FORMAT_VERSION and version != MIGRATING:
         raise _FormatTooNew(
             f"{where} has format {version}, and this Comporta reads up to {FORMAT_VERSION}. Upgrade Comporta."
+        )
+    if version != FORMAT_VERSION and not or_older:
+        raise StoreOutdated(
+            f"{where} has yet to be migrated to format {FORMAT_VERSION}. Run `comporta migrate`."
         )

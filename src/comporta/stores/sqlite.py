@@ -14,7 +14,7 @@ from typing import TypeVar
 from comporta.clock import Clock
 from comporta.errors import StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
-from comporta.stores.base import FIRST_FORMAT, PING, TIMEOUT, Store, require_known_format, take_from
+from comporta.stores.base import FORMAT_VERSION, PING, TIMEOUT, Store, require_format, take_from
 from comporta.stores.bulk import TRIP_BYTES
 from comporta.stores.grouping import MAX_GROUP, Groupers
 from comporta.stores.sqlite_files import RESTART_LOG_BYTES, Checkpointer, Room, connect, sync_log, touch
@@ -39,7 +39,8 @@ class _Busy(StoreUnavailable):
 class SQLiteStore(Store):
     """Transactions take microseconds and run on the event loop. Waits and syncs to disk do not."""
 
-    def __init__(self, path: Path, clock: Clock | None = None) -> None:
+    def __init__(self, path: Path, clock: Clock | None = None, any_format: bool = False) -> None:
+        self._any_format = any_format
         self.path = path.resolve()  # SQLite keeps its log beside a link's target, and we must find it
         self._tables: SQLiteTables | None = None
         self._checkpointer: Checkpointer | None = None
@@ -56,6 +57,22 @@ class SQLiteStore(Store):
         self._groupers = Groupers(lambda: self._deliver)
         # Those that arrive during a sync share the next commit and the next sync. No other waits for them.
         self._durable_groupers = Groupers(lambda: self._deliver_durably)
+
+    def of_any_format(self) -> Store:
+        return SQLiteStore(self.path, self.now, any_format=True)
+
+    def read_format(self) -> int:
+        return self._retry_while_busy(self._attempt, _format_of)
+
+    def change_format(self, old: int, new: int) -> None:
+        def change(tables: SQLiteTables) -> None:
+            with tables.database as database:
+                database.execute("BEGIN IMMEDIATE")
+                if _format_of(tables) == old:
+                    database.execute(f"PRAGMA user_version = {new:d}")
+
+        self._retry_while_busy(self._attempt, change)
+        sync_log(self.path)
 
     def check(self) -> None:
         self.apply(Change(PING.operations))  # only reads, so that a full store can still be opened
@@ -191,7 +208,7 @@ class SQLiteStore(Store):
         database = connect(self.path)
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            require_known_format(version, str(self.path))
+            require_format(version or FORMAT_VERSION, str(self.path), self._any_format)  # a new file has 0
             if version == 0:
                 # Small pages: a decision changes a few bytes, and the log takes its whole page.
                 database.executescript("PRAGMA page_size = 1024; PRAGMA auto_vacuum = INCREMENTAL;")
@@ -203,7 +220,7 @@ class SQLiteStore(Store):
             if version == 0:
                 database.execute("BEGIN IMMEDIATE")
                 create_tables(database)
-                database.execute(f"PRAGMA user_version = {FIRST_FORMAT}")
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
                 database.execute("COMMIT")
         except BaseException:
             database.close()
@@ -245,7 +262,7 @@ class SQLiteStore(Store):
     def _check_format(self) -> None:
         with self._closing_if_too_new(), self._background() as checkpointer:
             ((version,),) = checkpointer.reader.execute("PRAGMA user_version").fetchall()
-            require_known_format(version, str(self.path))
+            require_format(version, str(self.path), self._any_format)
 
     def _checkpoint(self, only_if_scarce: bool = False) -> None:
         with self._background() as checkpointer:
@@ -293,3 +310,7 @@ class SQLiteStore(Store):
         self._background_lock.release()
         if in_child:
             self._start_threads()
+
+
+def _format_of(tables: SQLiteTables) -> int:
+    return int(tables.database.execute("PRAGMA user_version").fetchall()[0][0])

@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import json
 
 from comporta.operations import ABSENT, Advance, Change, Get, Lease, Names, Put
-from comporta.stores.base import FORMAT_RECORD
 from comporta.stores.lease_rows import AFTER_ROW_MARK, ROW_MARK, LeaseRows
 from comporta.stores.tables import UNSET, Holders, Tables, holders_expire_at
 
@@ -177,12 +176,6 @@ class SQLiteTables(Tables):
         self._write_rows("REPLACE INTO leases VALUES (?, ?, ?)", held)
 
     def _flush_records(self) -> None:
-        if mark := self._puts.pop(FORMAT_RECORD, None):
-            (version,) = self._execute("PRAGMA user_version").fetchone()
-            self._execute(f"PRAGMA user_version = {max(version, int(mark.value))}")
-            # A worker of 0.1.0 reads the format only as it connects, but every counter through the function
-            # `json_each`. A table of that name hides the function, so that such a worker answers 503.
-            self._execute("CREATE TABLE IF NOT EXISTS json_each (unused)")
         puts, self._puts = self._puts.values(), {}
         self._write_rows(
             "DELETE FROM records WHERE name = ?", [(put.name,) for put in puts if put.tag == ABSENT]

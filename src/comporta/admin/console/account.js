@@ -13,7 +13,7 @@ import { overridesTable } from "./overrides.js";
 
 const remainder = ({ remaining, credits, overage }) => note([
   remaining !== null && `${number(remaining)} left`,
-  credits !== null && `${number(credits)} in credits`,
+  credits !== null && (credits < 0 ? `${number(-credits)} owed` : `${number(credits)} in credits`),
   overage !== null && `${number(overage)} of overage used`,
 ].filter(Boolean).join(", "));
 
@@ -45,7 +45,7 @@ export async function account({ name: asked = "", environment = "live" }) {
   };
   const [refused, otherLimits] = [refusalsCard(query), otherLimitsCard(query)];
   const apiKeys = apiKeysCard(query, policy);
-  const billing = environment === "live" ? billingCard(name, policy) : null;  // the sandbox is not billed
+  const billing = environment === "live" ? billingCard(name, policy, refresh) : null;  // the sandbox is not billed
   const settings = accountSettings(policy.plans, change);
 
   const reset = ask("Reset", "Give back what this account has used of the limits in this card? Its other limits keep their counts.", async (values) => {
@@ -66,7 +66,7 @@ export async function account({ name: asked = "", environment = "live" }) {
       h("div.grid", {}, card("Limits and quotas", reset, allowances), card("Last hour", null, hour)),
       refused.element,
       otherLimits.element,
-      card("Settings", h("div.actions", {}, history, deleteButton(name, external)), whosePlan, settings.element),
+      card("Settings", h("div.actions", {}, history, deleteButton(name)), whosePlan, settings.element),
       card("Overrides", null, overrides),
       billing?.element,
       apiKeys.element,
@@ -78,8 +78,10 @@ export async function account({ name: asked = "", environment = "live" }) {
 
 function accountSettings(plans, change) {
   const plan = select("plan", planChoices(plans));
-  const save = ({ timezone, billing_day, ...rest }) =>
-    change({ ...rest, timezone: timezone === undefined ? undefined : timezone.trim() || null, billing_day: billing_day && Number(billing_day) });
+  // The form shows the plan that an operator set, which may be none.
+  const asSet = (stored) => ({ ...stored, plan: stored.plan_source === "operator" ? stored.plan : "" });
+  const save = async ({ plan, timezone, billing_day, ...rest }) =>
+    asSet(await change({ ...rest, plan: plan === "" ? null : plan, timezone: timezone === undefined ? undefined : timezone.trim() || null, billing_day: billing_day && Number(billing_day) }));
   const { element, show } = settingsForm(save,
     field("Plan", plan),
     field("Time zone", input("timezone", { placeholder: "the policy's" })),
@@ -88,17 +90,19 @@ function accountSettings(plans, change) {
   return {
     element,
     show(stored) {
-      if (![...plan.options].some((option) => option.value === stored.plan)) {
-        plan.append(h("option", { value: stored.plan }, `${stored.plan} (gone, so default applies)`));
-      }
-      show(stored);
+      const offer = (value, label) => {
+        if (![...plan.options].some((option) => option.value === value)) plan.append(h("option", { value }, label));
+      };
+      if (stored.external || stored.plan_source !== "operator") offer("", "The application's");
+      if (stored.plan_source === "operator") offer(stored.plan, `${stored.plan} (gone, so default applies)`);
+      show(asSet(stored));
     },
   };
 }
 
-function deleteButton(name, external) {
-  const question = "Delete this account, with its API keys and stored answers? Its recorded use stays. This cannot be undone."
-    + (external ? " The application's next request for it makes it again, so suspend it to keep it out." : "");
+function deleteButton(name) {
+  const question = "Delete this account, with its API keys and stored answers? Its recorded use and credits stay."
+    + " While they do, its name is refused until you restore it, and its API keys never come back.";
   return ask("Delete", question, async (values) => {
     if (values.get("name").trim().normalize() !== name.trim().normalize()) throw new Error("That is not this account's name.");
     await call("DELETE", "account", { name });

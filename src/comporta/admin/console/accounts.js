@@ -3,7 +3,7 @@
 import { call, drawing, get, session } from "./api.js";
 import { accountLink, address, badge, card, fill, h, pager, table } from "./elements.js";
 import { moment } from "./format.js";
-import { field, form, input, select } from "./forms.js";
+import { ask, field, form, input, select } from "./forms.js";
 
 export const planChoices = (plans) => plans.map(({ name, limits }) => [name, `${name} (${limits.default})`]);
 
@@ -50,5 +50,10 @@ export async function accounts({ search = "", after = "", before = "" }) {
   }, field("Name", input("name", { required: true })), field("Plan", select("plan", planChoices(plans), "default")));
   create.classList.add("inline");
 
-  return { title: "Accounts", refresh, content: [session.mayChange && card("New account", null, create), card("Accounts", box, list)] };
+  const restore = ask("Restore", "Bring a deleted account back with its settings, use and credits? It gets no API keys.", async (values) => {
+    const { name } = await call("POST", "account/restore", { name: values.get("name") });
+    location.hash = address("account", { name });
+  }, () => field("Name of the deleted account", input("name", { required: true })));
+
+  return { title: "Accounts", refresh, content: [session.mayChange && card("New account", restore, create), card("Accounts", box, list)] };
 }

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from comporta.dialects.causes import PARTLY_SPENT
 from comporta.dialects.writing import Allowance, allowance
 from comporta.engine.deciding.meters import Meter, Reading
+from comporta.engine.identity.notes import Notes
 from comporta.engine.request import Refusal
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
@@ -139,16 +140,17 @@ def decide(
     guard: Advance | None = None,
     conditions: Sequence[Operation] = (),
     peek: bool = False,
+    notes: Notes | None = None,
 ) -> Flow[Decision]:
     """Take each meter's cost from its subject, if all fit and every condition holds.
 
     The `origin` is a subject to count first and alone, or its reading if it has been counted.
-    The `guard` is the account's revision, as it was read.
+    The `guard` is the account's revision, as it was read. The `notes` go with it.
     """
     if meters.shadows:
         return (
             yield from _decide_with_shadows(
-                meters, subjects, now, background, origin, guard, conditions, peek
+                meters, subjects, now, background, origin, guard, conditions, peek, notes
             )
         )
     local = background.local if background else None
@@ -160,6 +162,8 @@ def decide(
         for meter, subject in zip(meters.all, subjects):  # noqa: B905 (`strict` doubles the loop's cost)
             sent += meter.operations(subject, now)
         sent += conditions
+        if noting := notes and notes.operations(now):
+            sent += noting
         if guard:
             sent.append(guard)
         try:
@@ -181,6 +185,10 @@ def decide(
             if applied:  # the store has lost data since the account was read
                 yield Change([*undoing(sent[lead:]), Advance(guard.name)])
             return Decision(False, now, [], (), origin, (), True)
+        if noting:
+            assert notes and background
+            if not notes.still_hold(noting, seen[-1 - len(noting) : -1], applied, background.defer):
+                return Decision(False, now, [], (), origin, (), True)
         readings, taken = [], applied and not peek
         for meter, subject in zip(meters.all, subjects):  # noqa: B905
             if (reading := meter.read(subject, sent, seen, place, now, taken)) is None:
@@ -200,12 +208,13 @@ def _decide_with_shadows(
     guard: Advance | None,
     conditions: Sequence[Operation],
     peek: bool,
+    notes: Notes | None,
 ) -> Flow[Decision]:
     """Each shadow limit is counted as if it were enforced, and alone, so that it refuses nothing."""
     pairs = list(zip(meters.all, subjects, strict=True))
     applying = tuple(not meter.limit.shadow for meter in meters.all)
     enforced = meters.only(applying), list(compress(subjects, applying))
-    decision = yield from decide(*enforced, now, background, origin, guard, conditions, peek)
+    decision = yield from decide(*enforced, now, background, origin, guard, conditions, peek, notes)
     if len(decision.readings) < sum(applying) or decision.outdated:
         return decision
     readings, ready = [], iter(decision.readings)

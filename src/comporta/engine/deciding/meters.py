@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Self, cast
 
 from msgspec import Struct, structs
 
+from comporta.billing.days import USAGE_KEPT, DayCounters, adding, counters_on
 from comporta.bounded import BoundedCache
-from comporta.clock import GRACE, Calendar
-from comporta.engine.counters import HELD, USAGE_KEPT
-from comporta.operations import UNBOUNDED, Advance, Extend, Lease, Operation
+from comporta.clock import FINAL_AFTER, GRACE, Calendar
+from comporta.operations import HELD, UNBOUNDED, Advance, Extend, Lease, Operation
 from comporta.policy.limits import Limit
 
 SHORT_WAIT = 1  # the Retry-After for what frees itself at no set time
@@ -302,16 +302,16 @@ class FailureGuard(FixedWindow, frozen=True):
         return f"{subject}{self.limit.counter}lock"
 
 
-class Quota(Meter, frozen=True):
+class Quota(Meter, frozen=True, kw_only=True):
     """Counters for the day and the month, and a lease on the units whose outcome is not known yet.
 
-    Ordinary units are counted at once and given back on failure, so a lost outcome keeps them.
-    Those of a quota with `counts` are counted when they settle, so a lost outcome frees them.
+    It counts requests at once and gives them back on failure, so a lost outcome keeps them.
     """
 
-    label: str = ""  # of the quota's own period, like `counter` and `expires_at`
-    other_counter: str = ""  # the day's if the quota is monthly, else the month's
-    other_expires_at: int = 0
+    on: DayCounters
+    label: str  # of the quota's own period, like `counter` and `resets_at`
+    other_counter: str  # the day's if the quota is monthly, else the month's
+    resets_at: int
 
     width = 3
 
@@ -319,44 +319,86 @@ class Quota(Meter, frozen=True):
     def at(cls, limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float) -> Self:
         day, month = calendar.period_at(now, "day"), calendar.period_at(now, "month")
         own, other = (month, day) if limit.rate.span.unit == "month" else (day, month)
+        on = counters_on(calendar, calendar.date_at(now))
         times = day.starts_at, day.ends_at, own.ends_at - own.starts_at
-        counters = limit.counter + own.label, own.ends_at + USAGE_KEPT, own.label
-        others = limit.counter + other.label, other.ends_at + USAGE_KEPT
-        return cls(limit, cost, cost, calendar, lease_for, *times, *counters, *others)
+        return cls(
+            limit,
+            cost,
+            cost,
+            calendar,
+            lease_for,
+            *times,
+            counter=limit.counter + own.label,
+            expires_at=on.expires_at,
+            on=on,
+            label=own.label,
+            other_counter=limit.counter + other.label,
+            resets_at=own.ends_at,
+        )
 
     def operations(self, subject: str, now: float) -> Sequence[Operation]:
         name, ceiling = subject + self.counter, self.limit.capacity if self.cost else UNBOUNDED
-        if self.limit.counts:
-            lease = self._lease(name + HELD, self.cost, ceiling, now, name)
-            return *self.move(subject, 0, now), lease
         return (
             Advance(name, 0, self.step, ceiling, self.expires_at),
-            Advance(subject + self.other_counter, 0, self.step, UNBOUNDED, self.other_expires_at),
+            Advance(subject + self.other_counter, 0, self.step, UNBOUNDED, self.expires_at),
             self._lease(name + HELD, self.cost, UNBOUNDED, now),
         )
 
     def read(
         self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
     ) -> Reading | None:
-        used, held, limit = seen[place], seen[place + 2], self.limit
-        left, ends_at = limit.capacity - used, self.expires_at - USAGE_KEPT
+        used, held = seen[place], seen[place + 2]
+        left = self.limit.capacity - used
         if taken and self.cost:
-            left -= 0 if limit.counts else self.step
-            return Reading(self, subject, left, ends_at, 0, sent[place + 2], used, held)
-        free, once_settled = (left - held, left) if limit.counts else (left, left + held)
+            return Reading(self, subject, left - self.step, self.resets_at, 0, sent[place + 2], used, held)
+        return self._not_taken(subject, left, left, left + held, used, held, now)
+
+    def _not_taken(
+        self, subject: str, shown: int, free: int, once_settled: int, used: int, held: int, now: float
+    ) -> Reading:
         only_held = free < self.step and self.cost <= once_settled
-        soon = only_held or ends_at <= now  # a body may arrive after the period in which it began
-        wait = 0 if not self.cost or self.step <= free else SHORT_WAIT if soon else ends_at - now
-        return Reading(self, subject, max(left, 0), ends_at, wait, None, used, held, only_held)
+        if not self.cost or self.step <= free:
+            wait = 0.0
+        elif only_held or self.resets_at <= now:  # a body may arrive after the period in which it began
+            wait = SHORT_WAIT
+        else:
+            wait = self.resets_at - now
+        return Reading(self, subject, max(shown, 0), self.resets_at, wait, None, used, held, only_held)
 
     def move(self, subject: str, step: int, now: float) -> list[Operation]:
-        return [
-            Advance(subject + self.counter, 0, step, UNBOUNDED, self.expires_at),
-            Advance(subject + self.other_counter, 0, step, UNBOUNDED, self.other_expires_at),
-        ]
+        return adding(subject + self.limit.counter, self.on, step)
 
     def current(self, now: float) -> Self:
-        return self  # a request is billed whole in the period where it began
+        """A request is billed whole in the period where it began, unless that is final."""
+        return self if now < self.resets_at + FINAL_AFTER else super().current(now)
+
+
+class SettledQuota(Quota, frozen=True):
+    """For a quota with a `unit` or with `counts`. A reservation is only a lease, so it is never billed.
+
+    Its counters hold settled use alone, and a lost outcome costs nothing.
+    """
+
+    width = 2
+
+    def operations(self, subject: str, now: float) -> Sequence[Operation]:
+        name = subject + self.counter
+        # The store still sees the lease that this one replaces.
+        ceiling = self.limit.capacity + self.cost - self.step if self.cost else UNBOUNDED
+        return Advance(name), self._lease(name + HELD, self.cost, ceiling, now, name)
+
+    def read(
+        self, subject: str, sent: list[Any], seen: list[Any], place: int, now: float, taken: bool
+    ) -> Reading | None:
+        used, held = seen[place], seen[place + 1]
+        left = self.limit.capacity - used
+        # Few running requests end as rejections, so only units are shown as taken while they are held.
+        shown = left - held if self.limit.unit else left
+        if taken and self.cost:
+            shown -= self.step if self.limit.unit else 0
+            held_by_others = held - (self.cost - self.step)
+            return Reading(self, subject, shown, self.resets_at, 0, sent[place + 1], used, held_by_others)
+        return self._not_taken(subject, shown, left - held, left, used, held, now)
 
 
 _METERS = {
@@ -369,5 +411,7 @@ _METERS = {
 
 
 def meter_for(limit: Limit, cost: int, now: float, calendar: Calendar, lease_for: float = 0) -> Meter:
-    kind = FailureGuard if limit.statuses else cast(type[Meter], _METERS[limit.algorithm])
+    kind = cast(type[Meter], _METERS[limit.algorithm])
+    if limit.counts_later:
+        kind = SettledQuota if kind is Quota else FailureGuard
     return kind.at(limit, cost, now, calendar, lease_for)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from comporta.clock import Clock
+from comporta.engine.deciding.billed_use import BilledUse, BookLate
 from comporta.engine.deciding.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
 from comporta.engine.deciding.meters import GCRA, FailureGuard, Meter, Quota, Reading
 from comporta.errors import StoreUnavailable
@@ -25,6 +26,7 @@ class Outcome(Struct, frozen=True, gc=False):
     status: int = 0  # unless it is lost
     codes: Collection[str] = ()
     costs: Mapping[str, int] = {}  # by unit. One that is left out costs what was held, or nothing on failure.
+    estimated: Collection[str] = ()  # the units whose cost is no reported figure
 
     def cost_of(self, meter: Meter) -> int:
         limit = meter.limit
@@ -38,16 +40,22 @@ class Outcome(Struct, frozen=True, gc=False):
 class Reservation:
     """Each part settles once. A store that fails changes no answer: the change is retried later."""
 
-    __slots__ = ("_background", "_now", "decision", "holds", "in_background", "on_used", "slots")
+    __slots__ = (
+        *("_background", "_began_at", "_book_late", "_now"),
+        *("decision", "holds", "in_background", "on_used", "slots"),
+    )
 
     def __init__(
         self,
         decision: Decision,
         background: Background,
         now: Clock,
-        on_used: Callable[[Reading, int], None] | None = None,
+        on_used: Callable[[Reading, int, bool], None] | None = None,
+        book_late: BookLate | None = None,
     ) -> None:
+        """A caller with no account has no bill, and so no `book_late`."""
         self.decision, self._background, self._now, self.on_used = decision, background, now, on_used
+        self._book_late, self._began_at = book_late, decision.at
         self.holds: list[Reading] = []
         self.slots: list[Reading] = []
         self.in_background = False
@@ -114,29 +122,47 @@ class Reservation:
                     self._background.defer(Change([Extend(lease.name, lease.owner, 0)]))
                     self._background.forget(lease)
         else:
-            yield from self._settle_now(holds, costs)
+            yield from self._settle_now(holds, costs, outcome.estimated)
         for hold, cost in zip(holds, costs):  # noqa: B905
-            if cost and self.on_used and type(hold.meter) is Quota:
-                self.on_used(hold, hold.settled + hold.held + cost)
+            if cost and self.on_used and isinstance(hold.meter, Quota):
+                self.on_used(hold, hold.settled + hold.held + cost, hold.limit.unit in outcome.estimated)
 
-    def _settle_now(self, holds: list[Reading], costs: list[int]) -> Flow[None]:
+    def _settle_now(self, holds: list[Reading], costs: list[int], estimated: Collection[str]) -> Flow[None]:
         by_subject: dict[str, list[Operation]] = {}  # a change for each, as they may be on different shards
-        now, readings = self._now(), self.decision.readings[:]
+        now, billed, account = self._now(), None, ""
         for hold, cost in zip(holds, costs):  # noqa: B905
-            meter = hold.meter
-            kept = max(meter.freed(hold, now), cost) if type(meter) is GCRA else cost
-            if operations := meter.settle(hold.subject, hold.lease, kept, now):
+            meter, lease = hold.meter, hold.lease
+            step = cost if meter.limit.counts_later else cost - meter.cost
+            operations: list[Operation]
+            if step and lease and self._book_late and isinstance(meter, Quota):
+                billed, account = billed or BilledUse(self._book_late, self._now), hold.subject
+                billed.add(hold, meter, step, meter.limit.unit in estimated)
+                operations = [Extend(lease.name, lease.owner, 0, True)]
+            else:
+                kept = max(meter.freed(hold, now), cost) if type(meter) is GCRA else cost
+                operations = meter.settle(hold.subject, lease, kept, now)
+            if operations:
                 by_subject.setdefault(hold.subject, []).extend(operations)
-            if step := cost if meter.limit.counts_later else cost - meter.cost:
-                readings[readings.index(hold)] = structs.replace(
-                    hold, remaining=max(hold.remaining - step, 0)
-                )
-        self.decision = structs.replace(self.decision, readings=readings)
+        if billed:
+            billed.others = by_subject.pop(account)
+        self._show_costs(holds, costs)
         changes = [Change(operations) for operations in by_subject.values()]
-        replies = yield from self.apply(changes, [hold.lease for hold in holds if hold.lease])
+        replies = yield from self.apply(changes, [hold.lease for hold in holds if hold.lease], billed=billed)
         for hold, cost in zip(holds, costs, strict=True):
             if cost and isinstance(guard := hold.meter, FailureGuard) and guard.limit.lock_for:
-                yield from self._lock_if_spent(guard, hold.subject, _seen_by_name(changes, replies), now)
+                seen = _seen_by_name(changes, replies, billed)
+                yield from self._lock_if_spent(guard, hold.subject, seen, now)
+
+    def _show_costs(self, holds: list[Reading], costs: list[int]) -> None:
+        """From here on, the headers show what the request cost, and no longer what it reserved."""
+        readings = self.decision.readings[:]
+        for hold, cost in zip(holds, costs):  # noqa: B905
+            limit = hold.meter.limit
+            if more := cost if limit.counts or limit.statuses else cost - hold.meter.cost:
+                readings[readings.index(hold)] = structs.replace(
+                    hold, remaining=max(hold.remaining - more, 0)
+                )
+        self.decision = structs.replace(self.decision, readings=readings)
 
     def _lock_if_spent(
         self, guard: FailureGuard, subject: str, seen: Mapping[str, Any], now: float
@@ -158,17 +184,25 @@ class Reservation:
         self.in_background = True
 
     def apply(
-        self, changes: list[Change], leases: Sequence[Lease] = (), repeatable: bool = False
+        self,
+        changes: list[Change],
+        leases: Sequence[Lease] = (),
+        repeatable: bool = False,
+        billed: BilledUse | None = None,
     ) -> Flow[list[Reply]]:
         """The replies stop where the store does. A change that ends a lease is safe to repeat, and is."""
         replies: list[Reply] = []
         local = self._background.local
         try:
+            if billed and not self.in_background:
+                yield from billed.write(self._began_at)
             for change in () if self.in_background else changes:
                 replies.append(local(change) if local else (yield change))
         except StoreUnavailable:
             self.in_background = True  # the caller has waited long enough
         finally:
+            if billed and not billed.is_written:  # there are no more of these than of running requests
+                self._background.later(billed.write_late, droppable=False)
             for change in changes[len(replies) :]:
                 if repeatable or local or any(isinstance(each, Extend) for each in change.operations):
                     self._background.retry(change)
@@ -182,18 +216,14 @@ def _can_wait(hold: Reading, cost: int) -> bool:
     meter = hold.meter
     if cost != meter.cost or meter.limit.counts_later:
         return False
-    if meter.limit.unit and hold.lease:  # a ledger takes what is held for an estimate
-        return False
     return hold.remaining >= cost * _ROOM_TO_DEFER and hold.held < cost * _MOST_DEFERRED
 
 
-def _seen_by_name(changes: list[Change], replies: list[Reply]) -> dict[str, Any]:
-    answered = zip(changes, replies, strict=False)
-    return {
-        operation.name: saw
-        for change, reply in answered
-        for operation, saw in zip(change.operations, reply.seen, strict=False)
-    }
+def _seen_by_name(changes: list[Change], replies: list[Reply], billed: BilledUse | None) -> dict[str, Any]:
+    answered = [(change.operations, reply.seen) for change, reply in zip(changes, replies, strict=False)]
+    if billed:
+        answered.append((billed.others, list(billed.seen)))
+    return {each.name: saw for sent, seen in answered for each, saw in zip(sent, seen, strict=False)}
 
 
 def _lock_later(guard: FailureGuard, subject: str, now: float) -> Flow[None]:

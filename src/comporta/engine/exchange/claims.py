@@ -20,14 +20,13 @@ from comporta.bodies import Fingerprint
 from comporta.clock import GRACE
 from comporta.dialects.writing import Header
 from comporta.engine.context import Answer, Context
-from comporta.engine.counters import digest_of
 from comporta.engine.deciding.meters import SHORT_WAIT
 from comporta.engine.deciding.plans import FIRST_ATTEMPT, REPLAY, RERUN, RoutePlan
 from comporta.engine.exchange import response_memory, shelf, stored_responses
 from comporta.engine.identity.principals import Principal
 from comporta.engine.request import Refusal, Request, bearer_token
 from comporta.flow import Flow
-from comporta.operations import ABSENT, Change, Extend, Get, Lease, Operation, Put
+from comporta.operations import ABSENT, Change, Extend, Get, Lease, Operation, Put, digest_of
 from comporta.policy.aliases import slash_toggled
 
 REPLAYED = (b"idempotent-replayed", b"true")

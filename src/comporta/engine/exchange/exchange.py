@@ -253,8 +253,8 @@ class Exchange:
             if code := bodies.error_code(self._error_body, encoding):
                 codes = [*codes, code.lower()]
         succeeded = self.status < 400 and not self._did_not_run
-        costs = self.metering.costs(succeeded) if self.metering else {}
-        return self._reservation.settle(Outcome(succeeded, self.status, codes, costs))
+        costs, estimated = self.metering.costs(succeeded) if self.metering else ({}, ())
+        return self._reservation.settle(Outcome(succeeded, self.status, codes, costs, estimated))
 
     def _settle_claim(self) -> Flow[None]:
         claim, body, status = self._claim, self._body, self.status
@@ -304,8 +304,10 @@ class Exchange:
         )
 
     def _lost(self) -> Flow[None]:
-        costs = self.metering.costs(True) if self.metering and self._reservation.holds else {}
-        return self._end(Outcome(True, 0, (), costs))
+        costs, estimated = (
+            self.metering.costs(True) if self.metering and self._reservation.holds else ({}, ())
+        )
+        return self._end(Outcome(True, 0, (), costs, estimated))
 
     def break_off(self) -> Flow[None]:
         """An answer has begun, and there will be no more of it."""

@@ -73,18 +73,26 @@ class Metering:
             elif (figure := self._figure(text, "Comporta-Cost")) is not None:
                 self._stated[unit] = figure
 
-    def costs(self, succeeded: bool) -> dict[str, int]:
-        """With no figure, work that was done costs what was reserved, and an error costs nothing."""
+    def costs(self, succeeded: bool) -> tuple[dict[str, int], set[str]]:
+        """The cost in each unit, and the units in which it is only an estimate.
+
+        With no figure, work that was done costs what was reserved, and an error costs nothing.
+        """
         costs = dict(self.reserved) if succeeded else dict.fromkeys(self.reserved, 0)
+        figures: dict[str, int] = {}
         for unit, reader in self._readers.items():
             figure = reader.figure()  # it stands if the stream is cut after it, as clients do at `[DONE]`
             if reader.problem:
                 self._log(reader.problem)
-            costs[unit] = max(costs[unit], reader.at_least) if figure is None else figure
-        costs |= self._reported
+            if figure is None:
+                costs[unit] = max(costs[unit], reader.at_least)
+            else:
+                figures[unit] = figure
+        figures |= self._reported
         for unit, amount in self._stated.items():
-            costs[unit] = ceil(amount)
-        return costs
+            figures[unit] = ceil(amount)
+        estimated = {cost.unit for cost in self._route.costs if not (cost.is_a_price or cost.unit in figures)}
+        return costs | figures, estimated
 
     def _figure(self, text: str, header: str) -> int | None:
         if _is_a_figure(text) and float(text) <= MAX_COUNT:

@@ -2,9 +2,7 @@
 
 import hmac
 import logging
-import re
-import secrets
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from hashlib import blake2s
 from math import inf
@@ -13,25 +11,16 @@ from typing import TYPE_CHECKING
 from msgspec import json, structs
 
 from comporta.bounded import BoundedCache
-from comporta.engine.identity import records
+from comporta.engine.identity import loading, records, stated
 from comporta.engine.identity.identifying import BadCredentials, Identity
-from comporta.engine.identity.ledger import ledger_name
-from comporta.engine.identity.principals import (
-    MAX_ACCOUNT_NAME,
-    Caller,
-    Principal,
-    as_stated,
-    keeping_closed_days,
-    named_principal,
-    principal_of,
-    recorded_calendar,
-)
+from comporta.engine.identity.loading import NameIsTaken, Stored
+from comporta.engine.identity.notes import FollowsPlan, Notes, StatesPlan
+from comporta.engine.identity.principals import Caller, Principal
 from comporta.engine.identity.records import Account, ApiKey
-from comporta.engine.identity.terms import update_ledgers, with_ledgers
+from comporta.engine.identity.terms import Via, other_terms_today, principal_for
 from comporta.engine.request import CREDENTIAL_HEADERS, Refusal, Request, is_jwt
-from comporta.errors import AccountError
 from comporta.flow import Flow
-from comporta.operations import ABSENT, Advance, Change, Get, Names, Operation, Put
+from comporta.operations import Change, Get
 from comporta.policy import Policy
 
 if TYPE_CHECKING:
@@ -39,14 +28,12 @@ if TYPE_CHECKING:
 
 MAX_REMEMBERED = 131_072
 _REASON_LOGGED_AGAIN_AFTER = 60
-_REWRITTEN_AFTER = 10  # two users of one account may hold tokens that state different plans
+_DELETED_LOOKED_AT_AGAIN_AFTER = 86400  # its use leaves the record in time, and its name is then free
 
 Credentials = bytes | Identity | None
 """An API key's secret, a token, what `identify` found, or nothing."""
 
 _log = logging.getLogger("comporta")
-_is_recordable = re.compile(r"[^\ud800-\udfff]+").fullmatch  # it can be written as UTF-8
-_decode_account = json.Decoder(Account).decode
 _decode_api_key = json.Decoder(ApiKey).decode
 
 
@@ -58,12 +45,17 @@ def are_absent(credentials: Credentials, request: Request) -> bool:
 
 
 class Authenticator:
-    def __init__(self, policy: Policy, verifier: "TokenVerifier | None" = None) -> None:
-        self._policy, self._verifier = policy, verifier
+    _is_refusing = False
+
+    def __init__(
+        self, policy: Policy, verifier: "TokenVerifier | None", close_books: Callable[[str], None]
+    ) -> None:
+        """`close_books` is told the name of an account that has a month to close."""
+        self._policy, self._verifier, self._close_books = policy, verifier, close_books
         # Apart, so that short-lived tokens push no API key out. Each has the generation of its signing key.
         self._tokens: BoundedCache[bytes, tuple[Principal, int]] = BoundedCache(MAX_REMEMBERED)
         self._remembered: BoundedCache[Hashable, Principal] = BoundedCache(MAX_REMEMBERED)
-        self._written_at: BoundedCache[Hashable, float] = BoundedCache(4096)
+        self._stated_plans: BoundedCache[str, str] = BoundedCache(MAX_REMEMBERED)
         self._unknown_plans: BoundedCache[str, bool] = BoundedCache(256)
         self._logged_at: dict[str, float] = {}  # by reason. None holds a caller's text, so they are few.
 
@@ -81,11 +73,19 @@ class Authenticator:
             return None
         return principal if principal is not None and now < principal.until else None
 
+    def refuse_all(self) -> None:
+        """For a policy that would bill wrongly. The next policy gets a new authenticator."""
+        self._is_refusing = True
+        self._remembered.clear()
+        self._tokens.clear()
+
     def known_accounts(self) -> list[Principal]:
         """Those that a token or `identify` has named."""
         return [each for each in list(self._remembered.values()) if not each.caller.api_key_id]
 
     def look_up(self, credentials: Credentials, now: float) -> Flow[Principal]:
+        if self._is_refusing:
+            raise Refusal("store_unavailable")
         try:
             return (yield from self._look_up(credentials, now))
         except BadCredentials as refusal:
@@ -99,9 +99,9 @@ class Authenticator:
             raise credentials.failure
         if isinstance(credentials, Identity) and (caller := credentials.caller):
             self._require_environment(caller.sandbox)
-            if not _is_recordable(str(caller.account)):  # it could not be billed
+            if not loading.is_recordable(str(caller.account)):  # it could not be billed
                 raise Refusal("unauthenticated")
-            principal = yield from self.principal_named(caller, now, calling=True)
+            principal = yield from self._principal_named(caller, now)
             return _as_identified(self._remembered.keep(_terms_of(caller), principal), caller, credentials)
         if not credentials or isinstance(credentials, Identity):
             raise Refusal("unauthenticated")
@@ -125,8 +125,7 @@ class Authenticator:
         terms = _terms_of(caller)
         known = None if seen_before else self._remembered.get(terms)
         if known is None or now >= known.until:
-            named = self.principal_named(caller, now, verifier.rules.plan is None, calling=True)
-            known = self._remembered.keep(terms, (yield from named))
+            known = self._remembered.keep(terms, (yield from self._principal_named(caller, now)))
         caller = replace(known.caller, scopes=caller.scopes, user=caller.user)
         principal = structs.replace(known, caller=caller, identified_by=CREDENTIAL_HEADERS).ending_by(until)
         return self._tokens.keep(digest, (principal, generation))[0]
@@ -141,96 +140,72 @@ class Authenticator:
         if not pointer:
             return None
         name = pointer[1]
-        reads = [*_reads_of(name), Get(records.api_keys_of(name) + api_key_id)]
-        revision, account, *ledgers, record = (yield Change(reads)).seen
-        api_key = _decode_api_key(record[1]) if account and record else None
-        if not api_key or not hmac.compare_digest(api_key.digest, records.secret_digest(secret)):
+        reads = [*loading.reads_of(name), Get(records.api_keys_of(name) + api_key_id)]
+        *seen, record = (yield Change(reads)).seen
+        stored, api_key = loading.stored_in(seen), _decode_api_key(record[1]) if record else None
+        if not (stored.account and api_key):
+            return None
+        if not hmac.compare_digest(api_key.digest, records.secret_digest(secret)):
             return None
         if api_key.state(now) != "active":
             return None
         self._require_environment(api_key.sandbox)
-        principal = principal_of(self._policy, _decode_account(account[1]), now, api_key.sandbox, api_key)
-        return (yield from _for_requests(principal, revision, ledgers[api_key.sandbox], now))
+        caller = Caller(name, "", api_key.scopes, api_key.sandbox, api_key.id)
+        principal = yield from self._for_requests(stored, stored.account, caller, "api key", now)
+        if api_key.expires_at is None:
+            return principal
+        return structs.replace(principal.ending_by(api_key.expires_at), expires_at=api_key.expires_at)
 
-    def principal_named(
-        self,
-        caller: Caller,
-        now: float,
-        on_stored_plan: bool = False,
-        calling: bool = False,
-        recording: bool = True,
-    ) -> Flow[Principal]:
-        """Of an account that the application keeps. It is recorded here too, from its first request."""
-        name, plan = str(caller.account), self._policy.plan(caller.plan).name
-        if plan != caller.plan and caller.plan not in self._unknown_plans:
+    def _principal_named(self, caller: Caller, now: float) -> Flow[Principal]:
+        """Of an account that the application keeps. Its first request creates it here too."""
+        if caller.plan and caller.plan not in self._policy.plans and caller.plan not in self._unknown_plans:
             self._unknown_plans.keep(caller.plan, True)
             _log.warning("The policy has no plan %r, so its accounts get the default plan.", caller.plan)
-        terms = _terms_of(caller)
-        while True:
-            revision, record, *ledgers = (yield Change(_reads_of(name))).seen
-            account = (
-                _decode_account(record[1]) if record else (yield from self._new_account(name, plan, now))
+        try:
+            stored, account = yield from loading.read_or_create(self._policy, caller, "identity", now)
+        except NameIsTaken as taken:
+            return (yield from self._principal_of_deleted(taken, caller, now))
+        return (yield from self._for_requests(stored, account, caller, "identity", now))
+
+    def _principal_of_deleted(self, taken: NameIsTaken, caller: Caller, now: float) -> Flow[Principal]:
+        """It is refused as a suspended account is, until an operator restores it."""
+        stored = yield from loading.read_stored(caller.account)
+        if stored.account:  # it has just been restored
+            return (yield from self._for_requests(stored, stored.account, caller, "identity", now))
+        _log.warning("A caller gets 403. %s", taken)
+        principal = principal_for(self._policy, taken.deleted, stored.last, caller, "identity", now)
+        guard = records.unchanged(caller.account, stored.revision)
+        return structs.replace(
+            principal, suspended=True, guard=guard, until=now + _DELETED_LOOKED_AT_AGAIN_AFTER
+        )
+
+    def _for_requests(
+        self, stored: Stored, account: Account, caller: Caller, via: Via, now: float
+    ) -> Flow[Principal]:
+        name, last = account.name, stored.last
+        principal = principal_for(self._policy, account, last, caller, via, now)
+        other_terms = other_terms_today(principal, account, last, caller, via, now)
+        principal, noting, closing_is_due = yield from loading.with_books(principal, stored, other_terms, now)
+        if closing_is_due:
+            self._close_books(name)
+
+        plan: StatesPlan | FollowsPlan | None = None
+        if via == "api key":
+            plan = FollowsPlan(name, last.plan) if account.plan is None else None
+        elif not caller.sandbox:  # a test must not move the plan of live API keys
+            said = loading.as_stated_by(self._policy, caller, via)
+            if said.overrides != last.overrides:
+                noting.append(stated.stating_overrides(name, said.overrides))
+            if said.plan:
+                self._stated_plans.keep(name, last.plan_of_requests)
+                plan = StatesPlan(name, said.plan, self._stated_plans)
+
+        notes, entitlements = None, principal.entitlements
+        if noting or plan:
+            notes = Notes(
+                principal.subject, entitlements.calendar, entitlements.billed_terms, plan, noting, now
             )
-            if on_stored_plan:
-                plan, caller = account.plan, replace(caller, plan=self._policy.plan(account.plan).name)
-            stated = as_stated(account, caller, plan)
-            # One that was made by hand, and has no API key that works, is on whichever plan its requests are.
-            if calling and stated.plan != plan and not (yield from _has_active_api_key(name, now)):
-                stated = structs.replace(stated, plan=plan, external=True)
-            stated = keeping_closed_days(self._policy, account, stated, now) if record else stated
-            principal = named_principal(self._policy, caller, stated, now)  # a bad value is never stored
-            behind = not record or stated != account
-            rewrite_at = self._written_at.get(terms, 0) + _REWRITTEN_AFTER if record else 0
-            if not (behind and recording) or now < rewrite_at or not _is_recordable(name):
-                break
-            if (yield Change(_recording(stated, record[0] if record else ABSENT, now))).applied and record:
-                self._written_at.keep(terms, now)
-        if calling:
-            principal = yield from _for_requests(principal, revision, ledgers[caller.sandbox], now)
-        return principal.ending_by(rewrite_at if behind and now < rewrite_at else None)
-
-    def _new_account(self, name: str, plan: str, now: float) -> Flow[Account]:
-        """A name that was deleted keeps its days and months, so that no use is billed twice."""
-        if len(name) > MAX_ACCOUNT_NAME:
-            raise AccountError(f"An account's name may have up to {MAX_ACCOUNT_NAME} characters.")
-        deleted = _is_recordable(name) and (yield Change([Get(records.DELETED_ACCOUNTS + name)])).seen[0]
-        account = Account(name, plan, now, external=True)
-        if deleted:
-            old = _decode_account(deleted[1])
-            account.billing_day, account.billing_changes = old.billing_day, old.billing_changes
-            account.earliest_day = recorded_calendar(self._policy, old).date_at(now)
-        return account
-
-
-def _has_active_api_key(account: str, now: float) -> Flow[bool]:
-    collection, after = records.api_keys_of(account), ""
-    while ids := (yield Change([Names(collection, after, 100)])).seen[0]:
-        found, after = (yield Change([Get(collection + each) for each in ids])).seen, ids[-1]
-        if any(each and _decode_api_key(each[1]).state(now) == "active" for each in found):
-            return True
-    return False
-
-
-def _reads_of(account: str) -> list[Operation]:
-    home = records.home_of(account)
-    ledgers = (Get(ledger_name(f"{home}{environment}:")) for environment in ("live", "sandbox"))
-    return [Advance(records.revision_name(account)), Get(records.record_name(account)), *ledgers]
-
-
-def _recording(account: Account, expected: str, now: float) -> list[Operation]:
-    return [
-        Put(records.ACCOUNT_INDEX + account.name, None, "listed"),
-        Put(records.record_name(account.name), expected, secrets.token_hex(8), json.encode(account).decode()),
-        records.revised(account.name, now),
-    ]
-
-
-def _for_requests(
-    principal: Principal, revision: int, ledger: list[str] | bool, now: float
-) -> Flow[Principal]:
-    principal = with_ledgers(principal, (yield from update_ledgers(principal, now, ledger)), now)
-    guard = Advance(records.revision_name(str(principal.caller.account)), 0, 0, revision)
-    return structs.replace(principal, guard=guard)
+        return structs.replace(principal, guard=records.unchanged(name, stored.revision), notes=notes)
 
 
 def _terms_of(caller: Caller) -> Hashable:
@@ -240,10 +215,16 @@ def _terms_of(caller: Caller) -> Hashable:
 
 def _as_identified(remembered: Principal, caller: Caller, identity: Identity) -> Principal:
     """The account's part is remembered. The user, the scopes and the credentials are this request's."""
-    known = remembered.caller
-    if known.limit != caller.limit or known.quotas != caller.quotas or known.timezone != caller.timezone:
-        own = known.limit, known.quotas, known.timezone
+    if not caller.plan:
         caller = Caller(
-            caller.account, caller.plan, caller.scopes, caller.sandbox, caller.api_key_id, *own, caller.user
+            caller.account,
+            remembered.caller.plan,
+            caller.scopes,
+            caller.sandbox,
+            caller.api_key_id,
+            caller.limit,
+            caller.quotas,
+            caller.timezone,
+            caller.user,
         )
     return structs.replace(remembered, caller=caller, identified_by=identity.headers)

@@ -1,16 +1,17 @@
 """Who is calling, and what the policy and their account entitle them to."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from datetime import date, tzinfo
+from dataclasses import dataclass, replace
+from datetime import tzinfo
 from functools import lru_cache
 from math import inf
 
 from msgspec import Struct, structs
 
+from comporta.billing.bill import Terms
+from comporta.billing.days import terms_of
 from comporta.clock import Calendar
-from comporta.engine.identity import records
-from comporta.engine.identity.records import Account, ApiKey, Stated
+from comporta.engine.identity.notes import Notes
 from comporta.operations import Advance
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit, divided
@@ -24,28 +25,29 @@ MAX_OTHER_NAME = 255  # of a user or a plan. OpenID Connect allows this much in 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """What a handler learns from `caller_of`, and what `identify` may return."""
+    """What a handler learns from `caller_of`, and what `identify` may return.
+
+    It is a plain value, so it can go through a job queue.
+    """
 
     account: str
-    plan: str = ""  # left out, it becomes "default"
+    plan: str = ""  # left out, the account's own plan holds
     scopes: Collection[str] = ()
     sandbox: bool = False
     api_key_id: str | None = None
     limit: str | None = None  # overrides the plan's, as in "120/minute"
     quotas: Mapping[str, str] | None = None
-    timezone: str | None = None
+    timezone: str | None = None  # used only if the account has yet to be created
     user: str | None = None  # within the account
-    # Outside a request it says nothing of its account's terms, so the recorded ones hold.
-    _only_names_account: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not self.plan:
-            object.__setattr__(self, "plan", "default")
-            object.__setattr__(self, "_only_names_account", not (self.limit or self.quotas or self.timezone))
-        if not isinstance(scopes := self.scopes, tuple | list | set | frozenset):
-            # `in` would match a part of a text, or run a query set on the event loop.
-            names = scopes.split() if isinstance(scopes, str) else scopes or ()
-            object.__setattr__(self, "scopes", tuple(names))
+        """Each field gets one spelling, so that callers who mean the same are equal."""
+        if self.plan is None:
+            object.__setattr__(self, "plan", "")
+        if type(self.scopes) is not tuple:
+            object.__setattr__(self, "scopes", _as_tuple(self.scopes))
+        if self.quotas is not None:
+            object.__setattr__(self, "quotas", dict(self.quotas) or None)
         if self.user == "":  # or all who have no user would be one user, and share stored answers
             object.__setattr__(self, "user", None)
         elif self.user is not None and type(self.user) is not str:  # such as a database's number or UUID
@@ -60,6 +62,12 @@ class Caller:
         return "sandbox" if self.sandbox else "live"
 
 
+def _as_tuple(scopes: Collection[str] | None) -> tuple[str, ...]:
+    if isinstance(scopes, str):  # `in` would match a part of a text
+        return tuple(scopes.split())
+    return tuple(sorted(scopes) if isinstance(scopes, set | frozenset) else scopes or ())
+
+
 def too_long_in(caller: Caller) -> str | None:
     """Says which of a caller's names is too long to keep, if one is."""
     if len(caller.account) > MAX_ACCOUNT_NAME:
@@ -69,12 +77,6 @@ def too_long_in(caller: Caller) -> str | None:
     if len(str(caller.plan)) > MAX_OTHER_NAME:
         return f"its plan has more than {MAX_OTHER_NAME} characters"
     return None
-
-
-def as_admitted(caller: Caller) -> Caller:
-    """A job may keep it for long, and must not bring back the terms of that request."""
-    object.__setattr__(caller, "_only_names_account", True)
-    return caller
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -90,6 +92,7 @@ class Entitlements:
     own_limits: Mapping[str, str]  # the account's own values, by name
     own_quotas: Mapping[str, str]
     anonymous: bool = False
+    billed_terms: tuple[tuple[str, Terms], ...] = ()  # by quota. Rejections and the sandbox are not billed.
 
     def with_own_value(self, limit: Limit) -> Limit:
         quota = limit.algorithm == "quota"
@@ -111,10 +114,14 @@ def entitlements_of(
 ) -> Entitlements:
     bare = Entitlements(policy, plan, sandbox, calendar, (), {}, dict(own_limits), dict(own_quotas))
     quotas = {name: plan.quotas.get(name, both)[sandbox] for name, both in policy.quotas.items()}
+    quotas = {name: bare.with_own_value(quota) for name, quota in quotas.items()}
     return replace(
         bare,
         limits=tuple(map(bare.with_own_value, plan.limits[sandbox])),
-        quotas={name: bare.with_own_value(quota) for name, quota in quotas.items()},
+        quotas=quotas,
+        billed_terms=tuple(
+            (name, terms_of(quota)) for name, quota in quotas.items() if not (sandbox or quota.counts)
+        ),
     )
 
 
@@ -154,6 +161,9 @@ class Principal(Struct, frozen=True, gc=False):
     guard: Advance | None = None  # fails once the account has changed in the store
     identified_by: Collection[bytes] = ()  # the headers that `identify` read
     expires_at: float = inf  # when its credentials do
+    stated: Caller | None = None  # what its token or `identify` said. `caller` has the plan that resulted.
+    own_plan: str | None = None  # that an operator set
+    notes: Notes | None = None  # what its decisions carry to the store
 
     @property
     def policy(self) -> Policy:
@@ -176,68 +186,3 @@ class Principal(Struct, frozen=True, gc=False):
 
     def ending_by(self, instant: float | None) -> "Principal":
         return self if instant is None or self.until <= instant else structs.replace(self, until=instant)
-
-
-def principal_of(
-    policy: Policy, account: Account, now: float, sandbox: bool, api_key: ApiKey | None = None
-) -> Principal:
-    """Of an account that is known by its record alone."""
-    plan, scopes = policy.plan(account.plan).name, api_key.scopes if api_key else ()
-    caller = Caller(account.name, plan, scopes, sandbox, api_key.id if api_key else None)
-    if account.stated and not api_key:
-        caller = replace(caller, **structs.asdict(account.stated))
-    principal = named_principal(policy, caller, account, now)
-    if api_key is None or api_key.expires_at is None:
-        return principal
-    return structs.replace(principal.ending_by(api_key.expires_at), expires_at=api_key.expires_at)
-
-
-def as_stated(account: Account, caller: Caller, plan: str) -> Account:
-    """The record with what the application says now, so that commands and statements see what requests do."""
-    stated = Stated(caller.limit, dict(caller.quotas) if caller.quotas else None, caller.timezone)
-    return structs.replace(
-        account,
-        plan=plan if account.external else account.plan,
-        stated=None if stated == Stated() else stated,
-    )
-
-
-def calendar_of(policy: Policy, account: Account, timezone: str | None = None) -> Calendar:
-    timezone = account.timezone or timezone
-    base = Calendar(values.zone(timezone)) if timezone else policy.calendar
-    earliest = max(base.earliest, account.earliest_day or date.min)
-    return Calendar(base.zone, account.billing_day, account.billing_changes, earliest)
-
-
-def recorded_calendar(policy: Policy, account: Account) -> Calendar:
-    """Of an account that is known by its record alone."""
-    return calendar_of(policy, account, account.stated.timezone if account.stated else None)
-
-
-def keeping_closed_days(policy: Policy, old: Account, new: Account, now: float) -> Account:
-    """`new`, whose time zone may be another. A day or a month that has ended never opens again."""
-    if (old.timezone, old.stated) == (new.timezone, new.stated):
-        return new
-    before, after = (recorded_calendar(policy, each).date_at(now) for each in (old, new))
-    return structs.replace(new, earliest_day=before) if after < before else new
-
-
-def named_principal(
-    policy: Policy, caller: Caller, account: Account | None = None, now: float = 0
-) -> Principal:
-    """What is stored for an account beats what the caller says, except its plan and scopes."""
-    account = account or Account(str(caller.account), caller.plan, now)
-    stored = account.overrides_at(now)
-    if stored.limit or stored.quotas or account.timezone:
-        caller = replace(
-            caller,
-            limit=stored.limit or caller.limit,
-            quotas={**(caller.quotas or {}), **stored.quotas} or None,
-            timezone=account.timezone or caller.timezone,
-        )
-    calendar = calendar_of(policy, account, caller.timezone)
-    limits = {**stored.limits, "default": caller.limit} if caller.limit else stored.limits
-    own = tuple(limits.items()), tuple((caller.quotas or {}).items())
-    entitlements = entitlements_of(policy, policy.plan(caller.plan), caller.sandbox, calendar, *own)
-    subject = f"{records.home_of(account.name)}{caller.environment}:"
-    return Principal(caller, entitlements, subject, account.suspended, stored.change_at or inf)

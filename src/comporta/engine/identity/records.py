@@ -3,18 +3,16 @@
 import hashlib
 import re
 import secrets
-from datetime import date
 from typing import Literal
 from urllib.parse import quote, unquote
 
 from msgspec import Struct, structs
 
-from comporta.clock import BillingChange
+from comporta.clock import BillingChange, ZoneChange
 from comporta.operations import SHARED, UNBOUNDED, Advance, partition_of
 
 ACCOUNT_INDEX = SHARED + "accounts/"
 DELETED_ACCOUNTS = SHARED + "deleted/"
-QUOTA_INDEX = SHARED + "quotas/"
 ADMIN_TOKENS = SHARED + "tokens/"
 AUDIT_LOG = SHARED + "audit/"
 
@@ -47,39 +45,36 @@ class Overrides(Struct, frozen=True):
     change_at: float | None = None  # when the first of them ends
 
 
-class Stated(Struct, frozen=True, omit_defaults=True):
-    """What the application last said of an account, beside its plan."""
-
-    limit: str | None = None
-    quotas: dict[str, str] | None = None
-    timezone: str | None = None
-
-
 class Account(Struct, omit_defaults=True):
+    """A request may create one. Only operators change it."""
+
     name: str
-    plan: str
+    plan: str | None  # None until an operator sets one, if a request created the account
     created_at: float
     limit: str | None = None  # overrides the plan's
     quotas: dict[str, str] = {}
-    overrides_end_at: float | None = None  # only in old records, where the two above have one end
     timezone: str | None = None
     suspended: bool = False
-    external: bool = False  # named by the application, whose last word is its plan
+    external: bool = False  # a request or a job created it
     limits: dict[str, str] = {}  # override the plan's named limits
     temporary: tuple[Override, ...] = ()  # those with an end, each of which covers any before it
     suspension_set_at: float | None = None
     deleted_at: float | None = None
+    restored_at: float | None = None
     billing_day: int = 1
     billing_changes: tuple[BillingChange, ...] = ()
-    stated: Stated | None = None
-    earliest_day: date | None = None  # had begun when its time zone changed to one where it had not
+    zone_change: ZoneChange | None = None
+    set_at: dict[str, float] = {}  # when an operator last set `plan`, `timezone` or `billing_day`
+
+    @property
+    def exists_since(self) -> float:
+        return self.restored_at or self.created_at
 
     def living_overrides(self, now: float) -> list[Override]:
         """Those that have not ended. Of those for one limit or quota, the last is in force."""
         limits = {"default": self.limit} if self.limit else {}
-        ends_at = self.overrides_end_at
-        found = [Override("limit", name, rate, ends_at) for name, rate in (limits | self.limits).items()]
-        found += [Override("quota", name, rate, ends_at) for name, rate in self.quotas.items()]
+        found = [Override("limit", name, rate) for name, rate in (limits | self.limits).items()]
+        found += [Override("quota", name, rate) for name, rate in self.quotas.items()]
         return [each for each in (*found, *self.temporary) if each.holds_at(now)]
 
     def overrides_in_force(self, now: float) -> list[Override]:
@@ -97,7 +92,6 @@ class Account(Struct, omit_defaults=True):
             limit=lasting.limit,
             limits=lasting.limits,
             quotas=lasting.quotas,
-            overrides_end_at=None,
             temporary=tuple(each for each in overrides if each.ends_at is not None),
         )
 
@@ -154,6 +148,11 @@ def home_of(account: str) -> str:
     return f"{partition_of(escaped)}account:{escaped}:"
 
 
+def subject_of(account: str, sandbox: bool = False) -> str:
+    """The start of the names of an account's counters in one environment."""
+    return home_of(account) + ("sandbox:" if sandbox else "live:")
+
+
 def split_name(name: str) -> tuple[str | None, str]:
     """The account that a name belongs to, and the rest of the name. None and "" if it has none."""
     home = _HOME.match(name)
@@ -173,6 +172,11 @@ def revised(account: str, now: float) -> Advance:
     """Makes every worker read the account and its API keys again."""
     # The floor keeps revisions apart even if the store loses data and the account is made again.
     return Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED)
+
+
+def unchanged(account: str, revision: int) -> Advance:
+    """A condition that fails once the account has changed in the store."""
+    return Advance(revision_name(account), 0, 0, revision)
 
 
 def api_keys_of(account: str) -> str:

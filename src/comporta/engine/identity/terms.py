@@ -1,170 +1,110 @@
-"""Reads an account's ledgers from the store, and puts a principal's terms in force in them."""
+"""A caller's plan, overrides and calendar. They follow from the policy, the account and the identity."""
 
-import secrets
-from collections.abc import Callable, Collection, Sequence
-from itertools import chain
+from dataclasses import replace
+from math import inf
+from typing import Literal
 
-from msgspec import json, structs
+from msgspec import structs
 
-from comporta.clock import DAY, month_label
-from comporta.engine.counters import HELD, counter_name
-from comporta.engine.identity.ledger import (
-    Cycle,
-    Ledger,
-    Ledgers,
-    catch_up,
-    ledger_name,
-    open_counters,
-    parse_ledgers,
-)
-from comporta.engine.identity.principals import Entitlements, Principal, with_extras
-from comporta.engine.identity.records import revised
-from comporta.flow import Flow
-from comporta.operations import ABSENT, UNBOUNDED, Advance, Change, Get, Lease, Operation, Put
-from comporta.stores.base import MARK_FORMAT
+from comporta.billing.bill import Terms
+from comporta.clock import Calendar
+from comporta.engine.identity import records
+from comporta.engine.identity.principals import Caller, Principal, entitlements_of
+from comporta.engine.identity.records import Account
+from comporta.engine.identity.stated import NOTHING_STATED, LastStated
+from comporta.policy import Policy, values
 
-# A worker that still ran the last policy may have written its terms after ours.
-_RECHECK_AFTER = 600
-
-Edit = Callable[[Ledgers], list[Operation]]
-"""Changes ledgers that are up to date, and gives what to write with them."""
+Via = Literal["identity", "api key", "job"]  # an identity is a token, or what `identify` returned
 
 
-def read_ledgers(
-    principal: Principal, now: float, record: list[str] | bool | None = None, also: Collection[str] = ()
-) -> Flow[tuple[Ledgers, str, bool]]:
-    """An account's ledgers as of now, with one for each quota that has overage and each in `also`.
-
-    They leave out the units that are reserved. `record` is the stored one, if it is at hand.
-    With them come that record's tag, and whether its terms are out of date. Nothing is written.
-    """
-    subject, entitlements = principal.subject, principal.entitlements
-    if record is None:
-        (record,) = (yield Change([Get(ledger_name(subject))])).seen
-    ledgers, changed = parse_ledgers(record or False), False
-    kept = [name for name, each in entitlements.quotas.items() if each.overage or name in (*ledgers, *also)]
-    if kept or ledgers:
-        counters = yield from _settled_use(principal, ledgers, kept, now)
-        catch_up(subject, ledgers, counters)
-        for name in kept:
-            cycle = _cycle_at(entitlements, name, now)
-            used = counters[counter_name(subject, name, cycle.label)]
-            changed |= ledgers.setdefault(name, Ledger()).turn(cycle, used, now)
-    return ledgers, _tag_of(record), changed
-
-
-def update_ledgers(
-    principal: Principal,
-    now: float,
-    record: list[str] | bool | None = None,
-    also: Collection[str] = (),
-    edit: Edit | None = None,
-    announcing: Sequence[Operation] = (),
-) -> Flow[Ledgers | None]:
-    """Put the principal's terms in force. None if a condition that `edit` gave does not hold.
-
-    `announcing` goes with any write.
-    """
-    while True:
-        ledgers, tag, changed = yield from read_ledgers(principal, now, record, also)
-        if not (changed or edit):
-            return ledgers
-        others = [*edit(ledgers), MARK_FORMAT] if edit else []
-        put = _putting(principal, ledgers, tag)
-        reply = yield Change([put, *others, *announcing], durable=True, replicated=edit is not None)
-        if reply.applied:
-            return ledgers
-        if _tag_of(record := reply.seen[0]) == tag:
-            return None
-
-
-def record_late(
-    principal: Principal, quota: str, amount: int, at: float, since: float, moves: list[Operation], now: float
-) -> Flow[None]:
-    """Carry out the `moves` that count an outage's use, and bill it under the principal's terms.
-
-    `at` is in its period, and `since` is when the outage began.
-    """
-    subject, entitlements = principal.subject, principal.entitlements
-    while True:
-        ledgers, tag, _ = yield from read_ledgers(principal, now)
-        if quota not in ledgers or quota not in entitlements.quotas:
-            yield Change(moves, durable=True)
-            return
-        period = _cycle_at(entitlements, quota, at)
-        (used,) = (yield Change([Advance(counter_name(subject, quota, period.label))])).seen
-        ledgers[quota].divide_late(period, used, amount, since, now)
-        told = revised(str(principal.caller.account), now)
-        reply = yield Change([_putting(principal, ledgers, tag), *moves, told], durable=True)
-        if reply.applied or _tag_of(reply.seen[0]) == tag:
-            return
-
-
-def _putting(principal: Principal, ledgers: Ledgers, tag: str) -> Put:
-    return Put(ledger_name(principal.subject), tag, secrets.token_hex(8), json.encode(ledgers).decode())
-
-
-def _tag_of(record: list[str] | bool | None) -> str:
-    return record[0] if isinstance(record, list) else ABSENT
-
-
-def _settled_use(
-    principal: Principal, ledgers: Ledgers, quotas: list[str], now: float
-) -> Flow[dict[str, int]]:
-    """The counters of the open cycles and of today, less the estimates of the requests that are running.
-
-    What an estimate gives back is used again by later requests, and must not keep the terms of its time.
-    """
-    subject, entitlements = principal.subject, principal.entitlements
-    labels = [entitlements.calendar.period_at(now, unit).label for unit in ("day", "month")]
-    current = {quota: [counter_name(subject, quota, label) for label in labels] for quota in quotas}
-    estimated = [names for quota, names in current.items() if entitlements.quotas[quota].unit]
-    counters = dict.fromkeys(chain(open_counters(subject, ledgers), *current.values()))
-    reads: list[Operation] = [Advance(name) for name in counters]
-    reads += (Lease(name + HELD, "", 0, UNBOUNDED, now) for name in chain(*estimated))
-    seen = iter((yield Change(reads)).seen)
-    used = {name: next(seen) for name in counters}
-    for names in estimated:
-        held = sum(next(seen) for _ in names)  # a request holds on one of the two, and counts in both
-        used |= {name: max(used[name] - held, 0) for name in names}
-    return used
-
-
-def with_ledgers(principal: Principal, ledgers: Ledgers | None, now: float) -> Principal:
-    """The principal with all that it can still spend, until that changes by itself."""
-    entitlements, extras, ends = principal.entitlements, [], [now + _RECHECK_AFTER]
-    for name, ledger in (ledgers or {}).items():
-        if quota := entitlements.quotas.get(name):
-            ends += (credit.expires_at for credit in ledger.credits if credit.expires_at)
-            period = entitlements.calendar.period_at(now, quota.rate.span.unit)
-            ends.append(period.ends_at)
-            # A request that began in the last period may still give back the credits that it reserved.
-            if any(cycle.billed[0] for cycle in ledger.cycles[:-1]):
-                ends.append(now + 1 + (now - period.starts_at) / 10)
-            extras.append((name, ledger.ceiling - quota.count))
-    if not extras:
-        return principal
-    return structs.replace(principal, entitlements=with_extras(entitlements, tuple(extras))).ending_by(
-        min(ends)
+def principal_for(
+    policy: Policy, account: Account, last: LastStated, caller: Caller, via: Via, now: float
+) -> Principal:
+    """An override that an operator set beats one that the application states."""
+    said = _as_it_counts(account, last, caller, via)
+    plan = said.plan or account.plan
+    if not plan and via != "identity":
+        plan = last.plan
+    stored = account.overrides_at(now)
+    limit = stored.limit or said.limit
+    limits = {**stored.limits, "default": limit} if limit else stored.limits
+    quotas = {**said.quotas, **stored.quotas} if said.quotas else stored.quotas
+    entitlements = entitlements_of(
+        policy,
+        policy.plan(plan or "default"),
+        caller.sandbox,
+        calendar_of(policy, account),
+        tuple(limits.items()),
+        tuple(quotas.items()),
+    )
+    # A plan that the policy lacks means the default. The application still gets back the name that it gave.
+    resulting = said.plan or entitlements.plan.name
+    return Principal(
+        caller if caller.plan == resulting else replace(caller, plan=resulting),
+        entitlements,
+        records.subject_of(account.name, caller.sandbox),
+        account.suspended,
+        stored.change_at or inf,
+        stated=caller if via == "identity" else None,
+        own_plan=account.plan,
     )
 
 
-def as_shown(principal: Principal, now: float) -> Flow[Principal]:
-    """For showing. Its terms may be a draft's, so they are not put in force."""
-    return with_ledgers(principal, (yield from read_ledgers(principal, now))[0], now)
+def _as_it_counts(account: Account, last: LastStated, caller: Caller, via: Via) -> Caller:
+    """The caller, with the plan and the overrides that it is taken to state."""
+    if via != "job":
+        return caller
+    if caller.api_key_id:  # it was copied from a request, and an API key states nothing
+        return Caller(caller.account)
+    # Where only operators choose plans, a job's plan is a copy that may have waited in a queue.
+    operators_choose = "plan" in account.set_at and account.plan and not last.plan_of_requests
+    if caller.limit or caller.quotas or (caller.plan and not operators_choose):
+        return replace(caller, plan="") if operators_choose else caller
+    return Caller(caller.account, limit=last.overrides.limit, quotas=last.overrides.quotas)
 
 
-def put_in_force(principal: Principal, now: float) -> Flow[Principal]:
-    """From outside a request. Workers are told, so that requests on other terms put theirs back."""
-    told = [revised(str(principal.caller.account), now)]
-    return with_ledgers(principal, (yield from update_ledgers(principal, now, announcing=told)), now)
+def principal_of(
+    policy: Policy, account: Account, last: LastStated, now: float, sandbox: bool = False
+) -> Principal:
+    """Of an account that is known by its name alone, as to a command."""
+    return principal_for(policy, account, last, Caller(account.name, sandbox=sandbox), "job", now)
 
 
-def _cycle_at(entitlements: Entitlements, name: str, now: float) -> Cycle:
-    quota, calendar = entitlements.quotas[name], entitlements.calendar
-    first = last = calendar.date_at(now)
-    label = first.isoformat()
-    if quota.rate.span.unit == "month":
-        first, following = calendar.month_of(first)
-        label, last = month_label(first), following - DAY
-    return Cycle(label, first.isoformat(), last.isoformat(), quota.count, quota.overage, [])
+def principal_with_no_account(policy: Policy, caller: Caller) -> Principal:
+    """As its first request would find it."""
+    return principal_for(policy, new_account(caller, 0), NOTHING_STATED, caller, "identity", 0)
+
+
+def new_account(caller: Caller, now: float) -> Account:
+    """What a request or a job creates."""
+    timezone = values.zone(caller.timezone).key if caller.timezone else None
+    return Account(str(caller.account), None, now, timezone=timezone, external=True)
+
+
+def other_terms_today(
+    principal: Principal, account: Account, last: LastStated, caller: Caller, via: Via, now: float
+) -> list[tuple[str, Terms]]:
+    """The included amounts that the account has had today, beside the principal's own."""
+    policy, others = principal.policy, []
+    if account.temporary:  # an override that ended earlier today still counts for today's use
+        day_began_at = principal.entitlements.calendar.period_at(now, "day").starts_at
+        for ended_at in {each.ends_at for each in account.temporary if each.ends_at}:
+            if day_began_at < ended_at <= now:
+                others.append(principal_for(policy, account, last, caller, via, ended_at - 0.001))
+    # A job's plan may be older than an upgrade. So may the default that an account was created with.
+    may_be_old = caller.plan or (account.plan == "default" and "plan" not in account.set_at)
+    if via == "job" and may_be_old and (latest := last.plan_of_requests or account.plan):
+        current = structs.replace(account, plan=latest)
+        others.append(principal_of(policy, current, last, now, caller.sandbox))
+    return [terms for other in others for terms in included_amounts(other)]
+
+
+def included_amounts(principal: Principal) -> list[tuple[str, Terms]]:
+    """Its terms without their overage, which is billed only where a request was admitted under it."""
+    return [(name, terms._replace(overage=False)) for name, terms in principal.entitlements.billed_terms]
+
+
+def calendar_of(policy: Policy, account: Account) -> Calendar:
+    base = Calendar(values.zone(account.timezone)) if account.timezone else policy.calendar
+    moved = max(base.moved, account.zone_change) if account.zone_change else base.moved
+    return Calendar(base.zone, account.billing_day, account.billing_changes, moved)

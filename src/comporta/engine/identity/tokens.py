@@ -77,9 +77,7 @@ class TokenVerifier:
             raise _at_odds_with("account")
         plan = _unwrapped(_claim(claims, rules.plan))
         scopes = tuple(scope for name in rules.scopes for scope in _scopes_in(_claim(claims, name)))
-        caller = Caller(
-            account, str(plan or "default"), scopes, user=_name(_claim(claims, rules.user), "user")
-        )
+        caller = Caller(account, str(plan or ""), scopes, user=_name(_claim(claims, rules.user), "user"))
         if problem := too_long_in(caller):
             raise _refused(problem)
         return caller

@@ -153,6 +153,9 @@ class Schema:
     def read_format(self) -> str:
         return f'SELECT version FROM "{self._name}".format'
 
+    def change_format(self, old: int, new: int) -> str:
+        return f'UPDATE "{self._name}".format SET version = {new:d} WHERE version = {old:d}'
+
     def read(self, ids: Iterable[bytes], listings: list[str], written: set[bytes]) -> str:
         """Its last results are the listings, the entries and the status.
 

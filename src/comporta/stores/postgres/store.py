@@ -15,7 +15,7 @@ from psycopg.pq.abc import PGresult
 from comporta.clock import Clock
 from comporta.errors import StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.operations import UNBOUNDED, Advance, Change, Put, Reply
-from comporta.stores.base import PING, TIMEOUT, Store, require_known_format
+from comporta.stores.base import PING, TIMEOUT, Store, require_format
 from comporta.stores.postgres.connection import Connection, Disconnected, Session
 from comporta.stores.postgres.lane import Lane, Result
 from comporta.stores.postgres.schema import (
@@ -55,7 +55,8 @@ class PostgresStore(Store):
 
     ready = False
 
-    def __init__(self, url_after_scheme: str, clock: Clock | None = None) -> None:
+    def __init__(self, url_after_scheme: str, clock: Clock | None = None, any_format: bool = False) -> None:
+        self._url, self._given_clock, self._any_format = url_after_scheme, clock, any_format
         self._settings = read_url(url_after_scheme)
         self._schema = Schema(self._settings.schema)
         self._server_clock = ServerClock()
@@ -131,7 +132,7 @@ class PostgresStore(Store):
         elif _is_true(status, 4) and not _is_read_only(status):
             session.run(f"{self._schema.lock_for_creating()}; {self._schema.make_private()}; COMMIT")
         (version,) = session.run(self._schema.read_format())
-        require_known_format(int(cell(version)), self._settings.where)
+        require_format(int(cell(version)), self._settings.where, self._any_format)
 
     def _has_our_tables(self, status: PGresult) -> bool:
         """False if they have yet to be created. Raises if something else has their names."""
@@ -157,6 +158,20 @@ class PostgresStore(Store):
     def _time_to_connect(self) -> float:
         return self._settings.connect_timeout * self._settings.hosts * 2  # a name may have two addresses
 
+    def of_any_format(self) -> Store:
+        return PostgresStore(self._url, self._given_clock, any_format=True)
+
+    def read_format(self) -> int:
+        (version,) = self._run(self._schema.read_format())
+        return int(cell(version))
+
+    def change_format(self, old: int, new: int) -> None:
+        self._run(self._schema.change_format(old, new))
+
+    def _run(self, statements: str) -> list[PGresult]:
+        with self._lane("durable").connection.session(self._time_to_connect + _PAGE_TIMEOUT) as session:
+            return session.run(statements)
+
     def check(self) -> None:
         try:
             with self._lane("ordinary").connection.session(self._time_to_connect):
@@ -175,7 +190,7 @@ class PostgresStore(Store):
         with self._closing_if_too_new(), connection.session(TIMEOUT) as session:
             questions = self._schema.read_format(), self._schema.needs_vacuum(), self._schema.find_abandoned()
             version, needs_vacuum, abandoned = connection.begin(session, "; ".join(questions))
-            require_known_format(int(cell(version)), self._settings.where)
+            require_format(int(cell(version)), self._settings.where, self._any_format)
         if abandoned.ntuples:
             # A hosted database may not allow it, and the sweep must still run.
             with suppress(StoreUnavailable), connection.session(TIMEOUT) as session:

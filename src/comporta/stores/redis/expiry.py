@@ -84,7 +84,7 @@ class Sweeper:
 
 
 class TtlRemover:
-    """Moves times to live into the index: those from before a change of policy, or from an older Comporta.
+    """Moves times to live into the index: those that were set before the server's policy changed.
 
     Only a scan of the whole server finds them, so one worker at a time does it, under a lease.
     """

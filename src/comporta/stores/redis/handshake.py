@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from comporta.errors import StoreUnavailable, StoreUnfit
-from comporta.stores.base import FORMAT_RECORD, require_known_format
+from comporta.stores.base import FORMAT_RECORD, require_format
 from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.protocol import read_info, read_script
 from comporta.stores.redis.settings import Credentials, RedisSettings
@@ -90,5 +90,5 @@ def inspect(where: str, settings: RedisSettings, partition: str) -> Pipeline[Fac
             " Set `maxmemory-policy noeviction`, or `volatile-lru` if it is also a cache."
         )
     if isinstance(format_version, bytes):  # on a Cluster, the other shards answer MOVED
-        require_known_format(int(format_version), where)
+        require_format(int(format_version), where, settings.any_format)
     return Facts(int(time[0]) + int(time[1]) / 1e6, policy != "noeviction", is_replica(role, hello))

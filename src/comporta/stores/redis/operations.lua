@@ -33,8 +33,7 @@ end
 
 -- A name with many leases keeps their sum beside them, so that a decision need not read them all:
 -- {the live amounts, how many leases there are, the times from which and until which that holds}.
--- It is stored as a lease that ended at 0. An older Comporta deletes that before it adds a lease, and
--- its releases show in the count.
+-- It is stored as a lease that ended at 0.
 local SUM, MANY_LEASES, RECOUNT_AFTER, LAPSED_LEASE_KEPT = '#sum', 16, 1, 3600
 local sums, stored_sums, last_ends, sum_of, include
 if with_leases then

@@ -39,6 +39,7 @@ class RedisSettings:
     tls: Tls | None
     prefix: str
     volatile: bool
+    any_format: bool = False  # for a migration
 
 
 def parse_url(scheme: str, rest: str) -> RedisSettings:

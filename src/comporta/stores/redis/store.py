@@ -3,12 +3,24 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from comporta.clock import Clock
 from comporta.errors import StoreReadOnly, StoreUnavailable, StoreUnfit
-from comporta.operations import ABSENT, FOREVER, PARTITION_LENGTH, SHARED, Advance, Change, Put, Reply
-from comporta.stores.base import FIRST_FORMAT, FORMAT_RECORD, Store
+from comporta.operations import (
+    ABSENT,
+    FOREVER,
+    PARTITION_LENGTH,
+    SHARED,
+    Advance,
+    Change,
+    Get,
+    Put,
+    Reply,
+    new_tag,
+)
+from comporta.stores.base import FORMAT_RECORD, FORMAT_VERSION, Store
 from comporta.stores.redis.connection import Command, Pipeline
 from comporta.stores.redis.expiry import Sweeper, TtlRemover, index_of
 from comporta.stores.redis.node import Node
@@ -21,18 +33,18 @@ T = TypeVar("T")
 
 _CHECK_AFTER = 2  # the eviction policy and the format can change under open connections
 _CHECK_IN_OUTAGE_AFTER = 10  # each check waits for the shard that is down
-_STATE_FORMAT = Change([Put(FORMAT_RECORD, ABSENT, "format", str(FIRST_FORMAT))])
+_STATE_FORMAT = Change([Put(FORMAT_RECORD, ABSENT, "format", str(FORMAT_VERSION))])
 
 
 class RedisStore(Store):
     ready = False
 
     def __init__(self, settings: RedisSettings, topology: type[Topology], clock: Clock | None) -> None:
-        self._settings = settings
+        self._settings, self._given_clock = settings, clock
         self._topology = topology(settings)
         self._server_clock = ServerClock()
         self._next_check_at = 0.0
-        self._unfit: str | None = None
+        self._unfit: StoreUnfit | None = None
         self._nodes: dict[Address, Node] = {}
         self._started = False
         self._sweeper, self._ttl_remover = Sweeper(self, settings, self._locate), TtlRemover(self, settings)
@@ -57,7 +69,7 @@ class RedisStore(Store):
 
     def _node_for(self, change: Change) -> Node:
         if self._unfit:
-            raise StoreUnfit(self._unfit)
+            raise type(self._unfit)(str(self._unfit))  # a new one, or its traceback would grow
         address = self._topology.locate(change.operations[0].name[:PARTITION_LENGTH])
         if address is None:
             self._topology.rediscover()
@@ -102,13 +114,29 @@ class RedisStore(Store):
                 outage = error
         return replies, outage
 
+    def of_any_format(self) -> Store:
+        return type(self)(replace(self._settings, any_format=True), type(self._topology), self._given_clock)
+
+    def read_format(self) -> int:
+        self._primaries()  # on a Cluster, this finds the shards
+        # No script runs, so a Redis that is full or read-only answers too.
+        asking = ask([("HGET", self._settings.prefix + FORMAT_RECORD, "value")])
+        (version,) = self._node_for(_STATE_FORMAT).execute(asking)
+        return int(version or FORMAT_VERSION)
+
+    def change_format(self, old: int, new: int) -> None:
+        (record,) = self.apply(Change([Get(FORMAT_RECORD)])).seen
+        if record and int(record[1]) == old:
+            put = Put(FORMAT_RECORD, record[0], new_tag(), str(new))
+            self.apply(Change([put], durable=True, replicated=True))
+
     def check(self) -> None:
         """What one shard says holds for the whole store, until a later check finds it mended."""
         try:
             facts, outage = self._ask_primaries(Node.inspect)
             self._refuse_replica([node for node in facts if facts[node].is_replica])
         except StoreUnfit as error:
-            self._unfit = str(error)
+            self._unfit = error
             raise
         self._unfit = None
         if outage:

@@ -1,0 +1,95 @@
+"""Writes to an account's books that no decision carries: late use, and closings."""
+
+from collections.abc import Sequence
+from datetime import date
+
+from comporta.billing import days
+from comporta.billing.bill import Terms
+from comporta.billing.closing import closed
+from comporta.billing.ledger import saving
+from comporta.clock import DAY, Calendar, Clock
+from comporta.engine.deciding.billed_use import Use
+from comporta.engine.identity import loading, records
+from comporta.engine.identity.loading import NameIsTaken, Stored
+from comporta.engine.identity.principals import Caller, Principal
+from comporta.engine.identity.terms import calendar_of, principal_for
+from comporta.flow import StoreFlow
+from comporta.operations import Advance, Change, Operation
+from comporta.policy import Policy
+from comporta.policy.limits import Limit
+from comporta.stores.base import TIMEOUT
+
+
+def book_late(
+    policy: Policy, clock: Clock, principal: Principal, uses: Sequence[Use], beside: Sequence[Operation]
+) -> StoreFlow[bool]:
+    """Add each use to its day, or to today if its period is final. False if one of `beside` fails."""
+    name = str(principal.caller.account)
+    while True:
+        stored, current = yield from _as_it_stands(policy, principal, clock())
+        now, calendar = clock(), current.entitlements.calendar
+        today, operations, is_backdated = calendar.date_at(now), list(beside), False
+        terms: dict[date, list[tuple[str, Terms]]] = {}
+        for use in uses:
+            quota, day = use.quota, use.day
+            as_it_is_now = current.entitlements.quotas.get(quota.name, quota)
+            if not isinstance(day, date):  # it ran in an outage, before this worker had read the account
+                quota, day = as_it_is_now, calendar.date_at(day)
+            if day > today or _is_final(calendar, quota, day, now):
+                if use.amount < 0:  # the request that failed stays counted
+                    continue
+                quota, day = as_it_is_now, today
+            counters = days.counters_of(principal.subject, quota.name)
+            operations += days.adding(counters, days.counters_on(calendar, day), use.amount, use.estimated)
+            if not (quota.counts or principal.caller.sandbox):
+                terms.setdefault(day, []).append((quota.name, days.terms_of(quota)))
+            is_backdated |= day < today
+        operations += _raising(principal.subject, calendar, terms)
+        # A ceiling follows from the days before today, so workers must work theirs out again.
+        step = int(is_backdated)
+        guard = Advance(records.revision_name(name), 0, step, stored.revision + step)
+        reply = yield Change([*operations, guard], durable=True)
+        if reply.applied or reply.seen[-1] <= stored.revision:
+            return reply.applied
+
+
+def _raising(subject: str, calendar: Calendar, terms: dict[date, list[tuple[str, Terms]]]) -> list[Advance]:
+    """Two days may share a counter, which one change may move only once. The later day's floor is kept."""
+    found = (days.raising(subject, days.counters_on(calendar, day), terms[day]) for day in sorted(terms))
+    return list({each.name: each for some in found for each in some}.values())
+
+
+def _is_final(calendar: Calendar, quota: Limit, day: date, now: float) -> bool:
+    following = day + DAY if quota.rate.span.unit == "day" else calendar.month_of(day)[1]
+    return calendar.is_final(following, now + TIMEOUT)  # the store may take that long to write
+
+
+def _as_it_stands(policy: Policy, principal: Principal, now: float) -> StoreFlow[tuple[Stored, Principal]]:
+    """The same identity, with the account as it is now. One that was deleted is still billed."""
+    name = str(principal.caller.account)
+    if identity := principal.stated:
+        try:
+            stored, account = yield from loading.read_or_create(policy, identity, "identity", now)
+        except NameIsTaken as taken:
+            stored, account = (yield from loading.read_stored(name)), taken.deleted
+        return stored, principal_for(
+            policy, stored.account or account, stored.last, identity, "identity", now
+        )
+    stored = yield from loading.read_stored(name)
+    found = stored.account or (yield from loading.read_deleted(name))
+    if found is None:  # the store has lost it
+        return stored, principal
+    caller = Caller(name, sandbox=principal.caller.sandbox)
+    return stored, principal_for(policy, found, stored.last, caller, "api key", now)
+
+
+def close_books(policy: Policy, name: str, clock: Clock) -> StoreFlow[None]:
+    """Close the account's final months. If it changes meanwhile, a later call does it."""
+    stored = yield from loading.read_stored(name)
+    account = stored.account or (yield from loading.read_deleted(name))
+    if account is None:
+        return
+    subject, (tag, ledgers) = records.subject_of(name), stored.ledgers(sandbox=False)
+    after = yield from closed(subject, calendar_of(policy, account), ledgers, clock())
+    if after != ledgers:
+        yield Change([saving(subject, tag, after), records.unchanged(name, stored.revision)])

@@ -1,0 +1,25 @@
+"""Seeded histories of several workers, with faults. `make faults` runs 10,000 of them."""
+
+import pytest
+
+from tests.billing.simulation import fleet
+from tests.billing.simulation.history import History
+
+SEEDS, IN_ONE_TEST = 10_000, 50
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=[pytest.mark.slow] * (first >= 100))
+        for first in range(0, SEEDS, IN_ONE_TEST)
+    ],
+)
+def test_the_books_agree_with_the_tally(first, monkeypatch):
+    monkeypatch.setenv(fleet.SECRET_NAME, fleet.SECRET)
+    for seed in range(first, first + IN_ONE_TEST):
+        try:
+            History(seed).run()
+        except Exception as error:
+            error.add_note(f"The seed was {seed}.")
+            raise
