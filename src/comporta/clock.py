@@ -52,7 +52,7 @@ class ZoneChange(NamedTuple):
     """Where a calendar stood when its time zone changed. No earlier day ever opens again."""
 
     day: date = date.min
-    began_at: float = 0
+    starts: tuple[float, ...] = (0,)  # the instants at which that day and the few before it began
 
 
 class Calendar(NamedTuple):
@@ -75,17 +75,20 @@ class Calendar(NamedTuple):
 
     def start_of(self, day: date) -> float:
         """The instant at which the day before it ends."""
-        if day <= self.moved.day:
-            return self.moved.began_at - (self.moved.day - day).total_seconds()
-        return _midnight(day, self.zone)
+        if day > self.moved.day:
+            return _midnight(day, self.zone)
+        days_before = (self.moved.day - day).days
+        known = min(days_before, len(self.moved.starts) - 1)
+        return self.moved.starts[known] - (days_before - known) * 86400
 
     def is_final(self, following: date, now: float) -> bool:
         """Whether the period that ends before the day `following` can no longer change."""
         return now >= self.start_of(following) + FINAL_AFTER
 
     def moving_to(self, zone: tzinfo, now: float) -> ZoneChange:
-        today, there = self.date_at(now), Calendar(zone).date_at(now)
-        return ZoneChange(there, now) if there > today else ZoneChange(today, self.start_of(today))
+        """A move to the east can skip up to two days. They end now, so running requests still settle."""
+        day = max(self.date_at(now), Calendar(zone).date_at(now))
+        return ZoneChange(day, tuple(min(self.start_of(day - back * DAY), now) for back in range(3)))
 
     def months(self, first: date, last: date) -> Iterator[tuple[date, date]]:
         """`month_of` for each month that holds a day from `first` to `last`."""

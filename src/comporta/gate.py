@@ -216,7 +216,7 @@ class Gate:
             return None
 
     def _put_on_record(self, policy: Policy, units: Units) -> Policy:
-        policy = with_closed_days(policy, self.store, self._serving)
+        policy = with_closed_days(policy, self.store, self._serving, getattr(self, "policy", None))
         quota_units.record_units(self.store, units)
         self._is_on_record = True
         return policy

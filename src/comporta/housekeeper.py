@@ -122,8 +122,12 @@ class Housekeeper:
             some = due[start : start + _AT_ONCE]
             changes = [Change([Extend(lease.name, lease.owner, now + seconds)]) for lease, seconds in some]
             for (lease, seconds), result in zip(some, self._store.apply_each(changes), strict=True):
-                if not isinstance(result, StoreUnavailable):
+                if isinstance(result, StoreUnavailable):
+                    continue
+                if result.seen[0]:
                     lease.until = now + seconds
+                else:  # the store has dropped it. Its owner sees it lapse, and settles without it.
+                    self.forget(lease)
 
     def _catch_up(self) -> StoreUnavailable | None:
         """Try once all that is waiting. What fails goes to the back: the next may be for a live shard."""

@@ -110,9 +110,7 @@ def statement(
         first, following = calendar.month_of(on or today)
         if previous:
             first, following = calendar.month_of(first - DAY)
-        return _Month(
-            first, following, today, calendar.is_final(following, now), calendar.start_of(following)
-        )
+        return _Month(first, following, today, calendar.is_final(following, now), _latest_end(following))
 
     def rows(some: list[Account]) -> Iterator[StatementRow]:
         subjects = [records.subject_of(each.name) for each in some]
@@ -147,6 +145,11 @@ def statement(
 
     at_once = max(_MONTHS_AT_ONCE // max(len(units), 1), 1)
     return (row for some in in_batches(accounts, at_once) for row in rows(some))
+
+
+def _latest_end(following: date) -> float:
+    """In whichever time zone is last, so that moving an account adds no row and removes none."""
+    return (following - date(1970, 1, 1)).total_seconds() + 12 * 3600
 
 
 def _require_kept(on: date | None, previous: bool, today: date) -> None:

@@ -202,6 +202,8 @@ def _lost_in(bills: list[Bill]) -> dict[str, int]:
 
 def _credit(quota: str, grant: Grant, void: Void | None, bill: Bill, lost: int) -> Credit:
     left = bill.left.get(grant.id, 0)
+    if grant.first_day > bill.as_of and not void:  # it was restored from a time zone that is a day ahead
+        left = grant.amount
     state: State = "voided" if void else "active" if left else "expired" if lost else "spent"
     return Credit(
         id=grant.id,

@@ -18,13 +18,14 @@ class Zone(Struct):
     moved: ZoneChange = ZoneChange()
 
 
-def with_closed_days(policy: Policy, store: Store, recording: bool) -> Policy:
-    """The policy itself, unless its time zone has changed lately."""
+def with_closed_days(policy: Policy, store: Store, recording: bool, running: Policy | None) -> Policy:
+    """The policy itself, unless its time zone has ever changed. `running` is the one that it replaces."""
     if not policy.quotas:
         return policy
     found = [json.decode(value, type=Zone) for value in store.values([ZONE_RECORD])]
     zone, now = Zone(str(policy.timezone)), store.now()
-    for last in found:
+    known = [Zone(str(running.timezone), running.calendar.moved)] if running else []
+    for last in found or known:  # the store may have lost its record
         before = Calendar(values.zone(last.name), moved=last.moved)
         zone.moved = last.moved if last.name == zone.name else before.moving_to(policy.timezone, now)
     if recording and found != [zone]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import NamedTuple
 
 from msgspec import json
@@ -10,7 +10,7 @@ from msgspec import json
 from comporta.accounts.registry import in_batches, logged
 from comporta.backup.file import BackupError, Counter, Entry
 from comporta.billing import quotas
-from comporta.billing.days import KEPT_DAYS, DaySpans, counters_of, day_counter_in
+from comporta.billing.days import KEPT_DAYS, LONGEST_MONTH_DAYS, DaySpans, counters_of, day_counter_in
 from comporta.billing.ledger import decode_ledgers, ledgers_name, saving
 from comporta.billing.merging import merged, recounting
 from comporta.clock import DAY, Calendar
@@ -146,10 +146,12 @@ class Recount:
 
     def _months(self, subject: str, account: Account, spans: Spans) -> StoreFlow[list[Operation]]:
         calendar, today = Calendar(UTC, account.billing_day, account.billing_changes), self._today
+        # The backup may have counted a day in a month that began earlier than the one that now holds it.
+        margin = LONGEST_MONTH_DAYS * DAY if account.billing_changes else timedelta()
         months = [
             recounting(counters_of(subject, quota), calendar, start, today)
-            for quota, span in spans.items()
-            for start, _ in calendar.months(*span)
+            for quota, (first, last) in spans.items()
+            for start, _ in calendar.months(first - margin, last)
             if start >= today - KEPT_DAYS * DAY  # an earlier month may have lost some of its days
         ]
         return [each for some in (yield from read_together(months)) for each in some]

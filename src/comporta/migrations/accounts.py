@@ -33,7 +33,7 @@ def convert_zone(zone: tzinfo) -> StoreFlow[tzinfo]:
 def _zone_change(earliest: str | None, zone: tzinfo) -> ZoneChange | None:
     """The old formats kept the day of a change, and not its instant."""
     day = date.fromisoformat(earliest) if earliest else date.min
-    return ZoneChange(day, Calendar(zone).start_of(day)) if day > date.min else None
+    return ZoneChange(day, (Calendar(zone).start_of(day),)) if day > date.min else None
 
 
 def convert_account(name: str, plans_set: PlansSet) -> StoreFlow[None]:

@@ -102,7 +102,7 @@ def begin(gate, secret):
     admission = run(gate.engine.admit(request, None), gate.store)
     if admission.answer:
         return None
-    assert run(admission.exchange.prepare(lambda: (b"", True)), gate.store) is None
+    assert run(admission.exchange.prepare(lambda: (b"", False)), gate.store) is None
     return admission
 
 

@@ -12,7 +12,7 @@ from comporta.backup import load_backup, write_backup
 from comporta.billing import days
 from comporta.billing.ledger import ledgers_in, ledgers_name
 from comporta.engine.identity.records import subject_of
-from comporta.flow import run
+from comporta.engine.identity.terms import calendar_of
 from comporta.operations import Change, Get
 from comporta.stores.memory import MemoryStore
 from comporta.testing import FakeClock
@@ -235,6 +235,7 @@ class History:
         if self.backup is None:
             self.backup = fleet.copy_of(self.store, self.clock), self.credits.copy(), self.terms.copy()
         elif not self.lost:
+            self.clock.advance(1)
             self.store, self.lost = MemoryStore(self.clock), True
             self.used, self.credits, self.terms, self.final_rows = Counter(), {}, set(), {}
         else:
@@ -280,7 +281,7 @@ class History:
             assert row.included + row.credits + row.overage == row.used
 
     def check_payers(self, quota, rows):
-        facts = self.days_of(quota, self.store)
+        facts, today = self.days_of(quota, self.store), self.today()
         for day, period, included in self.terms if quota == "tokens" else ():
             assert facts[day][1 if period == "month" else 2] >= included, (
                 "a request's terms are not on record"
@@ -291,14 +292,17 @@ class History:
         ledger = ledgers_in(self.store.apply(Change([Get(ledgers_name(SUBJECT))])).seen[0])[1].get(quota)
         resets = [(each.day, each.period, each.amount) for each in ledger.resets] if ledger else []
         months = [(row.first_day, row.last_day) for row in rows]
-        paid, left, owed = slow_bills.work_out(months, facts, sold, resets, self.today())
+        paid, left, owed = slow_bills.work_out(months, facts, sold, resets, today)
         for row in rows:
             assert (
                 +Counter(included=row.included, credits=row.credits, overage=row.overage)
                 == paid[row.first_day]
             )
-        if any(used for day, (used, *_) in facts.items() if day > self.today()):
-            return  # a restore has brought use from a time zone that is ahead. Balances go up to today.
+        dated = [day for day, (used, *_) in facts.items() if used] + [
+            each.voided_on or each.first_day for each in sold
+        ]
+        if max(dated, default=today) > today:
+            return  # a restore has brought facts from a time zone that is ahead. Balances go up to today.
         listed = [each for each in self.operator.credits.list(ACCOUNT) if each.quota == quota]
         assert {each.id: each.left for each in listed} == left
         spent = sum(each.amount - each.left - each.lost for each in listed)
@@ -318,13 +322,15 @@ class History:
     def rows(self, gate):
         rows, day = [], self.policy.calendar.date_at(self.clock()) + timedelta(days=1)
         with suppress(NotFound):
-            calendar = run(gate.principal(ACCOUNT), gate.store).entitlements.calendar
+            calendar = calendar_in(gate)
             for first, _ in calendar.months(FIRST_DAY, day):
                 rows += gate.statement(ACCOUNT, on=first)
         return rows
 
     def books(self, store):
-        gate = open_gate(self.policy, fleet.copy_of(store, self.clock), serving=False)
+        """As they stand three days on, when every time zone has reached the last day of either side."""
+        later = FakeClock(self.clock() + 3 * DAY)
+        gate = open_gate(fleet.policy(), fleet.copy_of(store, later), serving=False)
         rows = [replace(row, final=False) for row in self.rows(gate) if row.used]
         return rows, gate.credits.list(ACCOUNT)
 
@@ -342,7 +348,7 @@ class History:
         return {day: facts(f"{prefix}{day}") for day in dates}
 
     def calendar(self):
-        return run(self.operator.principal(ACCOUNT), self.operator.store).entitlements.calendar
+        return calendar_in(self.operator)
 
     def today(self):
         return self.calendar().date_at(self.clock())
@@ -350,6 +356,13 @@ class History:
     def new_name(self):
         self.counter += 1
         return f"{self.counter:04}"
+
+
+def calendar_in(gate):
+    try:
+        return calendar_of(gate.policy, gate.accounts.get(ACCOUNT))
+    except NotFound:  # the store has lost it
+        return gate.policy.calendar
 
 
 def merge(source, target):

@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
-from comporta.billing.days import adding
+from comporta.billing.days import USAGE_KEPT, adding
 from comporta.clock import FINAL_AFTER
 from comporta.engine.deciding.meters import Quota, Reading
 from comporta.flow import Flow
 from comporta.operations import ABSENT, LAPSED_LEASE_KEPT, Change, Extend, Operation, Put
 from comporta.policy.limits import Limit
 from comporta.stores.base import TIMEOUT
-
-RECEIPT_KEPT = 7 * 86400
 
 _log = logging.getLogger("comporta")
 
@@ -31,18 +29,17 @@ BookLate = Callable[[Sequence[Use], Sequence[Operation]], Flow[bool]]
 
 def receipt(subject: str, name: str, now: float) -> Put:
     """Makes a change safe to repeat."""
-    return Put(f"{subject}spent:{name}", ABSENT, "spent", "", int(now) + RECEIPT_KEPT)
+    return Put(f"{subject}spent:{name}", ABSENT, "spent", "", int(now) + USAGE_KEPT)
 
 
 class BilledUse:
     """Most requests end within their day, and need one trip. The rest go through `book_late`."""
 
-    __slots__ = ("_book_late", "_holds", "_maybe_written", "_now", "_uses", "is_written", "others", "seen")
-
     def __init__(self, book_late: BookLate, now: Callable[[], float]) -> None:
         self._book_late, self._now = book_late, now
         self._holds: list[Reading] = []
         self._uses: list[Use] = []
+        self._adding: list[Operation] = []
         self.others: list[Operation] = []  # the account's other settling, and the ends of all its leases
         self.seen: Sequence[Any] = ()  # by `others`, if the answer came at once
         self.is_written = self._maybe_written = False
@@ -50,25 +47,26 @@ class BilledUse:
     def add(self, hold: Reading, meter: Quota, amount: int, estimated: bool) -> None:
         self._holds.append(hold)
         self._uses.append(Use(meter.limit, amount, estimated, meter.on.date))
+        self._adding += adding(hold.subject + meter.limit.counter, meter.on, amount, estimated)
 
     def write(self, began_at: float) -> Flow[None]:
-        operations, now = self.others[:], self._now()
-        for hold, use in zip(self._holds, self._uses, strict=True):
-            meter, lease = hold.meter, hold.lease
-            assert isinstance(meter, Quota) and lease
-            # An operator may have moved the calendar. That leaves an hour, and waits for live leases.
-            if now >= meter.ends_at or now + TIMEOUT >= began_at + FINAL_AFTER or now >= lease.until:
-                return (yield from self.write_late())
-            operations += adding(hold.subject + use.quota.counter, meter.on, use.amount, use.estimated)
-        self._maybe_written = True
-        reply = yield Change(operations)
-        if reply.applied:
-            self.is_written, self.seen = True, reply.seen
-            return None
-        # The store has lost the lease, and with it whatever was taken in advance.
-        self._maybe_written, self._uses = False, [use for use in self._uses if use.amount > 0]
-        self.others = [each for each in self.others if isinstance(each, Extend)]
-        return (yield from self.write_late())
+        now = self._now()
+        if all(hold.lease and now < hold.lease.until for hold in self._holds):
+            self._maybe_written = True  # from here on, only the leases can tell
+            # An operator may have moved the calendar. That waits for live leases, and leaves them an hour.
+            is_prompt = now + TIMEOUT < began_at + FINAL_AFTER and now < self._holds[0].meter.ends_at
+            if is_prompt:
+                reply = yield Change([*self.others, *self._adding])
+                self.is_written, self.seen = reply.applied, reply.seen
+            else:
+                self.is_written = yield from self._book_late(self._uses, self.others)
+            if self.is_written:
+                return
+            # The store has lost the leases, and with them whatever was taken in advance.
+            self._maybe_written, self.seen = False, ()
+            self._uses = [use for use in self._uses if use.amount > 0]
+            self.others = [each for each in self.others if isinstance(each, Extend)]
+        yield from self.write_late()
 
     def write_late(self) -> Flow[None]:
         """It is safe to repeat."""
