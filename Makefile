@@ -27,6 +27,7 @@ lint: .venv/.test
 faults: .venv/.test
 	@scripts/system-packages test
 	$(BIN)/pytest tests/faults -m "" -v $(ARGS)
+	$(BIN)/pytest tests/billing/test_simulation.py -m "" -n 2 -q
 	$(BIN)/pytest tests/scenarios tests/gateway -m slow -k pgbouncer -q
 
 bench: .venv/.bench .venv-peers/.installed

@@ -13,7 +13,8 @@ from statistics import mean
 from comporta import Gate
 from comporta.engine.context import Context
 from comporta.engine.deciding.decisions import Decision
-from comporta.engine.identity.principals import Caller, named_principal
+from comporta.engine.identity.principals import Caller
+from comporta.engine.identity.terms import principal_with_no_account
 from comporta.engine.request import Refusal, Request
 from comporta.monitoring.history import SPANS, read_history
 from comporta.operations import Put
@@ -64,7 +65,9 @@ def flood(gate: Gate, clock: FakeClock) -> None:
 
 
 def crowd(gate: Gate, clock: FakeClock) -> None:
-    principals = [named_principal(gate.policy, Caller(f"customer-{number:06}")) for number in range(ACCOUNTS)]
+    principals = [
+        principal_with_no_account(gate.policy, Caller(f"customer-{number:06}")) for number in range(ACCOUNTS)
+    ]
     known, rounds = _request(gate, "192.0.2.1"), 12
 
     def admit(number: int) -> None:

@@ -1,17 +1,20 @@
-"""`python -m bench.statement`: the time and memory of a statement for many accounts."""
+"""`python -m bench.statement`: a statement for many accounts, and loading one account with a long past."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from msgspec import structs
+
 from comporta import Gate
 from comporta.accounts.registry import encode, in_batches
-from comporta.engine.counters import counter_name
-from comporta.engine.identity.ledger import ledger_name
 from comporta.engine.identity.records import ACCOUNT_INDEX, Account, home_of, record_name
+from comporta.flow import run
 from comporta.operations import Advance, Change, Put
+from comporta.testing import FakeClock
 
 POLICY = 'quotas.tokens = { limit = "1000/month", unit = "tokens", overage = 500 }\nquotas.images = "9/day"'
 _COMMAND = """
@@ -22,40 +25,68 @@ print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split(
 """
 
 
-def seed(gate: Gate, numbers: range) -> None:
-    """Every account has a ledger, and is into its overage."""
-    (ledger,) = gate.store.values([ledger_name(home_of("first") + "live:")])
-    month = gate.usage("first").quotas[0].resets_at.timestamp() - 1
-    label = time.strftime("%Y-%m", time.gmtime(month))
-    for names in in_batches((f"customer-{number:06}" for number in numbers), 250):
+def seed(gate: Gate, first: list[Advance | Put], numbers: range) -> None:
+    """Each account gets the entries of the first."""
+    for names in in_batches((f"customer-{number:06}" for number in numbers), 50):
         operations = []
         for name in names:
-            subject = home_of(name) + "live:"
             operations += [
                 Put(ACCOUNT_INDEX + name, None, "listed"),
                 Put(record_name(name), None, "new", encode(Account(name, "default", 1e9))),
-                Put(ledger_name(subject), None, "new", ledger),
-                Advance(counter_name(subject, "tokens", label), 0, 1200),
             ]
+            for entry in first:
+                own = entry.name.replace(home_of("first"), home_of(name))
+                operations.append(structs.replace(entry, name=own))
         gate.store.apply(Change(operations))
 
 
+def time_statements(directory: str, with_credit: bool) -> None:
+    (policy := Path(directory, "comporta.toml")).write_text(POLICY)
+    has = "has bought a credit this month" if with_credit else "is into its overage"
+    print(f"\n`comporta statement --csv` on SQLite, with two quotas. Each account {has}.")
+    with Gate(policy) as gate:
+        gate.spend(gate.accounts.create("first").name, "tokens", 1200)
+        if with_credit:
+            gate.credits.add("first", "tokens", 50)
+        first = [each for each in gate.store.dump() if each.name.startswith(home_of("first") + "live:")]
+        for numbers in (range(10_000), range(10_000, 100_000)):
+            seed(gate, first, numbers)
+            command = [sys.executable, "-c", _COMMAND, "statement", "--csv", "--policy", policy]
+            started_at = time.perf_counter()
+            done = subprocess.run(command, capture_output=True, check=True)
+            seconds = time.perf_counter() - started_at
+            assert (
+                done.stdout.count(b",1200,1000,50,150" if with_credit else b",1200,1000,0,200") > numbers.stop
+            )
+            print(f"  {numbers.stop:7,} accounts {seconds:6.1f} s {int(done.stderr) / 1000:6.0f} MB at most")
+
+
+def time_loading(directory: str, credits_in_last_month: bool) -> None:
+    clock = FakeClock("2030-01-25T12:00:00Z")
+    policy = {"quotas": {"tokens": {"limit": "0/month", "unit": "tokens"}}}
+    with Gate(policy, store=f"sqlite:///{directory}/load.db", clock=clock) as gate:
+        secret = gate.keys.create(gate.accounts.create("acme").name).secret.encode()
+        for day in range(400):
+            clock.advance(86400)
+            for _ in range(100 * (day >= 380) if credits_in_last_month else 5):
+                gate.credits.add("acme", "tokens", 10)
+            gate.spend("acme", "tokens", 990 if credits_in_last_month and day >= 380 else 49)
+        gate.housekeeper.run_now()
+        seconds = []
+        for _ in range(50):
+            started_at = time.perf_counter()
+            run(gate.engine.authenticator.look_up(secret, clock()), gate.store)
+            seconds.append(time.perf_counter() - started_at)
+    bought = "in its last month" if credits_in_last_month else "evenly"
+    print(f"Loading an account with 400 days of use and 2,000 credits, bought {bought}:", end=" ")
+    print(f"{statistics.median(seconds) * 1000:.1f} ms")
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory(prefix="comporta-bench-") as directory:
-        (policy := Path(directory, "comporta.toml")).write_text(POLICY)
-        print("\n`comporta statement --csv` on SQLite, with two quotas and a ledger for each account")
-        with Gate(policy) as gate:
-            gate.spend(gate.accounts.create("first").name, "tokens", 0)
-            for numbers in (range(10_000), range(10_000, 100_000)):
-                seed(gate, numbers)
-                command = [sys.executable, "-c", _COMMAND, "statement", "--csv", "--policy", policy]
-                started_at = time.perf_counter()
-                done = subprocess.run(command, capture_output=True, check=True)
-                seconds = time.perf_counter() - started_at
-                assert done.stdout.count(b",1200,1000,0,200") == numbers.stop
-                print(
-                    f"  {numbers.stop:7,} accounts {seconds:6.1f} s {int(done.stderr) / 1000:6.0f} MB at most"
-                )
+    for measure in (time_loading, time_statements):
+        for variant in (False, True):
+            with tempfile.TemporaryDirectory(prefix="comporta-bench-") as directory:
+                measure(directory, variant)
 
 
 if __name__ == "__main__":

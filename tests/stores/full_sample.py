@@ -179,6 +179,42 @@ def fill_format_2(site):
     site.flush()
 
 
+def fill_format_3(site):
+    gate, now, large = site.gate, site.clock(), {"idempotency-key": "large", "x-size": "20000"}
+    site.clock.set(now - 40 * DAY)
+    gate.accounts.create("prepaid", quotas={"errors": "1/month", "monthly": "0/month"}, timezone="Asia/Tokyo")
+    site.secrets["prepaid"] = "a-secret-of-the-account-prepaid"
+    gate.keys.import_secret("prepaid", site.secrets["prepaid"])
+    for name, amount in (("spent", 1), ("typo", 500)):
+        gate.credits.add("prepaid", "monthly", amount, id=name, reason="sold")
+    for at in (now - 40 * DAY, now):  # the second closes December
+        site.clock.set(at)
+        for _ in range(2):
+            site.call("POST /work", "prepaid")
+    gate.housekeeper.run_now()
+    gate.credits.void("prepaid", "typo", reason="refunded")
+    gate.record_rejection("prepaid", "bad")
+    gate.accounts.reset("prepaid", quotas=True)
+    site.call("POST /plain", "prepaid", large)  # it is stored in pieces
+    gate.accounts.set("prepaid", timezone="America/Lima")
+    gate.accounts.restore("deleted")
+    site.flush()
+
+
+def _observe_format_3(site):
+    gate, large = site.gate, {"idempotency-key": "large", "x-size": "1"}
+    return {
+        "statements": [
+            row.document() for each in (True, False) for row in gate.statement("prepaid", previous=each)
+        ],
+        "credits": [
+            [each.id, each.state, each.lost, each.void_reason] for each in gate.credits.list("prepaid")
+        ],
+        "usage": gate.usage("prepaid").document(),
+        "large replay": len(site.call("POST /plain", "prepaid", large).data),
+    }
+
+
 def observe(site, version):
     site.clock.set(WRITTEN_AT + 20)  # the running request's lease has lapsed
     seen = {"admin": _as_admin(site), "alerts": _alerts(site)}
@@ -197,6 +233,8 @@ def observe(site, version):
     seen["alerts afterwards"] = _alerts(site)
     if version >= 2:
         seen["format 2"] = _observe_format_2(site)
+    if version >= 3:
+        seen["format 3"] = _observe_format_3(site)
     site.clock.advance(DAY)
     seen["a day later"] = _described({who: site.call("POST /work", who) for who in site.secrets})
     return seen
@@ -290,6 +328,8 @@ def _write(folder, url, keep):
         running = fill(site)
         if FORMAT_VERSION >= 2:
             fill_format_2(site)
+        if FORMAT_VERSION >= 3:
+            fill_format_3(site)
         keep(site.gate)
         with (opened := Site(url, FakeClock(WRITTEN_AT), site.secrets)).gate:
             seen = observe(opened, FORMAT_VERSION)

@@ -87,7 +87,8 @@ class Credits(Registry):
             ledger = books.ledgers.get(quota, Ledger())
             self._require_room(books, quota, ledger)
             last_day = None if expires_at is None else calendar.date_at(expires_at)
-            grant = Grant(id, amount, calendar.date_at(now), last_day, now, expires_at, reason)
+            turn = sum(each.added_at == now for each in ledger.grants)
+            grant = Grant(id, amount, calendar.date_at(now), last_day, now, expires_at, reason, turn)
             after = books._replace(
                 ledgers=books.ledgers | {quota: structs.replace(ledger, grants=[*ledger.grants, grant])}
             )

@@ -17,6 +17,7 @@ class Grant(Struct, frozen=True, array_like=True, gc=False):
     added_at: float
     expires_at: float | None = None
     reason: str | None = None
+    turn: int = 0  # among those that were added at the same instant
 
 
 class Void(Struct, frozen=True, array_like=True, gc=False):

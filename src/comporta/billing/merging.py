@@ -39,7 +39,9 @@ def _merged(one: Ledger, other: Ledger) -> Ledger:
         if each.id in known or each.first_day >= (later.pruned_until or date.min)  # or it ended long ago
     ]
     grants: dict[str, Grant] = {}
-    for grant in sorted([*later.grants, *news], key=lambda each: (each.added_at, json.encode(each))):
+    for grant in sorted(
+        [*later.grants, *news], key=lambda each: (each.added_at, each.turn, json.encode(each))
+    ):
         grants.setdefault(grant.id, grant)  # an id counts once, as it was first added
     voids: dict[str, Void] = {}
     for credit_id, void in sorted([*one.voids.items(), *other.voids.items()], key=_order_of_void):
@@ -54,9 +56,9 @@ def _merged(one: Ledger, other: Ledger) -> Ledger:
     )
 
 
-def _progress(ledger: Ledger) -> tuple[date, int, bytes]:
+def _progress(ledger: Ledger) -> tuple[date, int, int, bytes]:
     last = ledger.closings[-1] if ledger.closings else Bill(date.min, date.min)
-    return last.as_of, last.month.total, json.encode(last, order="deterministic")
+    return last.as_of, last.month.total, sum(last.lost.values()), json.encode(last, order="deterministic")
 
 
 def _order_of_void(item: tuple[str, Void]) -> tuple[float, bytes]:

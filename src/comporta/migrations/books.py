@@ -139,10 +139,12 @@ def _grants(
     old: OldLedger, receipts: list[OldCredit], calendar: Calendar, opening: Bill, now: float
 ) -> list[Grant]:
     """Also writes what is left of each, and what was lost, into the opening."""
-    today, grants = calendar.date_at(now), []
+    today = calendar.date_at(now)
+    grants: list[Grant] = []
     unspent = {each.id: each.left for each in old.credits}
     opening.lost = {each.id: each.left for each in old.expired if each.left}
-    credits = {each.id: each for each in (*receipts, *old.expired, *old.credits)}
+    credits = {each.id: each for each in (*old.credits, *old.expired)}
+    credits |= {each.id: each for each in receipts if each.id not in credits}
     for credit in sorted(credits.values(), key=lambda each: each.added_at):
         first_day, left = calendar.date_at(credit.added_at), unspent.get(credit.id, 0)
         last_day = calendar.date_at(credit.expires_at) if credit.expires_at else None
@@ -152,9 +154,8 @@ def _grants(
             first_day = min(first_day, opening.as_of)
             if left or first_day == opening.as_of:
                 opening.left[credit.id] = left
-        grants.append(
-            Grant(credit.id, credit.amount, first_day, last_day, credit.added_at, credit.expires_at)
-        )
+        times = credit.added_at, credit.expires_at
+        grants.append(Grant(credit.id, credit.amount, first_day, last_day, *times, turn=len(grants)))
 
     # The old ledger forgot what was lost over 31 days ago. It is all that was neither spent nor is left.
     spent = sum(split.credits for _, split in old.periods())
