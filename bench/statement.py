@@ -62,7 +62,7 @@ def time_statements(directory: str, with_credit: bool) -> None:
 
 
 def time_loading(directory: str, credits_in_last_month: bool) -> None:
-    clock = FakeClock("2030-01-25T12:00:00Z")
+    clock = FakeClock("2030-01-19T12:00:00Z")
     policy = {"quotas": {"tokens": {"limit": "0/month", "unit": "tokens"}}}
     with Gate(policy, store=f"sqlite:///{directory}/load.db", clock=clock) as gate:
         secret = gate.keys.create(gate.accounts.create("acme").name).secret.encode()

@@ -117,6 +117,7 @@ class Calendar(NamedTuple):
         return self._replace(billing_day=billing_day, changes=(*earlier, change))
 
 
+@lru_cache(maxsize=1024)
 def month_label(first: date) -> str:
     return first.isoformat()[:7] + (f"@{first.day}" if first.day > 1 else "")
 

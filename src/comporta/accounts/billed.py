@@ -154,7 +154,7 @@ def _latest_end(following: date) -> float:
 
 def _require_kept(on: date | None, previous: bool, today: date) -> None:
     oldest = today - (KEPT_DAYS - (LONGEST_MONTH_DAYS if previous else 0)) * DAY
-    if on is not None and not oldest <= on <= today + DAY:
+    if on is not None and not oldest <= on <= today + 2 * DAY:  # an account may be that far ahead
         raise AccountError(f"Usage is kept for {KEPT_DAYS} days. Choose a day from {oldest} to {today}.")
 
 

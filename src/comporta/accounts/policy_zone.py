@@ -24,8 +24,10 @@ def with_closed_days(policy: Policy, store: Store, recording: bool, running: Pol
         return policy
     found = [json.decode(value, type=Zone) for value in store.values([ZONE_RECORD])]
     zone, now = Zone(str(policy.timezone)), store.now()
-    known = [Zone(str(running.timezone), running.calendar.moved)] if running else []
-    for last in found or known:  # the store may have lost its record
+    known = found
+    if running and not any(each.name == zone.name for each in found):  # a restore may have left an old record
+        known = [Zone(str(running.timezone), running.calendar.moved)]
+    for last in known:
         before = Calendar(values.zone(last.name), moved=last.moved)
         zone.moved = last.moved if last.name == zone.name else before.moving_to(policy.timezone, now)
     if recording and found != [zone]:

@@ -93,8 +93,11 @@ def terms_of(quota: Limit) -> Terms:
 
 def raising(subject: str, on: DayCounters, terms: Sequence[tuple[str, Terms]]) -> list[Advance]:
     """Record that these terms of these quotas were in force. It is safe to repeat, and never fails."""
-    floors: dict[str, int] = {}
+    best: dict[str, Terms] = {}
     for quota, each in terms:
+        best[quota] = best[quota].with_better_of(each) if quota in best else each
+    floors: dict[str, int] = {}
+    for quota, each in best.items():
         counters = counters_of(subject, quota)
         for name, floor in (*_of_day(counters + on.day, each), *range_of(counters + on.month, each)):
             floors[name] = max(floors.get(name, 0), floor)

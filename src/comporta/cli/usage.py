@@ -107,6 +107,8 @@ def _print_csv(titles: list[str], rows: Iterable[list[object]]) -> None:
 
 def _never_a_formula(text: str) -> str:
     """An apostrophe gets one too, so that removing the first always gives the text back."""
+    if text[:1].isascii() and text[:1].isalnum():
+        return text
     start = unicodedata.normalize("NFKC", text).lstrip()  # some spreadsheets take full-width signs too
     return f"'{text}" if start.startswith(("=", "+", "-", "@", "'")) else text
 

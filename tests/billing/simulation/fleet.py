@@ -3,13 +3,12 @@
 import copy
 from functools import cache
 
-import jwt
-
 from comporta import Gate, Policy, StoreUnavailable
 from comporta.engine.request import Request
 from comporta.flow import run
 from comporta.stores.base import Store
 from comporta.stores.memory import MemoryStore
+from tests.support.issuer import token as signed
 
 SECRET_NAME, SECRET = "SIMULATED_JWT_SECRET", "a-secret-of-at-least-thirty-two-bytes"
 ACCOUNT, RESERVED = "acme", 10
@@ -46,8 +45,7 @@ def policy(default="100/month", zone="America/Sao_Paulo", rides_out=False):
 
 @cache
 def token(plan):
-    claims = {"sub": ACCOUNT, "iss": "us", "aud": "api", "exp": 4e9} | ({"plan": plan} if plan else {})
-    return jwt.encode(claims, SECRET)
+    return signed(SECRET, sub=ACCOUNT, iss="us", plan=plan)
 
 
 class Link(Store):

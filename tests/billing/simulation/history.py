@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from comporta import Caller, NotFound, StoreUnavailable
+from comporta.accounts.policy_zone import ZONE_RECORD
 from comporta.backup import load_backup, write_backup
 from comporta.billing import days
 from comporta.billing.ledger import ledgers_in, ledgers_name
 from comporta.engine.identity.records import subject_of
 from comporta.engine.identity.terms import calendar_of
-from comporta.operations import Change, Get
+from comporta.operations import ABSENT, Change, Get, Put
 from comporta.stores.memory import MemoryStore
 from comporta.testing import FakeClock
 from tests.billing.simulation import fleet, slow_bills
@@ -320,7 +321,7 @@ class History:
     # Reading
 
     def rows(self, gate):
-        rows, day = [], self.policy.calendar.date_at(self.clock()) + timedelta(days=1)
+        rows, day = [], gate.policy.calendar.date_at(self.clock()) + timedelta(days=2)
         with suppress(NotFound):
             calendar = calendar_in(gate)
             for first, _ in calendar.months(FIRST_DAY, day):
@@ -330,12 +331,13 @@ class History:
     def books(self, store):
         """As they stand three days on, when every time zone has reached the last day of either side."""
         later = FakeClock(self.clock() + 3 * DAY)
-        gate = open_gate(fleet.policy(), fleet.copy_of(store, later), serving=False)
+        (copy := fleet.copy_of(store, later)).apply(Change([Put(ZONE_RECORD, None, ABSENT)]))
+        gate = open_gate(fleet.policy(), copy, serving=False)
         rows = [replace(row, final=False) for row in self.rows(gate) if row.used]
         return rows, gate.credits.list(ACCOUNT)
 
     def days_of(self, quota, store):
-        last = self.policy.calendar.date_at(self.clock()) + timedelta(days=3)
+        last = self.policy.calendar.date_at(self.clock()) + timedelta(days=4)
         dates = [FIRST_DAY + timedelta(days=offset) for offset in range((last - FIRST_DAY).days)]
         counters, prefix = store._tables.counters, days.counters_of(SUBJECT, quota)
 

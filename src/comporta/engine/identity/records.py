@@ -19,6 +19,7 @@ AUDIT_LOG = SHARED + "audit/"
 SECRET_PREFIX = b"cmp_"
 _OUR_SECRET = re.compile(rb"cmp_(?:live|test)_([0-9a-f]{3})")
 has_our_secret = re.compile(rb"cmp_(?:live|test)_[0-9a-f]{43}").search
+_needs_no_escape = re.compile(r"[A-Za-z0-9_.~@-]*").fullmatch
 _HOME = re.compile(r"\{...\}account:([^:]*):")
 
 OverrideKind = Literal["limit", "quota"]
@@ -144,7 +145,7 @@ class AuditEntry(Struct, omit_defaults=True):
 
 def home_of(account: str) -> str:
     """The start of every name that belongs to an account."""
-    escaped = quote(account, safe="@", errors="surrogatepass")
+    escaped = account if _needs_no_escape(account) else quote(account, safe="@", errors="surrogatepass")
     return f"{partition_of(escaped)}account:{escaped}:"
 
 
