@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -20,7 +20,7 @@ from comporta.bounded import BoundedCache
 from comporta.engine.admission import Admission
 from comporta.engine.admit import Engine, refused
 from comporta.engine.context import Context
-from comporta.engine.deciding.billed_use import Use, receipt
+from comporta.engine.deciding.billed_use import BookLate, Use, receipt
 from comporta.engine.deciding.causes import rides_out
 from comporta.engine.deciding.meters import Quota, Reading
 from comporta.engine.deciding.plans import RoutePlan, RoutePlans
@@ -42,7 +42,7 @@ from comporta.errors import StoreUnavailable
 from comporta.flow import Flow, run, run_together
 from comporta.forking import ProcessLock, after_each_fork
 from comporta.housekeeper import Housekeeper
-from comporta.operations import PARTITION_LENGTH, Change, Extend, Get, Lease, Operation
+from comporta.operations import PARTITION_LENGTH, Change, Extend, Get, Lease
 from comporta.policy.routes import Route
 from comporta.stores.base import PING, Store
 from comporta.stores.memory import MemoryStore
@@ -55,8 +55,6 @@ _REPORTING_ON_STOP_FOR = 20  # seconds. Supervisors commonly kill a worker that 
 _REPORTED_AT_ONCE = 250
 
 _log = logging.getLogger("comporta")
-
-BookLate = Callable[[Principal, Sequence[Use], Sequence[Operation]], Flow[bool]]
 
 
 class QuotaUse(NamedTuple):

@@ -118,9 +118,10 @@ class OutsideRequests:
         )
         readings = yield from usage.read_limits(principal, limits, now)
         moves = [each for reading in readings for each in reading.meter.move(principal.subject, amount, now)]
-        guard = records.unchanged(name, job.stored.revision)
+        stating = self._stating(job)
+        guard = records.unchanged(name, job.stored.revision, then_revised=bool(stating))
         has_receipt = any(isinstance(each, Put) for each in others)
-        reply = yield Change([*others, *moves, *noting, *self._stating(job), guard], durable=has_receipt)
+        reply = yield Change([*others, *moves, *noting, *stating, guard], durable=has_receipt)
         if reply.applied:
             for reading in readings:
                 if reading.limit.algorithm == "quota":

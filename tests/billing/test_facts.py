@@ -122,9 +122,13 @@ def test_a_worker_states_its_plan_again_after_another_worker_stated_another(cloc
     other = Gate(as_policy(PLANS), store=one.store, serving=False)
     serve(one, 2)
     admit(other, Caller("acme", "default"))
-    assert one.usage("acme").plan == "default"
-    serve(one)
-    assert one.usage("acme").plan == "pro"
+    for _ in range(3):
+        assert one.usage("acme").plan == "default"
+        serve(one)
+        assert one.usage("acme").plan == "pro"
+        admit(other, Caller("acme", "default"))
+        other.housekeeper.run_now()
+        clock.advance(2000)
 
 
 def test_a_caller_is_a_plain_value():

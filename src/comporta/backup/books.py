@@ -20,12 +20,12 @@ from comporta.engine.identity.records import (
     Account,
     AuditEntry,
     home_of,
-    revision_name,
     split_name,
     subject_of,
+    unchanged,
 )
 from comporta.flow import StoreFlow, read_together, run, run_together
-from comporta.operations import ABSENT, Advance, Change, Get, Operation, Put
+from comporta.operations import ABSENT, Change, Get, Operation, Put
 from comporta.stores import Store
 
 _ACCOUNTS_AT_ONCE = 20
@@ -139,8 +139,7 @@ class Recount:
                         operations.append(saving(subject, tag, reopened))
             if mark:  # workers must work their ceilings out again
                 operations.append(Put(_mark_name(name), None, ABSENT))
-            step = 1 if mark else 0
-            operations.append(Advance(revision_name(name), 0, step, stored.revision + step))
+            operations.append(unchanged(name, stored.revision, then_revised=bool(mark)))
             if (yield Change(operations)).applied:
                 return
 

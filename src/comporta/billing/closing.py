@@ -8,8 +8,11 @@ from comporta.billing import days
 from comporta.billing.books import Book
 from comporta.billing.ledger import Ledger, Ledgers
 from comporta.billing.standing import read_standing
-from comporta.clock import DAY, FINAL_AFTER, Calendar
+from comporta.clock import DAY, Calendar
 from comporta.flow import StoreFlow, read_together
+
+# By then the month is final in every time zone, so a worker with an older policy cannot close it too soon.
+_CLOSED_AFTER = 2 * 86400
 
 
 def is_due(ledger: Ledger, calendar: Calendar, now: float) -> bool:
@@ -21,7 +24,7 @@ def is_due(ledger: Ledger, calendar: Calendar, now: float) -> bool:
 
 
 def _can_close(calendar: Calendar, following: date, now: float) -> bool:
-    return calendar.is_final(following, now - FINAL_AFTER)  # by then no write for it is still on its way
+    return calendar.is_final(following, now - _CLOSED_AFTER)
 
 
 def closed(subject: str, calendar: Calendar, ledgers: Ledgers, now: float) -> StoreFlow[Ledgers]:

@@ -79,10 +79,16 @@ def last_overage_name(subject: str) -> str:
 
 
 def adding(counters: str, on: DayCounters, amount: int, estimated: bool = False) -> list[Operation]:
-    names = [counters + on.day, counters + on.month]
+    _, day, month, expires_at = on
+    operations: list[Operation] = [
+        Advance(counters + day, 0, amount, UNBOUNDED, expires_at),
+        Advance(counters + month, 0, amount, UNBOUNDED, expires_at),
+    ]
     if estimated:
-        names += [name + ESTIMATED for name in names]
-    return [Advance(name, 0, amount, UNBOUNDED, on.expires_at) for name in names]
+        operations += [
+            Advance(each.name + ESTIMATED, 0, amount, UNBOUNDED, expires_at) for each in operations
+        ]
+    return operations
 
 
 def terms_of(quota: Limit) -> Terms:

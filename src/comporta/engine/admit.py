@@ -151,11 +151,7 @@ class Engine:
         self.background.later(partial(close_books, self.policy, account, self.now))
 
     def _with_exchange(self, admission: Admission, decision: Decision, claim: Claim | None) -> Admission:
-        on_used = book_late = None
-        if principal := admission.principal:
-            on_used = partial(self.hooks.report_use, principal)
-            book_late = partial(self.hooks.book_late, principal) if self.hooks.book_late else None
-        reservation = Reservation(decision, self.background, self.now, on_used, book_late)
+        reservation = Reservation(decision, self.background, self.now, admission.principal, self.hooks)
         admission = replace(
             admission, reservation=reservation, idempotency_key=claim.key_as_sent if claim else None
         )

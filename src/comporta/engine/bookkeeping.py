@@ -46,8 +46,7 @@ def book_late(
             is_backdated |= day < today
         operations += _raising(principal.subject, calendar, terms)
         # A ceiling follows from the days before today, so workers must work theirs out again.
-        step = int(is_backdated)
-        guard = Advance(records.revision_name(name), 0, step, stored.revision + step)
+        guard = records.unchanged(name, stored.revision, then_revised=is_backdated)
         reply = yield Change([*operations, guard], durable=True)
         if reply.applied or reply.seen[-1] <= stored.revision:
             return reply.applied

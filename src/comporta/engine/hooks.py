@@ -1,17 +1,15 @@
 """Where metrics, logs and alerts listen. They are called in the request's path, so they must be quick."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from comporta.engine.context import Context
-from comporta.engine.deciding.billed_use import Use
+from comporta.engine.deciding.billed_use import BookLate
 from comporta.engine.deciding.decisions import Decision
 from comporta.engine.deciding.meters import Reading
 from comporta.engine.identity.principals import Principal
 from comporta.engine.origin.addresses import ProxyNotice
 from comporta.engine.request import Refusal
-from comporta.flow import Flow
-from comporta.operations import Operation
 
 
 @dataclass(slots=True)
@@ -31,7 +29,7 @@ class Hooks:
     # A proxy seems to stand in front of us, and the policy does not say so.
     proxy_noticed: list[Callable[[ProxyNotice], None]] = field(default_factory=list)
     # Books use under the policy that is in force by then, which may be a later one than the request's.
-    book_late: Callable[[Principal, Sequence[Use], Sequence[Operation]], Flow[bool]] | None = None
+    book_late: BookLate | None = None
 
     def report_proxy(self, notice: ProxyNotice) -> None:
         for hook in self.proxy_noticed:

@@ -27,9 +27,9 @@ class Cost:
         return bool(self.batch or self.fields or self.per_byte)
 
     @property
-    def is_a_price(self) -> bool:
-        """Whether the reservation is the cost itself, and no guess at it."""
-        return not (self.settle or self.fields or self.per_byte)
+    def is_a_guess(self) -> bool:
+        """Whether the reservation stands in for a figure, and is not the price itself."""
+        return bool(self.settle or self.fields or self.per_byte)
 
 
 def read_costs(route: Table, units: set[str]) -> tuple[Cost, ...]:

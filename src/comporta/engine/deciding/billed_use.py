@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from datetime import date
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from comporta.billing.days import USAGE_KEPT, adding
 from comporta.clock import FINAL_AFTER
 from comporta.engine.deciding.meters import Quota, Reading
+from comporta.engine.identity.principals import Principal
 from comporta.flow import Flow
 from comporta.operations import ABSENT, LAPSED_LEASE_KEPT, Change, Extend, Operation, Put
 from comporta.policy.limits import Limit
@@ -16,14 +19,14 @@ from comporta.stores.base import TIMEOUT
 _log = logging.getLogger("comporta")
 
 
-class Use(NamedTuple):
+class Use(Struct, frozen=True, gc=False):
     quota: Limit
     amount: int  # below zero, it gives back a request that failed
     estimated: bool
     day: date | float  # on which it began. An instant where the account's calendar is not known yet.
 
 
-BookLate = Callable[[Sequence[Use], Sequence[Operation]], Flow[bool]]
+BookLate = Callable[[Principal, Sequence[Use], Sequence[Operation]], Flow[bool]]
 """Reads the account afresh, and writes uses together with operations. False if one of those fails."""
 
 
@@ -35,53 +38,70 @@ def receipt(subject: str, name: str, now: float) -> Put:
 class BilledUse:
     """Most requests end within their day, and need one trip. The rest go through `book_late`."""
 
-    def __init__(self, book_late: BookLate, now: Callable[[], float]) -> None:
-        self._book_late, self._now = book_late, now
-        self._holds: list[Reading] = []
-        self._uses: list[Use] = []
-        self._adding: list[Operation] = []
-        self.others: list[Operation] = []  # the account's other settling, and the ends of all its leases
+    __slots__ = (
+        "_book_late",
+        "_hold",
+        "_maybe_written",
+        "_now",
+        "_payer",
+        "is_written",
+        "others",
+        "seen",
+        "uses",
+    )
+
+    def __init__(
+        self, payer: Principal, hold: Reading, book_late: BookLate, now: Callable[[], float]
+    ) -> None:
+        """The end of this hold's lease makes the change safe to repeat."""
+        self._payer, self._hold, self._book_late, self._now = payer, hold, book_late, now
+        self.uses: tuple[Use, ...] = ()
+        self.others: tuple[Operation, ...] = ()  # the account's other settling
         self.seen: Sequence[Any] = ()  # by `others`, if the answer came at once
         self.is_written = self._maybe_written = False
 
-    def add(self, hold: Reading, meter: Quota, amount: int, estimated: bool) -> None:
-        self._holds.append(hold)
-        self._uses.append(Use(meter.limit, amount, estimated, meter.on.date))
-        self._adding += adding(hold.subject + meter.limit.counter, meter.on, amount, estimated)
+    def take_along(self, operations: Sequence[Operation]) -> None:
+        """The store may have dropped one of their leases, and that must not stop the bill."""
+        self.others += tuple(
+            Extend(each.name, each.owner, 0) if type(each) is Extend else each for each in operations
+        )
 
     def write(self, began_at: float) -> Flow[None]:
-        now = self._now()
-        if all(hold.lease and now < hold.lease.until for hold in self._holds):
-            self._maybe_written = True  # from here on, only the leases can tell
+        now, lease, meter = self._now(), self._hold.lease, self._hold.meter
+        assert lease and isinstance(meter, Quota)
+        if now < lease.until:
+            self._maybe_written = True  # from here on, only the lease can tell
+            operations = [*self.others, Extend(lease.name, lease.owner, 0, True)]
             # An operator may have moved the calendar. That waits for live leases, and leaves them an hour.
-            is_prompt = now + TIMEOUT < began_at + FINAL_AFTER and now < self._holds[0].meter.ends_at
-            if is_prompt:
-                reply = yield Change([*self.others, *self._adding])
+            if now + TIMEOUT < began_at + FINAL_AFTER and now < meter.ends_at:
+                for use in self.uses:
+                    operations += adding(
+                        self._payer.subject + use.quota.counter, meter.on, use.amount, use.estimated
+                    )
+                reply = yield Change(operations)
                 self.is_written, self.seen = reply.applied, reply.seen
             else:
-                self.is_written = yield from self._book_late(self._uses, self.others)
+                self.is_written = yield from self._book_late(self._payer, self.uses, operations)
             if self.is_written:
                 return
-            # The store has lost the leases, and with them whatever was taken in advance.
+            # The store has lost the lease, and with it whatever was taken in advance.
             self._maybe_written, self.seen = False, ()
-            self._uses = [use for use in self._uses if use.amount > 0]
-            self.others = [each for each in self.others if isinstance(each, Extend)]
+            self.uses = tuple(use for use in self.uses if use.amount > 0)
+            self.others = tuple(each for each in self.others if isinstance(each, Extend))
         yield from self.write_late()
 
     def write_late(self) -> Flow[None]:
         """It is safe to repeat."""
-        hold, now, others = self._holds[0], self._now(), self.others
-        assert hold.lease
+        subject, lease, now = self._hold.subject, self._hold.lease, self._now()
+        assert lease
+        beside = [*self.others, Extend(lease.name, lease.owner, 0, self._maybe_written)]
         if not self._maybe_written:  # a receipt outlasts a lease
-            others = [
-                Extend(each.name, each.owner, 0) if isinstance(each, Extend) else each for each in others
-            ]
-            others.append(receipt(hold.subject, hold.lease.owner, now))
-        written = yield from self._book_late(self._uses, others)
+            beside.append(receipt(subject, lease.owner, now))
+        written = yield from self._book_late(self._payer, self.uses, beside)
         self.is_written = True
-        if self._maybe_written and not written and now >= hold.lease.until + LAPSED_LEASE_KEPT:
-            for use in self._uses:
+        if self._maybe_written and not written and now >= lease.until + LAPSED_LEASE_KEPT:
+            for use in self.uses:
                 _log.error(
-                    "The store was away for over an hour, so it may lack %d of the quota %s for %s on %s.",
-                    *(use.amount, use.quota.name, hold.subject, use.day),
+                    "The store was away for over an hour, so it may lack %d of the quota %s for %r on %s.",
+                    *(use.amount, use.quota.name, self._payer.caller.account, use.day),
                 )

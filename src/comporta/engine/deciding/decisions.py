@@ -162,7 +162,7 @@ def decide(
         for meter, subject in zip(meters.all, subjects):  # noqa: B905 (`strict` doubles the loop's cost)
             sent += meter.operations(subject, now)
         sent += conditions
-        if noting := notes and notes.operations(now):
+        if noting := notes and now >= notes.due_at and notes.operations(now):
             sent += noting
         if guard:
             sent.append(guard)

@@ -1,15 +1,16 @@
 """What an admitted request holds, until its outcome says what it cost."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct, structs
 
 from comporta.clock import Clock
-from comporta.engine.deciding.billed_use import BilledUse, BookLate
+from comporta.engine.deciding.billed_use import BilledUse, BookLate, Use
 from comporta.engine.deciding.decisions import Background, Decision, Meters, awaits_outcome, decide, showing
 from comporta.engine.deciding.meters import GCRA, FailureGuard, Meter, Quota, Reading
+from comporta.engine.identity.principals import Principal
 from comporta.errors import StoreUnavailable
 from comporta.flow import Flow
 from comporta.operations import Advance, Change, Extend, Lease, Operation, Reply
@@ -37,12 +38,29 @@ class Outcome(Struct, frozen=True, gc=False):
         return self.costs.get(limit.unit or "", meter.cost if self.succeeded else 0)
 
 
+class Books(Protocol):
+    """Who hears of an account's use."""
+
+    @property
+    def book_late(self) -> BookLate | None:
+        """None while use is counted in a worker's memory."""
+
+    def report_use(self, principal: Principal, reading: Reading, used: int, estimated: bool) -> None: ...
+
+
 class Reservation:
     """Each part settles once. A store that fails changes no answer: the change is retried later."""
 
     __slots__ = (
-        *("_background", "_began_at", "_book_late", "_now"),
-        *("decision", "holds", "in_background", "on_used", "slots"),
+        "_background",
+        "_began_at",
+        "_books",
+        "_now",
+        "_payer",
+        "decision",
+        "holds",
+        "in_background",
+        "slots",
     )
 
     def __init__(
@@ -50,12 +68,12 @@ class Reservation:
         decision: Decision,
         background: Background,
         now: Clock,
-        on_used: Callable[[Reading, int, bool], None] | None = None,
-        book_late: BookLate | None = None,
+        payer: Principal | None = None,
+        books: Books | None = None,
     ) -> None:
-        """A caller with no account has no bill, and so no `book_late`."""
-        self.decision, self._background, self._now, self.on_used = decision, background, now, on_used
-        self._book_late, self._began_at = book_late, decision.at
+        """A caller with no account has no bill."""
+        self.decision, self._background, self._now = decision, background, now
+        self._payer, self._books, self._began_at = payer, books, decision.at
         self.holds: list[Reading] = []
         self.slots: list[Reading] = []
         self.in_background = False
@@ -123,28 +141,31 @@ class Reservation:
                     self._background.forget(lease)
         else:
             yield from self._settle_now(holds, costs, outcome.estimated)
-        for hold, cost in zip(holds, costs):  # noqa: B905
-            if cost and self.on_used and isinstance(hold.meter, Quota):
-                self.on_used(hold, hold.settled + hold.held + cost, hold.limit.unit in outcome.estimated)
+        if (payer := self._payer) and self._books:
+            for hold, cost in zip(holds, costs):  # noqa: B905
+                if cost and isinstance(hold.meter, Quota):
+                    is_estimate = hold.meter.limit.unit in outcome.estimated
+                    self._books.report_use(payer, hold, hold.settled + hold.held + cost, is_estimate)
 
     def _settle_now(self, holds: list[Reading], costs: list[int], estimated: Collection[str]) -> Flow[None]:
         by_subject: dict[str, list[Operation]] = {}  # a change for each, as they may be on different shards
-        now, billed, account = self._now(), None, ""
+        now, payer, billed = self._now(), self._payer, None
+        book_late = self._books.book_late if self._books else None
         for hold, cost in zip(holds, costs):  # noqa: B905
             meter, lease = hold.meter, hold.lease
             step = cost if meter.limit.counts_later else cost - meter.cost
-            operations: list[Operation]
-            if step and lease and self._book_late and isinstance(meter, Quota):
-                billed, account = billed or BilledUse(self._book_late, self._now), hold.subject
-                billed.add(hold, meter, step, meter.limit.unit in estimated)
-                operations = [Extend(lease.name, lease.owner, 0, True)]
-            else:
-                kept = max(meter.freed(hold, now), cost) if type(meter) is GCRA else cost
-                operations = meter.settle(hold.subject, lease, kept, now)
-            if operations:
+            if step and lease and payer and book_late and isinstance(meter, Quota):
+                if billed is None:
+                    billed = BilledUse(payer, hold, book_late, self._now)
+                else:
+                    billed.take_along([Extend(lease.name, lease.owner, 0)])
+                billed.uses += (Use(meter.limit, step, meter.limit.unit in estimated, meter.on.date),)
+                continue
+            kept = max(meter.freed(hold, now), cost) if type(meter) is GCRA else cost
+            if operations := meter.settle(hold.subject, lease, kept, now):
                 by_subject.setdefault(hold.subject, []).extend(operations)
-        if billed:
-            billed.others = by_subject.pop(account)
+        if billed and payer and payer.subject in by_subject:
+            billed.take_along(by_subject.pop(payer.subject))
         self._show_costs(holds, costs)
         changes = [Change(operations) for operations in by_subject.values()]
         replies = yield from self.apply(changes, [hold.lease for hold in holds if hold.lease], billed=billed)
@@ -155,14 +176,12 @@ class Reservation:
 
     def _show_costs(self, holds: list[Reading], costs: list[int]) -> None:
         """From here on, the headers show what the request cost, and no longer what it reserved."""
-        readings = self.decision.readings[:]
         for hold, cost in zip(holds, costs):  # noqa: B905
             limit = hold.meter.limit
             if more := cost if limit.counts or limit.statuses else cost - hold.meter.cost:
-                readings[readings.index(hold)] = structs.replace(
-                    hold, remaining=max(hold.remaining - more, 0)
-                )
-        self.decision = structs.replace(self.decision, readings=readings)
+                settled = structs.replace(hold, remaining=max(hold.remaining - more, 0))
+                readings = [settled if each is hold else each for each in self.decision.readings]
+                self.decision = structs.replace(self.decision, readings=readings)
 
     def _lock_if_spent(
         self, guard: FailureGuard, subject: str, seen: Mapping[str, Any], now: float
@@ -222,7 +241,7 @@ def _can_wait(hold: Reading, cost: int) -> bool:
 def _seen_by_name(changes: list[Change], replies: list[Reply], billed: BilledUse | None) -> dict[str, Any]:
     answered = [(change.operations, reply.seen) for change, reply in zip(changes, replies, strict=False)]
     if billed:
-        answered.append((billed.others, list(billed.seen)))
+        answered.append((list(billed.others), list(billed.seen)))
     return {each.name: saw for sent, seen in answered for each, saw in zip(sent, seen, strict=False)}
 
 

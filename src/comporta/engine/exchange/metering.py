@@ -73,7 +73,7 @@ class Metering:
             elif (figure := self._figure(text, "Comporta-Cost")) is not None:
                 self._stated[unit] = figure
 
-    def costs(self, succeeded: bool) -> tuple[dict[str, int], set[str]]:
+    def costs(self, succeeded: bool) -> tuple[dict[str, int], list[str]]:
         """The cost in each unit, and the units in which it is only an estimate.
 
         With no figure, work that was done costs what was reserved, and an error costs nothing.
@@ -91,8 +91,8 @@ class Metering:
         figures |= self._reported
         for unit, amount in self._stated.items():
             figures[unit] = ceil(amount)
-        estimated = {cost.unit for cost in self._route.costs if not (cost.is_a_price or cost.unit in figures)}
-        return costs | figures, estimated
+        estimated = [cost.unit for cost in self._route.costs if cost.is_a_guess and cost.unit not in figures]
+        return costs | figures if figures else costs, estimated
 
     def _figure(self, text: str, header: str) -> int | None:
         if _is_a_figure(text) and float(text) <= MAX_COUNT:

@@ -165,6 +165,12 @@ class Authenticator:
             stored, account = yield from loading.read_or_create(self._policy, caller, "identity", now)
         except NameIsTaken as taken:
             return (yield from self._principal_of_deleted(taken, caller, now))
+        plan, last = loading.as_stated_by(self._policy, caller, "identity").plan, stored.last
+        is_news = plan and plan != last.plan_of_requests and not caller.sandbox
+        if is_news and now >= last.contested_until:
+            stating = stated.stating_plan(account.name, plan, contested_until=int(now) + stated.CONTESTED_FOR)
+            yield Change([stating, records.revised(account.name, now)])
+            return (yield from self._principal_named(caller, now))
         return (yield from self._for_requests(stored, account, caller, "identity", now))
 
     def _principal_of_deleted(self, taken: NameIsTaken, caller: Caller, now: float) -> Flow[Principal]:
@@ -190,15 +196,18 @@ class Authenticator:
             self._close_books(name)
 
         plan: StatesPlan | FollowsPlan | None = None
+        is_contested = now < last.contested_until
         if via == "api key":
-            plan = FollowsPlan(name, last.plan) if account.plan is None else None
+            plan = FollowsPlan(name, last.plan) if is_contested and account.plan is None else None
         elif not caller.sandbox:  # a test must not move the plan of live API keys
             said = loading.as_stated_by(self._policy, caller, via)
             if said.overrides != last.overrides:
                 noting.append(stated.stating_overrides(name, said.overrides))
-            if said.plan:
-                self._stated_plans.keep(name, last.plan_of_requests)
-                plan = StatesPlan(name, said.plan, self._stated_plans)
+            if said.plan and is_contested:
+                self._stated_plans.keep(name, last.plan)
+                plan = StatesPlan(name, said.plan, last.contested_until, self._stated_plans)
+        if plan:
+            principal = principal.ending_by(last.contested_until)
 
         notes, entitlements = None, principal.entitlements
         if noting or plan:
@@ -215,7 +224,9 @@ def _terms_of(caller: Caller) -> Hashable:
 
 def _as_identified(remembered: Principal, caller: Caller, identity: Identity) -> Principal:
     """The account's part is remembered. The user, the scopes and the credentials are this request's."""
-    if not caller.plan:
+    if not caller.plan and caller == remembered.stated:  # comparing is quicker than building
+        caller = remembered.caller
+    elif not caller.plan:
         caller = Caller(
             caller.account,
             remembered.caller.plan,

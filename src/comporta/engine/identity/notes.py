@@ -15,31 +15,34 @@ Defer = Callable[[Change], None]
 
 
 class StatesPlan:
-    """Keeps the plan of a token or of `identify` on record. Most decisions only check that it still is."""
+    """Keeps a contested plan on record. Most decisions only check that it still is."""
 
-    __slots__ = ("_account", "_check", "_on_record", "_plan")
+    __slots__ = ("_account", "_check", "_on_record", "_plan", "_put")
 
-    def __init__(self, account: str, plan: str, on_record: BoundedCache[str, str]) -> None:
+    def __init__(
+        self, account: str, plan: str, contested_until: int, on_record: BoundedCache[str, str]
+    ) -> None:
         """`on_record` is this worker's best guess for each account."""
         self._account, self._plan, self._on_record = account, plan, on_record
         self._check = Get(stated.plan_name(account))
+        self._put = stated.stating_plan(account, plan, contested_until=contested_until)
 
     def operation(self) -> Operation:
         if self._on_record.get(self._account, self._plan) == self._plan:
             return self._check
-        return stated.stating_plan(self._account, self._plan)
+        return self._put
 
     def still_holds(self, sent: Operation, seen: Any, applied: bool, defer: Defer) -> bool:
         if sent is self._check and seen and seen[0] == self._plan:
             return True
         if sent is self._check or not applied:  # another worker stated another plan, or this was refused
-            defer(Change([stated.stating_plan(self._account, self._plan)]))
+            defer(Change([self._put]))
         self._on_record.keep(self._account, self._plan)
         return True
 
 
 class FollowsPlan:
-    """For an API key whose account has no plan of its own. Its decisions fail once another is stated."""
+    """For an API key that goes by a contested plan. Its decisions fail once another is stated."""
 
     __slots__ = ("_check",)
 
@@ -56,7 +59,7 @@ class FollowsPlan:
 class Notes:
     """The caller's terms go with its first admitted request of each day."""
 
-    __slots__ = ("_calendar", "_day_ends_at", "_plan", "_subject", "_terms", "_unwritten")
+    __slots__ = ("_calendar", "_day_ends_at", "_plan", "_subject", "_terms", "_unwritten", "due_at")
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class Notes:
         self._subject, self._calendar, self._terms, self._plan = subject, calendar, terms, plan
         self._unwritten = todays
         self._day_ends_at = calendar.period_at(now, "day").ends_at if terms else inf
+        self.due_at = 0.0  # there are no `operations` before this
 
     def operations(self, now: float) -> Sequence[Operation]:
         if now >= self._day_ends_at:
@@ -78,12 +82,12 @@ class Notes:
             self._unwritten = days.raising(
                 self._subject, days.counters_on(self._calendar, today), self._terms
             )
-            self._day_ends_at = self._calendar.start_of(today + DAY)
+            self._day_ends_at, self.due_at = self._calendar.start_of(today + DAY), 0
         return (*self._unwritten, self._plan.operation()) if self._plan else self._unwritten
 
     def still_hold(self, sent: Sequence[Operation], seen: Sequence[Any], applied: bool, defer: Defer) -> bool:
         """Takes the outcome of `operations`. False if the caller must be read from the store again."""
-        unwritten = self._unwritten
+        unwritten, day_ends_at = self._unwritten, self._day_ends_at
         if applied and unwritten and sent[0] is unwritten[0]:  # another thread may have begun the next day
-            self._unwritten = ()
+            self._unwritten, self.due_at = (), 0 if self._plan else day_ends_at
         return self._plan is None or self._plan.still_holds(sent[-1], seen[-1], applied, defer)

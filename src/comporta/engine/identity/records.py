@@ -175,9 +175,10 @@ def revised(account: str, now: float) -> Advance:
     return Advance(revision_name(account), int(now * 1e6), 1, UNBOUNDED)
 
 
-def unchanged(account: str, revision: int) -> Advance:
+def unchanged(account: str, revision: int, then_revised: bool = False) -> Advance:
     """A condition that fails once the account has changed in the store."""
-    return Advance(revision_name(account), 0, 0, revision)
+    step = int(then_revised)
+    return Advance(revision_name(account), 0, step, revision + step)
 
 
 def api_keys_of(account: str) -> str:

@@ -1,11 +1,18 @@
-"""What a token or `identify` last said of an account. API keys and jobs go by it."""
+"""What a token or `identify` last said of an account. API keys and jobs go by it.
+
+A new plan moves the account's revision, so that every worker reads it again. But two users may hold tokens
+with different plans, and that must not happen on each request. So for an hour after a change, the plan is
+contested: further changes travel with decisions, and those who rely on the plan check it in theirs.
+"""
 
 from msgspec import Struct, json
 
 from comporta.engine.identity.records import home_of
 from comporta.operations import ABSENT, Put
 
-_BY_JOB = "job"
+CONTESTED_FOR = 3600
+
+_BY_JOB = "job"  # as the value of the plan's record. Otherwise that is when the contest ends.
 
 
 class StatedOverrides(Struct, frozen=True, omit_defaults=True):
@@ -17,6 +24,7 @@ class LastStated(Struct, frozen=True):
     plan: str = ""
     overrides: StatedOverrides = StatedOverrides()
     by_job: bool = False  # only jobs have stated a plan so far, so the next job may state another
+    contested_until: int = 0
 
     @property
     def plan_of_requests(self) -> str:
@@ -42,13 +50,17 @@ def last_stated_in(plan: list[str] | bool, overrides: list[str] | bool) -> LastS
     found = (
         json.decode(overrides[1], type=StatedOverrides) if isinstance(overrides, list) else StatedOverrides()
     )
-    name, source = plan if isinstance(plan, list) else ("", "")
-    return LastStated(name, found, source == _BY_JOB)
+    name, value = plan if isinstance(plan, list) else ("", "0")
+    return (
+        LastStated(name, found, by_job=True)
+        if value == _BY_JOB
+        else LastStated(name, found, False, int(value))
+    )
 
 
-def stating_plan(account: str, plan: str, by_job: bool = False) -> Put:
+def stating_plan(account: str, plan: str, by_job: bool = False, contested_until: int = 0) -> Put:
     """An empty plan removes the record."""
-    return Put(plan_name(account), None, plan, _BY_JOB if by_job else "")
+    return Put(plan_name(account), None, plan, _BY_JOB if by_job else str(contested_until))
 
 
 def stating_overrides(account: str, overrides: StatedOverrides) -> Put:
