@@ -10,16 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from comporta.accounts import billed, quota_units
+from comporta.accounts import billed
 from comporta.accounts.accounts import Accounts
 from comporta.accounts.blocks import Blocks, BlockWatcher
 from comporta.accounts.closer import Closer
 from comporta.accounts.credits import Credits
 from comporta.accounts.idempotency import IdempotencyKeys
 from comporta.accounts.keys import Keys
-from comporta.accounts.policy_zone import with_closed_days
 from comporta.accounts.tokens import Tokens
-from comporta.billing.quotas import Units
 from comporta.bodies import Spool
 from comporta.clock import Clock
 from comporta.engine.admit import Engine, Responder
@@ -34,18 +32,18 @@ from comporta.engine.identity.principals import (
 )
 from comporta.engine.served import RESPONDERS
 from comporta.engine.usage import Usage
-from comporta.errors import PolicyError, StoreOutdated, StoreReadOnly, StoreUnavailable, StoreUnfit
+from comporta.errors import PolicyError, StoreReadOnly, StoreUnavailable, StoreUnfit
 from comporta.flow import Flow, run, run_async
 from comporta.forking import ProcessLock
 from comporta.housekeeper import Housekeeper
 from comporta.monitoring import Monitor
 from comporta.monitoring.why import Why, why
-from comporta.operations import Change, Get, Operation
+from comporta.operations import Operation
 from comporta.outside_requests import OutsideRequests
 from comporta.policy import Policy, read_policy_file
 from comporta.reload import PolicyWatcher
-from comporta.stores import Store, open_store
-from comporta.stores.base import FORMAT_RECORD
+from comporta.starting import PolicyRecord, migrate_late, open_store_of, up_to_date
+from comporta.stores import Store
 
 if TYPE_CHECKING:
     from comporta.alerts import Alerts
@@ -55,28 +53,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _log = logging.getLogger("comporta")
-
-DEFAULT_STORE = "sqlite:///comporta.db"
-
-
-def open_store_of(policy: Policy, url: str | None, beside: Path, clock: Clock | None = None) -> Store:
-    if url := url or os.environ.get("COMPORTA_STORE"):
-        return open_store(url, clock)
-    return open_store(policy.store or DEFAULT_STORE, clock, beside)
-
-
-def _up_to_date(store: Store, policy: Policy, only_reads: bool) -> Store:
-    try:
-        store.check()
-    except StoreOutdated:
-        from comporta import migrations
-
-        if only_reads:
-            store.close()
-            return migrations.migrated_copy(store, policy.timezone)
-        migrations.migrate(store, policy.timezone)
-        store.check()
-    return store
 
 
 class Gate:
@@ -111,10 +87,9 @@ class Gate:
             policy = Policy(**policy if isinstance(policy, Mapping) else {})
         if not isinstance(store, Store):
             store = open_store_of(policy, store, beside, clock)
-        self._only_reads, self._store_is_checked, serving = only_reads, False, serving and not only_reads
+        serving, has_answered = serving and not only_reads, False
         try:
-            store = _up_to_date(store, policy, only_reads)
-            self._store_is_checked = True
+            store, has_answered = up_to_date(store, policy, only_reads), True
         except StoreReadOnly:  # a command may still read it
             if serving:
                 raise
@@ -123,7 +98,7 @@ class Gate:
         except StoreUnavailable as error:
             _log.warning("The store cannot answer yet: %s", error)
         self._block_watcher = BlockWatcher(store)
-        if self._store_is_checked:
+        if has_answered:
             with suppress(StoreUnavailable):
                 self._block_watcher.read()
         self.store, self.identify = store, identify
@@ -134,6 +109,8 @@ class Gate:
         self.alerts: Alerts | None = None  # until a policy asks for them
         self.fallback: Fallback | None = None  # likewise
         self._verifier: TokenVerifier | None = None
+        self._may_need_migrating = not (has_answered or only_reads)
+        self._record = PolicyRecord(store, serving, only_reads)
         self.hooks.book_late = self._book_late
         self.housekeeper.jobs.append(self._finish_adopting)
         if not only_reads:
@@ -179,12 +156,9 @@ class Gate:
         # These may refuse the policy, so they come before any change.
         responders = ChainMap(self._page_responders(policy), self.responders)
         verifier = self._verifier_for(policy)
-        units = self._units_to_record(policy)
+        units = self._record.check(policy)
         self._adopt_alerts(policy)
-        self._is_on_record = False
-        if units is not None:
-            with suppress(StoreUnavailable):
-                policy = self._put_on_record(policy, units)
+        policy = self._record.adopt(policy, units)
         spool, rules = self.spool, policy.spool  # one spool throughout, since uploads may be in it
         spool.directory, spool.total, spool.per_account = rules.directory, rules.total, rules.per_account
         self.policy, self._verifier = policy, verifier
@@ -204,46 +178,23 @@ class Gate:
         self._block_watcher.enforce(engine.origins)
         self.engine, self._outside = engine, OutsideRequests(engine, lambda: self.has_own_accounts)
 
-    def _units_to_record(self, policy: Policy) -> Units | None:
-        """None if the store cannot answer. Raises PolicyError if a quota in use would change its unit."""
-        try:
-            return {} if self._only_reads else quota_units.units_to_record(self.store, policy)
-        except StoreUnavailable:
-            running = self.policy.quota_units if hasattr(self, "policy") else {}
-            for quota, unit in policy.quota_units.items():
-                if running.get(quota, unit) != unit:  # it may well have use on record
-                    raise quota_units.unit_cannot_change(quota, running[quota], unit) from None
-            return None
-
-    def _put_on_record(self, policy: Policy, units: Units) -> Policy:
-        policy = with_closed_days(policy, self.store, self._serving, getattr(self, "policy", None))
-        quota_units.record_units(self.store, units)
-        self._is_on_record = True
-        return policy
-
     def _finish_adopting(self) -> None:
         """A housekeeper's job, for what the store could not be asked at the start or at a reload."""
-        if not self._store_is_checked:
-            try:
-                self.store.apply(Change([Get(FORMAT_RECORD)]))
-            except StoreOutdated:
-                if not self._only_reads:
-                    _up_to_date(self.store, self.policy, only_reads=False)
-            self._store_is_checked = True
-        if not self._is_on_record:
-            with self._adopting:  # or the policy that a reload has just replaced could come back
-                self._put_running_policy_on_record()
-
-    def _put_running_policy_on_record(self) -> None:
-        try:
-            units = self._units_to_record(self.policy)
-        except PolicyError as error:  # it is too late to refuse the start
-            _log.error("Callers with an account get 503 until the policy is mended. %s", error)
-            self.engine.authenticator.refuse_all()
-            self._is_on_record = True
+        if self._may_need_migrating:
+            migrate_late(self.store, self.policy)
+            self._may_need_migrating = False
+        if not self._record.is_behind:
             return
-        if units is not None and (policy := self._put_on_record(self.policy, units)) is not self.policy:
-            self._adopt(policy)
+        with self._adopting:  # or the policy that a reload has just replaced could come back
+            try:
+                policy = self._record.adopt(self.policy, self._record.check(self.policy))
+            except PolicyError as error:  # it is too late to refuse the start
+                _log.error("Callers with an account get 503 until the policy is mended. %s", error)
+                self.engine.authenticator.refuse_all()
+                self._record.is_behind = False
+            else:
+                if policy is not self.policy:
+                    self._adopt(policy)
 
     def _book_late(
         self, principal: Principal, uses: Sequence[Use], beside: Sequence[Operation]

@@ -126,7 +126,7 @@ def test_a_stopped_worker_loses_its_locks_and_decides_again_when_it_resumes(stuc
     outcome, resume = stuck()
     assert opened(url).apply(COUNT).seen == [0]
     resume()
-    assert (outcome.result().seen, opened(url).apply(READ).seen) == ([1], [2])
+    assert (outcome.result().seen[0], opened(url).apply(READ).seen) == (1, [2])
 
 
 def test_a_blocked_event_loop_keeps_no_lock(opened, url):

@@ -12,8 +12,9 @@ from msgspec import json
 
 from comporta.accounts.registry import checked
 from comporta.errors import ComportaError
-from comporta.gate import Gate, open_store_of
+from comporta.gate import Gate
 from comporta.policy import Policy, values
+from comporta.starting import open_store_of
 from comporta.stores import Store
 
 _ROWS_MEASURED = 1000
