@@ -281,7 +281,7 @@ def _as_admin(site):
             return [point for point in traffic["points"] if any(list(point.values())[1:])]
 
         seen = {path: get(path) for path in ("accounts", "nearest")}
-        seen["audit"] = sorted(get("audit", limit=100)["entries"], key=_order_of_entry)
+        seen["audit"] = sorted(get("audit", limit=100)["entries"], key=order_of_entry)
         seen["API keys"] = get("account/keys", name=ACME)
         for environment in ("live", "sandbox"):
             usage = get("account/usage", name=ACME, environment=environment, days=25)
@@ -296,13 +296,14 @@ def _as_admin(site):
         return seen
 
 
-def _order_of_entry(entry):
+def order_of_entry(entry):
     return (
         entry["at"],
         entry["action"],
         entry["account"],
         str(entry["details"].get("id")),
         len(entry["details"]),
+        sorted(entry["details"]),
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 from comporta.backup import load_backup
 from comporta.stores.base import FORMAT_VERSION
 from comporta.testing import FakeClock
-from tests.stores.full_sample import SAMPLES, WRITTEN_AT, Site, observe
+from tests.stores.full_sample import SAMPLES, WRITTEN_AT, Site, observe, order_of_entry
 from tests.support.fleet import redis_client
 
 each_format = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -29,6 +29,7 @@ def assert_behaves_as_when_written(url, version):
         next(each for each in stored["seen"]["admin"]["accounts"]["accounts"] if each["external"])[
             "timezone"
         ] = "Asia/Tokyo"
+    stored["seen"]["admin"]["audit"].sort(key=order_of_entry)
     site = Site(url, FakeClock(WRITTEN_AT), stored["secrets"])
     with site.gate:
         assert narrowed(observe(site, version), stored["seen"]) == stored["seen"]
