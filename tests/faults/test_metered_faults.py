@@ -18,7 +18,6 @@ from tests.support.processes import eventually, redis_server
 
 pytestmark = pytest.mark.slow
 
-RESERVED = 1001  # the default, and one for the two bytes of the body
 METERED = """
 quotas.tokens = { limit = "1000000000/month", unit = "tokens" }
 plans.metered = { limit = "1000000/minute", limits.tpm = { limit = "1000000000/minute", unit = "tokens" } }
@@ -106,15 +105,12 @@ class Load:
         )
 
     def possible_totals(self, name):
-        """A request whose worker died may have been settled, or have kept what it had reserved by then."""
+        """A request whose worker died may have been settled. Otherwise it costs nothing."""
         totals = {0}
         for answer in self.answers[name]:
             runs = self.rig.upstream.runs.get(answer.id, [])
             assert len(runs) <= (answer.status != 503), answer
-            if answer.status in (200, 503):
-                costs = {sum(runs)}
-            else:
-                costs = {*runs, RESERVED} if runs else {0, 1, RESERVED}
+            costs = {sum(runs)} if answer.status in (200, 503) else {0, *runs}
             totals = {total + cost for total in totals for cost in costs}
         return totals
 
@@ -140,7 +136,7 @@ def test_a_frozen_store_bills_exactly_what_the_upstream_did(rig, server, capsys)
     load.check()
 
 
-def test_killed_workers_bill_only_the_reservations_of_lost_outcomes_besides(rig, capsys):
+def test_killed_workers_bill_no_reservation(rig, capsys):
     load = Load(rig, capsys)
     with load.running():
         for _ in range(2):

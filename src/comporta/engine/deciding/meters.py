@@ -10,14 +10,13 @@ from typing import Any, ClassVar, Self, cast
 
 from msgspec import Struct, structs
 
-from comporta.billing.days import USAGE_KEPT, DayCounters, adding, counters_on
+from comporta.billing.days import LONGEST_MONTH_DAYS, USAGE_KEPT, DayCounters, adding, counters_on
 from comporta.bounded import BoundedCache
 from comporta.clock import FINAL_AFTER, GRACE, Calendar
 from comporta.operations import HELD, UNBOUNDED, Advance, Extend, Lease, Operation
 from comporta.policy.limits import Limit
 
 SHORT_WAIT = 1  # the Retry-After for what frees itself at no set time
-_LONGEST_MONTH = 62 * 86400  # a new billing day lengthens one
 
 
 class Reading(Struct, frozen=True, gc=False):
@@ -113,7 +112,7 @@ class FixedWindow(Meter, frozen=True):
             starts_at = int(now) - int(now) % limit.seconds
             label, ends_at = str(starts_at), starts_at + limit.seconds
         times = starts_at, ends_at, ends_at - starts_at
-        kept = _LONGEST_MONTH if limit.rate.span.unit == "month" else GRACE
+        kept = LONGEST_MONTH_DAYS * 86400 if limit.rate.span.unit == "month" else GRACE
         counter = limit.counter + label, ends_at + kept, limit.capacity if cost else UNBOUNDED
         return cls(limit, cost, cost, calendar, lease_for, *times, *counter, ends_at)
 
