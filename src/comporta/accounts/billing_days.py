@@ -1,13 +1,17 @@
 """Setting the day on which an account's months start."""
 
+from datetime import date
+
 from msgspec import structs
 
 from comporta.accounts.registry import checked
 from comporta.billing.days import counters_of
 from comporta.billing.quotas import read_units
+from comporta.clock import DAY
 from comporta.engine.deciding.plans import plan_for
 from comporta.engine.identity.principals import Principal
 from comporta.engine.identity.records import Account
+from comporta.errors import AccountError
 from comporta.flow import run
 from comporta.operations import HELD, Advance, Change, Lease, Operation
 from comporta.policy import values
@@ -31,6 +35,7 @@ def changed(
     quotas = [
         counters_of(principal.subject, quota) for quota in run(read_units(policy.quota_units), store)[0]
     ]
+    _require_no_later_use(store, quotas, calendar.date_at(now))
     plans = (plan_for(policy, route, principal.entitlements) for route in policy.routes.routes)
     limits = [*principal.limits, *(charge.limit for plan in plans for charge in plan.charges)]
     monthly = [each for each in limits if each.rate.span.unit == "month"]
@@ -43,3 +48,14 @@ def changed(
     changes = calendar.with_billing_day(day, calendar.date_at(now), used).changes
     account = structs.replace(account, billing_day=day, billing_changes=changes[-_CHANGES_KEPT:])
     return account, [] if used else unused
+
+
+def _require_no_later_use(store: Store, quotas: list[str], today: date) -> None:
+    """Such use is counted in a month already, and the new day could put it in another."""
+    later = [today + DAY, today + 2 * DAY]
+    unused: list[Operation] = [Advance(f"{each}{day}", ceiling=0) for each in quotas for day in later]
+    if unused and not store.apply(Change(unused, peek=True)).applied:
+        raise AccountError(
+            "A restore has given this account use on a day that has yet to begin in its time zone."
+            " Change its billing day once that day has begun."
+        )

@@ -121,9 +121,9 @@ class _Credits:
                     self._begin(rank, grant, left[grant.id])
             else:
                 self._coming.setdefault(grant.first_day, []).append((rank, grant))
-        for credit_id, void in ledger.voids.items():
-            if void.day >= since or credit_id in left:
-                self._voided_on.setdefault(void.day, []).append(credit_id)
+            if (void := ledger.voids.get(grant.id)) and (grant.id in left or grant.first_day >= since):
+                # A credit that was restored from another time zone may be voided before its first day.
+                self._voided_on.setdefault(max(void.day, grant.first_day), []).append(grant.id)
         self._event_days = sorted({*self._coming, *self._voided_on}, reverse=True)
 
     def spend(self, day: date, amount: int) -> int:

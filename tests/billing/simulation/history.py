@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
-from comporta import Caller, NotFound, StoreUnavailable
+from comporta import AccountError, Caller, NotFound, StoreUnavailable
 from comporta.accounts.policy_zone import ZONE_RECORD
 from comporta.backup import load_backup, write_backup
 from comporta.billing import days
@@ -142,12 +142,19 @@ class History:
                     lambda: accounts.reset(ACCOUNT, quotas=True),
                     lambda: accounts.set(ACCOUNT, plan=chance.choice([None, *PLANS])),
                     lambda: accounts.set(ACCOUNT, timezone=chance.choice([None, *ZONES])),
-                    lambda: accounts.set(ACCOUNT, billing_day=chance.choice([1, 17, 31, self.today().day])),
+                    self.set_billing_day,
                     lambda: accounts.set(
                         ACCOUNT, quotas={"tokens": "70/month"}, overrides_end_at=self.clock() + 5 * HOUR
                     ),
                 ]
             )()
+
+    def set_billing_day(self):
+        try:
+            self.operator.accounts.set(ACCOUNT, billing_day=self.chance.choice([1, 17, 31, self.today().day]))
+        except AccountError as error:
+            if "has yet to begin" not in str(error):
+                raise
 
     def sometimes_interrupt(self):
         """An operator acts between two trips of a worker."""
