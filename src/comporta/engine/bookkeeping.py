@@ -26,7 +26,8 @@ def book_late(
     """Add each use to its day, or to today if its period is final. False if one of `beside` fails."""
     name = str(principal.caller.account)
     while True:
-        stored, current = yield from _as_it_stands(policy, principal, clock())
+        stored, on_record = yield from loading.read_without_books(name, _counters_of_terms(principal, uses))
+        stored, current = yield from _as_it_stands(policy, principal, stored, clock())
         now, calendar = clock(), current.entitlements.calendar
         today, operations, is_backdated = calendar.date_at(now), list(beside), False
         terms: dict[date, list[tuple[str, Terms]]] = {}
@@ -44,12 +45,22 @@ def book_late(
             if not (quota.counts or principal.caller.sandbox):
                 terms.setdefault(day, []).append((quota.name, days.terms_of(quota)))
             is_backdated |= day < today
-        operations += _raising(principal.subject, calendar, terms)
+        raising = _raising(principal.subject, calendar, terms)
+        operations += [each for each in raising if on_record.get(each.name, 0) < each.floor]
         # A ceiling follows from the days before today, so workers must work theirs out again.
         guard = records.unchanged(name, stored.revision, then_revised=is_backdated)
         reply = yield Change([*operations, guard], durable=True)
         if reply.applied or reply.seen[-1] <= stored.revision:
             return reply.applied
+
+
+def _counters_of_terms(principal: Principal, uses: Sequence[Use]) -> list[str]:
+    """Most terms are on record already, and reading them costs a store less than locking them."""
+    terms: dict[date, list[tuple[str, Terms]]] = {}
+    for use in uses:
+        if isinstance(use.day, date):
+            terms.setdefault(use.day, []).append((use.quota.name, days.terms_of(use.quota)))
+    return [each.name for each in _raising(principal.subject, principal.entitlements.calendar, terms)]
 
 
 def _raising(subject: str, calendar: Calendar, terms: dict[date, list[tuple[str, Terms]]]) -> list[Advance]:
@@ -63,23 +74,25 @@ def _is_final(calendar: Calendar, quota: Limit, day: date, now: float) -> bool:
     return calendar.is_final(following, now + TIMEOUT)  # the store may take that long to write
 
 
-def _as_it_stands(policy: Policy, principal: Principal, now: float) -> StoreFlow[tuple[Stored, Principal]]:
+def _as_it_stands(
+    policy: Policy, principal: Principal, stored: Stored, now: float
+) -> StoreFlow[tuple[Stored, Principal]]:
     """The same identity, with the account as it is now. One that was deleted is still billed."""
     name = str(principal.caller.account)
+    account = stored.account
     if identity := principal.stated:
         try:
-            stored, account = yield from loading.read_or_create(policy, identity, "identity", now)
+            if account is None:
+                stored, account = yield from loading.read_or_create(policy, identity, "identity", now)
         except NameIsTaken as taken:
-            stored, account = (yield from loading.read_stored(name)), taken.deleted
-        return stored, principal_for(
-            policy, stored.account or account, stored.last, identity, "identity", now
-        )
-    stored = yield from loading.read_stored(name)
-    found = stored.account or (yield from loading.read_deleted(name))
-    if found is None:  # the store has lost it
+            account = taken.deleted
+        assert account
+        return stored, principal_for(policy, account, stored.last, identity, "identity", now)
+    account = account or (yield from loading.read_deleted(name))
+    if account is None:  # the store has lost it
         return stored, principal
     caller = Caller(name, sandbox=principal.caller.sandbox)
-    return stored, principal_for(policy, found, stored.last, caller, "api key", now)
+    return stored, principal_for(policy, account, stored.last, caller, "api key", now)
 
 
 def close_books(policy: Policy, name: str, clock: Clock) -> StoreFlow[None]:

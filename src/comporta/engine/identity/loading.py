@@ -78,6 +78,12 @@ def read_stored(account: str) -> StoreFlow[Stored]:
     return stored_in((yield Change(reads_of(account))).seen)
 
 
+def read_without_books(account: str, counters: Sequence[str]) -> StoreFlow[tuple[Stored, dict[str, int]]]:
+    """Reads some counters too. The ledgers are left out, since an outage has thousands of accounts read."""
+    seen = (yield Change([*reads_of(account)[:4], *map(Advance, counters)], peek=True)).seen
+    return stored_in([*seen[:4], 0, False, False]), dict(zip(counters, seen[4:], strict=True))
+
+
 def read_deleted(account: str) -> StoreFlow[Account | None]:
     """As it was when last deleted."""
     (record,) = (yield Change([Get(records.DELETED_ACCOUNTS + account)])).seen

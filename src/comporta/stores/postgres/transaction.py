@@ -25,6 +25,7 @@ from comporta.stores.tables import Holders, Tables, holders_expire_at
 
 # Each entry takes a place in the server's table of locks, which all of its sessions share.
 MAX_WEIGHT = 200
+_MAX_WEIGHT_OF_READS = 1000
 _BYTES_PER_WEIGHT = 16_384
 
 
@@ -58,7 +59,9 @@ class Transaction(Tables):
 
     def add(self, change: Change) -> bool:
         """False if the change has to wait for the next transaction."""
-        if self.changes and self.weight + len(change.operations) > MAX_WEIGHT:
+        takes_no_locks = change.peek and not self.writable
+        most = _MAX_WEIGHT_OF_READS if takes_no_locks else MAX_WEIGHT
+        if self.changes and self.weight + len(change.operations) > most:
             return False
         # A collection is listed before anything is decided, so it would miss these records.
         if self._has_puts and Names in map(type, change.operations):
