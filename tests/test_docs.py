@@ -28,10 +28,22 @@ from tests.support.processes import (
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"  # test_tutorial.py follows the second
 RECIPES = [*sorted((ROOT / "docs/recipes").glob("*.md")), ROOT / "docs/existing.md"]
 PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
-REFERENCE = [page for page in PAGES if page not in (README, TUTORIAL, *RECIPES)]  # each block stands alone
+REFERENCE = [page for page in PAGES if page not in (README, TUTORIAL, *RECIPES)]
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 TOKEN = "a-token-for-the-documentation-tests"
 RUN_TESTS = "\n[function() for name, function in list(globals().items()) if name.startswith('test_')]"
+
+
+def walk_through(page):
+    """The part of a page that is followed from top to bottom. Each block after it stands alone.
+
+    That is the whole of a recipe. On a reference page it is the opening, if that shows what it prints.
+    """
+    text = page.read_text()
+    if page in RECIPES:
+        return text
+    opening = text.partition("\n## ")[0]
+    return opening if "```sh" in opening and "```text" in opening else ""
 
 
 def blocks(language):
@@ -40,7 +52,7 @@ def blocks(language):
         [
             pytest.param(found[2], id=f"{page.stem}-{page.read_text().count(chr(10), 0, found.start()) + 1}")
             for page in REFERENCE
-            for found in FENCE.finditer(page.read_text())
+            for found in FENCE.finditer(page.read_text(), len(walk_through(page)))
             if found[1] == language
         ],
     )
@@ -123,9 +135,9 @@ def test_sh(block, shell, cleanup, tmp_path_factory):
         run(["bash", "-eo", "pipefail", "-c", script], shell)
 
 
-@pytest.mark.parametrize("page", RECIPES, ids=lambda page: page.stem)
-def test_recipe(page, running_gateway, cleanup, tmp_path):
-    text, env = page.read_text(), os.environ | {"PATH": PATH}
+@pytest.mark.parametrize("page", [*filter(walk_through, RECIPES + REFERENCE)], ids=lambda page: page.stem)
+def test_walk_through(page, running_gateway, cleanup, tmp_path):
+    text, env = walk_through(page), os.environ | {"PATH": PATH}
     if "API_KEY" in text:
         env |= running_gateway
     elif "API_URL" in text:
