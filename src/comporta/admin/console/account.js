@@ -1,6 +1,7 @@
 // The page of one account: what it has used, its traffic, its settings and its API keys.
 
-import { planChoices, stateBadge } from "./accounts.js";
+import { stateBadge } from "./accounts.js";
+import { planChoices } from "./new_account.js";
 import { call, get, refreshAfterChange, refresher } from "./api.js";
 import { apiKeysCard } from "./api_keys.js";
 import { billingCard } from "./billing.js";

@@ -1,14 +1,13 @@
-// The page that finds, creates and restores accounts.
+// The page that lists and finds accounts.
 
-import { call, get, refresher, session } from "./api.js";
+import { get, refresher, session } from "./api.js";
 import { accountLink, address, badge, card, fill, h, pager, table } from "./elements.js";
 import { moment } from "./format.js";
-import { dialogButton, field, form, input, select } from "./forms.js";
+import { input } from "./forms.js";
+import { newAccountCard } from "./new_account.js";
 
 // The search starts once the operator has stopped typing for this long.
 const TYPING_PAUSE_MS = 200;
-
-export const planChoices = (plans) => plans.map(({ name, limits }) => [name, `${name} (${limits.default})`]);
 
 export const stateBadge = ({ suspended }) =>
   suspended ? badge("suspended", "bad") : badge("active", "good");
@@ -43,8 +42,8 @@ export async function accountsPage({ search = "", after = "", before = "" }) {
     },
   });
 
-  const newAccountCard = session.mayChange && card("New account", restoreButton(), createForm(plans));
-  return { title: "Accounts", refresh, content: [newAccountCard, card("Accounts", searchBox, list)] };
+  const content = [session.mayChange && newAccountCard(plans), card("Accounts", searchBox, list)];
+  return { title: "Accounts", refresh, content };
 }
 
 function accountsTable({ accounts }, { search }) {
@@ -66,39 +65,5 @@ function accountsPager({ accounts, previous, next }, { search, after, before }) 
     "First page": (previous || isStranded) && { search },
     "Previous page": previous && { search, before: previous },
     "Next page": next && { search, after: next },
-  });
-}
-
-function createForm(plans) {
-  async function submit(values, warn) {
-    // A name that differs from another only in letter case, accents or spacing is probably a mistake.
-    // `warn` throws the first time, so the account is created only if the operator submits again.
-    const lookAlikes = await get("accounts/look-alikes", { name: values.get("name") });
-    if (lookAlikes.names.length) {
-      const quotedNames = lookAlikes.names.map((name) => `“${name}”`);
-      warn(`There is already an account named ${quotedNames.join(" and ")}.`);
-    }
-    const account = await call("POST", "accounts", {}, Object.fromEntries(values));
-    location.hash = address("account", { name: account.name });
-  }
-  const element = form(
-    "Create account",
-    submit,
-    field("Name", input("name", { required: true })),
-    field("Plan", select("plan", planChoices(plans), "default")),
-  );
-  element.classList.add("inline");
-  return element;
-}
-
-function restoreButton() {
-  return dialogButton({
-    label: "Restore",
-    question: "Bring a deleted account back with its settings, use and credits? It gets no API keys.",
-    makeFields: () => field("Name of the deleted account", input("name", { required: true })),
-    async submit(values) {
-      const account = await call("POST", "account/restore", { name: values.get("name") });
-      location.hash = address("account", { name: account.name });
-    },
   });
 }

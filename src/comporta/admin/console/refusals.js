@@ -1,16 +1,16 @@
 // Shows who was refused in the last hour, by which limit and on which route. The page of refusals also has
 // the blocked addresses and the locks.
 
-import { call, get, refreshAfterChange, refresher } from "./api.js";
+import { get, refresher } from "./api.js";
 import {
   accountLink, address, badge, card, h, note, redraw, routeWithCases, sandboxBadge, table,
 } from "./elements.js";
-import { moment, number, timeOfDay } from "./format.js";
-import { dialogButton, field, form, input } from "./forms.js";
+import { number, timeOfDay } from "./format.js";
+import { field, form, input } from "./forms.js";
+import { blocksCard } from "./ip_blocks.js";
 import { locksCard } from "./locks.js";
 
 const TITLES = ["Caller", "Limit", "Route", "Answer", "Count", "Since", "Last"];
-const BLOCK_TITLES = ["Network", "Until", "Actions"];
 const DEFAULTS_NOTE =
   "The limit “default” is the account's own, and the route “*” is any request that no route matches.";
 const INCOMPLETE_NOTE =
@@ -19,46 +19,21 @@ const INCOMPLETE_NOTE =
 export async function refusalsPage({ of = "" }) {
   const { guards } = await get("guards");
   const refusalsPlace = h("div");
-  const blocksPlace = h("div");
   // If the operator has looked up an address, the Block dialog starts with that address.
   let shownOrigin = "";
 
-  const refresh = refresher(() => Promise.all([readRefusals(of), get("blocks")]), draw);
+  const blocks = blocksCard(() => shownOrigin);
+  const refreshRefusals = refresher(() => readRefusals(of), draw);
+  const refresh = () => Promise.all([refreshRefusals(), blocks.refresh()]);
 
-  function draw([report, { blocks }]) {
+  function draw(report) {
     shownOrigin = report.kind === "origin" ? report.name : "";
     redraw(refusalsPlace, report.notFound ? note(report.notFound) : refusalsTable(report));
-    redraw(blocksPlace, table(BLOCK_TITLES, blocks.map(blockRow), "No address is blocked."));
   }
-
-  function blockRow({ network, ends_at }) {
-    const unblockButton = dialogButton({
-      label: "Unblock",
-      question: `End the block of ${network}?`,
-      async submit() {
-        await call("DELETE", "blocks", { address: network });
-        await refreshAfterChange(refresh);
-      },
-    });
-    return [network, moment(ends_at), unblockButton];
-  }
-
-  const blockButton = dialogButton({
-    label: "Block",
-    question: "Every request from it will get 403, whatever its API key.",
-    makeFields: () => [
-      field("Address or network", input("address", { value: shownOrigin, required: true })),
-      field("For how long", input("duration", { value: "1h", required: true })),
-    ],
-    async submit(values) {
-      await call("POST", "blocks", {}, Object.fromEntries(values));
-      await refreshAfterChange(refresh);
-    },
-  });
 
   const content = [
     card("Refusals in the last hour", null, lookUpForm(of), refusalsPlace),
-    card("Blocks", blockButton, blocksPlace),
+    blocks.element,
     guards.length > 0 && locksCard(guards),
   ];
   return { title: "Refusals", live: true, refresh, content };
