@@ -9,7 +9,7 @@ import pytest
 from comporta import Gate, Refused
 from comporta.cli import main
 from comporta.monitoring.notices import read_notices
-from comporta.monitoring.refusal_history import OF_ACCOUNTS
+from comporta.monitoring.refusal_history import BY_MINUTE
 from comporta.stores.operations import Change, Put, as_record_value
 from comporta.stores.stored_names import account_subject
 from comporta.testing import MemoryGate
@@ -82,7 +82,7 @@ def test_no_value_of_a_caller_is_stored_counted_or_logged(make_api, caplog, cloc
 def test_a_row_that_an_earlier_release_stored_has_no_case(make_api, clock):
     gate = make_api().gate
     owner = account_subject("acme") + "\n"
-    name = OF_ACCOUNTS.record_name(int(clock()), OF_ACCOUNTS.shard_of(owner))
+    name = BY_MINUTE.of_accounts.record_name(int(clock()), BY_MINUTE.of_accounts.shard_of(owner))
     rows = as_record_value({f"{owner}\nroute_limit\ncalls\nPOST\n/run": 3})
     gate.store.apply(Change([Put(name, expected=None, tag="old", value=rows)]))
     (found,) = gate.why("acme").refusals

@@ -8,7 +8,8 @@ import pytest
 
 from comporta import Gate, NotFound
 from comporta.cli import main
-from comporta.monitoring import counts, refusal_history
+from comporta.monitoring import counts
+from comporta.monitoring.refusal_history import BY_HOUR, BY_MINUTE
 from comporta.stores.operations import Put
 from comporta.testing import MemoryGate
 from tests.monitoring.support import a_second_passes, admit, history, rows, samples
@@ -108,9 +109,10 @@ def test_a_flood_stays_within_its_bounds_and_hides_neither_an_account_nor_a_loud
     loud = gate.why("198.51.100.1")
     assert (loud.refusals[0].count, loud.complete) == (10, False)
     records = [each for each in gate.store.dump() if isinstance(each, Put) and "origin_refusals" in each.name]
-    stored = [json.loads(each.value) for each in records]
-    assert max(map(len, stored)) <= refusal_history.OF_ORIGINS.max_rows + 1
-    assert sum(sum(each.values()) for each in stored) == 6010
+    for table in (BY_MINUTE.of_origins, BY_HOUR.of_origins):
+        stored = [each.value for each in records if f"refusals:{table.resolution.seconds}:" in each.name]
+        assert max(map(len, stored)) <= table.max_bytes
+        assert sum(sum(json.loads(each).values()) for each in stored) == 6010
 
 
 def test_the_command(tmp_path, capsys):

@@ -4,19 +4,24 @@ from argparse import Namespace
 from datetime import datetime
 from itertools import islice
 
-from comporta.cli.common import open_gate, print_documents, print_table
+from comporta.cli.common import open_gate, print_documents, print_table, tell
 from comporta.documents.audit import AuditEntryDocument, audit_entry_document
-from comporta.management.audit_log import read_audit_log
+from comporta.management.audit_log import search_audit_log
 
 
 def show_audit_log(arguments: Namespace) -> None:
     with open_gate(arguments, only_reads=True) as gate:
-        newest = islice(read_audit_log(gate.store, arguments.account), arguments.last)
+        search = search_audit_log(gate.store, arguments.account)
+        if search.hint:
+            tell(search.hint)
+        newest = islice(search.entries, arguments.last)
         documents = (audit_entry_document(entry) for _, entry in newest)
         if arguments.json:
             print_documents(documents)
         else:
             print_table(["when", "who", "account", "change", "details"], map(_entry_row, documents))
+        if next(search.entries, None):
+            tell(f"There are older changes. To see them, give --last a number above {arguments.last}.")
 
 
 def _entry_row(entry: AuditEntryDocument) -> list[object]:

@@ -4,24 +4,23 @@ from argparse import Namespace
 
 from comporta.cli.common import iso, open_gate, print_documents, print_table, tell
 from comporta.documents.refusals import RefusalsDocument, refusals_document
+from comporta.monitoring import why as asking
+from comporta.monitoring.refusal_search import RefusalSummary
+from comporta.monitoring.refusal_spans import span_in_words
 
-# How many rows the command shows when the user names no caller. It shows those with the most refusals.
+# If the user names no caller, the command shows this many rows of real refusals, and as many of shadow ones.
 _MOST_REFUSED = 20
 
-# The hints for an account or an origin that has no refusals. Each says where else to look for them.
-_HINTS = {
-    "account": "An origin's limit, a block and a bad API key refuse before the account is known:"
-    " try the caller's address or an X-Request-Id.",
-    "origin": "Once its API key is accepted, a request's refusal is counted for its account.",
-}
-
-
 _IN_SHADOW = "The policy is in shadow: its limits and quotas refuse nothing, unless one has shadow = false."
+_INCOMPLETE = "There were so many refusals that some were left out. These counts may be too low."
 
 
 def why(arguments: Namespace) -> None:
+    asked = arguments.asked or ""
+    # The JSON does not name its span, so a script always gets the same one.
+    span = "1h" if arguments.json else "auto"
     with open_gate(arguments, only_reads=True) as gate:
-        report = gate.why(arguments.asked or "", limit=None if arguments.asked else _MOST_REFUSED)
+        report = asking.why(gate.store, gate.policy, asked, span=span)
         # An address may also be blocked. The origin "unknown" stands for the callers that had no address.
         is_address = report.kind == "origin" and report.name != "unknown"
         blocks = gate.blocks.covering(report.name) if is_address else []
@@ -29,20 +28,32 @@ def why(arguments: Namespace) -> None:
 
     if is_in_shadow:
         tell(_IN_SHADOW)
-    documents = [refusals_document(each) for each in report.refusals]
+    if report.kind == "account" and report.name != asked:
+        tell(f"The account that matches is {report.name!r}.")
+    if report.refusals and report.span != "1h":
+        tell(f"These are the refusals {span_in_words(report.span)}, counted by the hour.")
+    shown = report.refusals if asked else _most_refused(report.refusals)
+    documents = [refusals_document(each) for each in shown]
     if arguments.json:
         print_documents(documents)
     elif documents:
         _print_refusals(documents)
 
     if not documents:
-        tell(f"No refusals in the last hour. {_HINTS.get(report.kind, '')}".strip())
-    if not arguments.asked and len(documents) == _MOST_REFUSED:
-        tell(f"These are the {_MOST_REFUSED} largest counts. Name an account to see all of its own.")
+        tell(f"No refusals {span_in_words(report.span)}. {report.hint or ''}".strip())
+    if len(shown) < report.total:
+        tell(f"These are the {len(shown)} largest of {report.total:,} counts. Name a caller to see its own.")
     if not report.complete:
-        tell("So many callers were refused that only the largest counts were kept. These may be too low.")
+        tell(_INCOMPLETE)
     for block in blocks:
         tell(f"{block.network} is blocked until {iso(block.ends_at)}.")
+
+
+def _most_refused(largest_first: list[RefusalSummary]) -> list[RefusalSummary]:
+    """Shadow refusals have a share of their own, so that many of them cannot hide the real ones."""
+    real = [each for each in largest_first if not each.shadow]
+    shadowed = [each for each in largest_first if each.shadow]
+    return sorted(real[:_MOST_REFUSED] + shadowed[:_MOST_REFUSED], key=lambda each: -each.count)
 
 
 def _print_refusals(documents: list[RefusalsDocument]) -> None:

@@ -5,14 +5,15 @@ from datetime import datetime
 from msgspec import Struct
 
 from comporta.documents.instants import instant_of
-from comporta.monitoring.why import RefusalSummary
+from comporta.monitoring.refusal_search import RefusalSummary
 
 
 class RefusalsDocument(Struct):
     """How often Comporta refused one caller for one reason.
 
-    Refusals are counted by the minute, so `first_at` and `last_at` are the starts of minutes.
+    `first_at` and `last_at` are the starts of minutes in the span `1h`, and of hours in any other span.
     If `shadow` is true, a shadow limit would have refused these requests, but it let them through.
+    `status` and `code` are then those of the answer that the caller would have got.
     `case` is the policy's name for the requests' case. It is null if they were refused before one was chosen.
     """
 

@@ -1,14 +1,15 @@
 """Finds the accounts that an operator names or lists."""
 
 import heapq
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from comporta.accounts import loading
 from comporta.accounts.loading import StoredAccount, decode_account
 from comporta.accounts.model import Account
-from comporta.accounts.spellings import spellings
+from comporta.accounts.spellings import folded, natural_order, spellings
 from comporta.errors import NotFound
 from comporta.runtime.batches import in_batches
 from comporta.stores import Store
@@ -17,6 +18,8 @@ from comporta.stores.operations import Change, Get
 from comporta.stores.stored_names import ACCOUNT_INDEX, DELETED_ACCOUNTS, account_record_name
 
 _ACCOUNTS_AT_ONCE = 250  # A batch is small, so that requests never wait long for the store.
+_NAMES_AT_ONCE = 5000
+_MOST_NAMES_QUOTED = 10
 
 
 class FoundAccount(NamedTuple):
@@ -31,6 +34,41 @@ def read_account(store: Store, name: str) -> FoundAccount:
         if stored.account:
             return FoundAccount(stored, stored.account)
     raise _no_account(name)
+
+
+def matching_names(names: Iterable[str], search: str) -> Iterator[str]:
+    """The names that hold `search`, whatever their letter case, accents and spacing.
+
+    Every search for an account goes through this function, so that they all find the same names.
+    """
+    wanted = folded(search)
+    return (name for name in names if wanted in folded(name)) if wanted else iter(names)
+
+
+def accounts_meant(store: Store, search: str, other_names: Iterable[str] = ()) -> list[str]:
+    """The names of the accounts that an operator may mean by `search`, with deleted accounts too.
+
+    Only the closest matches count. So `ACME` gives `acme` and not `acme-eu`, but `acm` gives both.
+    `other_names` are searched too. They are for accounts that the store has no record of.
+    """
+    with suppress(NotFound):
+        return [read_account(store, search).account.name]
+    wanted = folded(search)
+    if not wanted:
+        return []
+    live = store.names(ACCOUNT_INDEX, page=_NAMES_AT_ONCE)
+    deleted = store.names(DELETED_ACCOUNTS, page=_NAMES_AT_ONCE)
+    matches = set(matching_names(chain(live, deleted, other_names), search))
+    exact = matches.intersection(spellings(search))
+    look_alikes = {name for name in matches if folded(name) == wanted}
+    return sorted(exact or look_alikes or matches, key=natural_order)
+
+
+def quoted_names(names: list[str]) -> str:
+    """The first few names, for a message, such as `'acme', 'acme-eu' and 3 more`."""
+    quoted = ", ".join(map(repr, names[:_MOST_NAMES_QUOTED]))
+    others = len(names) - _MOST_NAMES_QUOTED
+    return f"{quoted} and {others:,} more" if others > 0 else quoted
 
 
 def billed_accounts(

@@ -7,7 +7,8 @@ single accounts are far more numerous, so they are kept in packed tables.
 from collections import defaultdict
 
 from comporta.monitoring.counts import INTERVAL, CountsBatch, outcome_of
-from comporta.monitoring.packed import PackedTable, PendingRows, Resolution, Rows
+from comporta.monitoring.packed import PackedTable, PendingRows, Resolution
+from comporta.monitoring.trimming import Rows
 from comporta.stores import Store
 from comporta.stores.operations import Advance, Change, Operation
 from comporta.stores.stored_names import traffic_counter_name

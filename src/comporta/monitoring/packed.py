@@ -16,23 +16,28 @@ import secrets
 import time
 from collections.abc import Iterator
 from functools import partial
-from operator import itemgetter
 from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import json
 
+from comporta.monitoring.trimming import LEFT_OUT, LEFT_OUT_OF, Rows, SharerOf, is_left_out, trim
 from comporta.monitoring.writer import ExactlyOnceWriter
 from comporta.runtime.batches import in_batches
 from comporta.runtime.clock import GRACE
 from comporta.stores import Store
-from comporta.stores.operations import ABSENT, Change, Get, Operation, Put, as_record_value, new_tag
+from comporta.stores.operations import (
+    ABSENT,
+    UNBOUNDED,
+    Change,
+    Get,
+    Operation,
+    Put,
+    as_record_value,
+    new_tag,
+)
 from comporta.stores.stored_names import packed_counts_name
 
-Rows = dict[str, int]
-
-# The name of a special row. It holds the sum of the rows that were dropped to keep the record small.
-LEFT_OUT = ""
 # The most rows of one table that a worker holds while it cannot write them.
 MAX_WAITING_ROWS = 262_144
 
@@ -40,6 +45,8 @@ MAX_WAITING_ROWS = 262_144
 # So a flush has a bounded cost, however many callers there are.
 _BYTES_PER_FLUSH = 300_000
 _RECORDS_PER_TRIP = 8
+# A reader fetches more records in a trip if it knows that together they are no larger than this.
+_BYTES_PER_READ = 256_000
 _WRITE_ATTEMPTS = 4
 # The longest pause after a failed write grows by this many milliseconds with each attempt.
 _PAUSE_MS_PER_ATTEMPT = 10
@@ -74,8 +81,7 @@ class OwnerRows(NamedTuple):
 
     starts_at: int
     rows: Rows  # The counts by the name of each row, without the owner that starts the name.
-    # The sum of the rows that were dropped from the record. They may have been this owner's or another's.
-    left_out: int
+    complete: bool  # If false, the record has dropped rows that may have been this owner's.
 
 
 class PackedTable(NamedTuple):
@@ -86,8 +92,13 @@ class PackedTable(NamedTuple):
     name: str
     resolution: Resolution
     shards: int
-    # The most rows in one record. Beyond that, the rows with the smallest counts are dropped.
-    max_rows: int | None = None
+    # The most bytes in one record. Beyond that, `trimming.py` drops rows, and is fair to their sharers.
+    max_bytes: int = UNBOUNDED
+    sharer_of: SharerOf | None = None
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.max_bytes < UNBOUNDED
 
     def shard_of(self, owner: str) -> int:
         return crc32(owner.encode()) % self.shards
@@ -95,13 +106,18 @@ class PackedTable(NamedTuple):
     def record_name(self, starts_at: int, shard: int) -> str:
         return packed_counts_name(self.name, self.resolution.seconds, starts_at, shard)
 
-    def read(self, store: Store, owner: str = "") -> Iterator[OwnerRows]:
-        """Yield an owner's rows, oldest bucket first. Pass "" to get every row of a table with one shard."""
+    def read(self, store: Store, owner: str = "", buckets: range | None = None) -> Iterator[OwnerRows]:
+        """Yield an owner's rows, oldest bucket first. Pass "" to get every row of a table with one shard.
+
+        `buckets` has the starts of the buckets to read. The default is all that are kept.
+        """
+        if buckets is None:
+            buckets = self.resolution.bucket_starts(store.now())
         shard = self.shard_of(owner)
         # Searching a record's text is much quicker than decoding it, and most records lack this owner.
         # The closing quote is cut off, because the owner is only the start of a row's name.
         owner_in_json = as_record_value(owner).removesuffix('"')
-        for starts in in_batches(self.resolution.bucket_starts(store.now()), _RECORDS_PER_TRIP):
+        for starts in in_batches(buckets, max(_RECORDS_PER_TRIP, _BYTES_PER_READ // self.max_bytes)):
             reads: list[Operation] = [Get(self.record_name(starts_at, shard)) for starts_at in starts]
             for starts_at, record in zip(starts, store.apply(Change(reads)).seen, strict=True):
                 if not record:
@@ -113,9 +129,14 @@ class PackedTable(NamedTuple):
 
 
 def _rows_of_owner(owner: str, starts_at: int, rows: Rows) -> OwnerRows:
-    left_out = rows.pop(LEFT_OUT, 0)
-    own_rows = {row.removeprefix(owner): count for row, count in rows.items() if row.startswith(owner)}
-    return OwnerRows(starts_at, own_rows, left_out)
+    own_sums = LEFT_OUT_OF + owner
+    has_lost_rows = LEFT_OUT in rows or any(row.startswith(own_sums) for row in rows)
+    own_rows = {
+        row.removeprefix(owner): count
+        for row, count in rows.items()
+        if row.startswith(owner) and not is_left_out(row)
+    }
+    return OwnerRows(starts_at, own_rows, complete=not has_lost_rows)
 
 
 class _RecordId(NamedTuple):
@@ -144,14 +165,9 @@ class PendingRows:
             waiting = self._waiting.setdefault(_RecordId(starts_at, shard), {})
             size_before = len(waiting)
             _add_rows(waiting, rows)
-            rows_that_fit = size_before + max(room, 0)
-            # `_trim` drops the smallest counts, and keeps only their sum.
-            if self.table.max_rows:
-                # This table also bounds each record, so the tighter of the two bounds applies.
-                _trim(waiting, min(rows_that_fit, self.table.max_rows))
-            elif len(waiting) - size_before > room:
-                # This table has no bound of its own, so rows are dropped only if the worker is out of room.
-                _trim(waiting, min(rows_that_fit, MAX_WAITING_ROWS))
+            rows_that_fit = min(size_before + max(room, 0), MAX_WAITING_ROWS)
+            if self.table.is_bounded or len(waiting) > rows_that_fit:
+                trim(waiting, rows_that_fit, self.table.max_bytes, self.table.sharer_of)
             room -= len(waiting) - size_before
 
     def drop_expired(self, now: float) -> None:
@@ -195,8 +211,8 @@ class PendingRows:
     def _updating_put(self, record_id: _RecordId, tag: str, rows: Rows) -> Put:
         """The write that adds the waiting rows to a record. `tag` and `rows` are what the record held."""
         _add_rows(rows, self._waiting[record_id])
-        if self.table.max_rows:
-            _trim(rows, self.table.max_rows)
+        if self.table.is_bounded:
+            trim(rows, UNBOUNDED, self.table.max_bytes, self.table.sharer_of)
         return Put(
             self.table.record_name(*record_id),
             expected=tag,
@@ -217,16 +233,3 @@ def _add_rows(rows: Rows, more: Rows) -> None:
     sums = {row: rows[row] + more[row] for row in rows.keys() & more.keys()}
     rows.update(more)
     rows.update(sums)
-
-
-def _trim(rows: Rows, max_rows: int) -> None:
-    """Keep the rows with the largest counts, and add the others to LEFT_OUT. In a tie the older row stays."""
-    ordinary_rows = len(rows) - 1 if LEFT_OUT in rows else len(rows)
-    if ordinary_rows <= max_rows:
-        return
-    left_out = rows.pop(LEFT_OUT, 0)
-    largest_first = sorted(rows.items(), key=itemgetter(1), reverse=True)
-    for row, count in largest_first[max_rows:]:
-        left_out += count
-        del rows[row]
-    rows[LEFT_OUT] = left_out

@@ -244,6 +244,11 @@ def packed_counts_name(table: str, seconds: int, starts_at: int, shard: int) -> 
 # Telling what a name is
 
 
+def belongs_to_account(name: str) -> bool:
+    """Whether `split_name` would find an account. This is much faster."""
+    return name.startswith("account:", PARTITION_LENGTH)
+
+
 def is_api_key_record(name: str) -> bool:
     return split_name(name)[1].startswith("keys/")
 
