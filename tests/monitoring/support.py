@@ -13,6 +13,12 @@ def admit(gate, account="acme", path="/", peer="192.0.2.1", query=b""):
     return run(gate.engine.admit(request, lambda _: account), gate.store)
 
 
+def refuse(gate, count=1, account="acme", path="/private"):
+    """Ask for a path that needs a scope, and return the id of the last refusal."""
+    answers = [admit(gate, account, path).answer for _ in range(count)]
+    return dict(answers[-1].headers)[b"x-request-id"].decode()
+
+
 def samples(gate):
     families = text_string_to_metric_families(exposition(gate.store, gate.policy).decode())
     return {

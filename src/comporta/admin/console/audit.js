@@ -1,7 +1,7 @@
 // The page of the audit log, which lists every change, however it was made.
 
 import { get } from "./api.js";
-import { accountLink, address, card, fill, h, pager, table } from "./elements.js";
+import { accountLink, address, card, fill, h, note, pager, table } from "./elements.js";
 import { moment } from "./format.js";
 import { field, form, input } from "./forms.js";
 
@@ -48,14 +48,12 @@ const SETTINGS_WITH_INSTANTS = /_at$|^limit|^quota/;
 export function auditPage({ after = "", account = "" }) {
   const list = h("div");
   const filter = account ? { account } : {};
-  const emptyText = account
-    ? "No change is recorded for an account with exactly that name."
-    : "Nothing has changed yet.";
+  const emptyText = account ? "No change is recorded for that name." : "Nothing has changed yet.";
 
   async function refresh() {
-    const { entries, next } = await get("audit", { ...filter, after });
+    const { entries, next, hint } = await get("audit", { ...filter, after });
     const links = { Newest: after && filter, Older: next && { ...filter, after: next } };
-    fill(list, table(TITLES, entries.map(entryRow), emptyText), pager("audit", links));
+    fill(list, hint && note(hint), table(TITLES, entries.map(entryRow), emptyText), pager("audit", links));
   }
 
   function applyFilter(values) {
