@@ -102,7 +102,7 @@ def test_a_request_id_is_found_however_it_was_copied(gate, get):
 def test_an_id_from_a_burst_leads_to_the_account_that_has_its_count(gate, get):
     request_id = refuse(gate, IDS_PER_CALLER + 1, "acme-eu")
     detail = get("refusals", of=request_id)["detail"]
-    assert "of a burst only the first ids" in detail
+    assert "In a burst it keeps only the first ids" in detail
     assert "look up the caller's account or address" in detail
     assert get("refusals", of="acme-eu")["refused"] == IDS_PER_CALLER + 2
 

@@ -9,6 +9,7 @@ import pytest
 from comporta import Gate, NotFound
 from comporta.cli import main
 from comporta.monitoring import counts
+from comporta.monitoring import why as asking
 from comporta.monitoring.refusal_history import BY_HOUR, BY_MINUTE
 from comporta.stores.operations import Put
 from comporta.testing import MemoryGate
@@ -146,7 +147,7 @@ def test_the_command(tmp_path, capsys):
         printed("nobody")
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+@pytest.mark.parametrize("kind", ["sqlite", "redis", pytest.param("postgres", marks=pytest.mark.slow)])
 def test_two_workers_give_the_known_counts_everywhere_and_both_follow_a_block(tmp_path, empty_store, kind):
     (policy := tmp_path / "comporta.toml").write_text(
         """
@@ -215,6 +216,8 @@ def test_two_workers_give_the_known_counts_everywhere_and_both_follow_a_block(tm
                 (None, "POST /batch", "batch_too_large", 1),
             }
             assert charted(name) == {"admitted": 5, "limited": 1, "refused": 1}
+        for asked in ("", "loud", "198.51.100.1", *quiet):
+            assert rows(asking.why(gate.store, gate.policy, asked, span="7d")) == rows(gate.why(asked))
         assert charted() == {"admitted": 95, "limited": 115 + late, "refused": 115 + denied}
         assert {name: count for name, count in samples(gate).items() if "total" in name} == {
             "admitted_total *": 20,

@@ -18,8 +18,8 @@ _LABELLED_ID = re.compile(r"""request[-_ ]?id["']?\s*[:=]\s*["']?([^\s"',;}]+)""
 _QUOTES = "\"'`“”,"
 
 _WHERE_ELSE = (
-    "Only a refusal's id is kept, for up to seven days, and of a burst only the first ids."
-    " The others are still counted, so look up the caller's account or address."
+    "Comporta keeps the ids of refused requests for up to seven days. In a burst it keeps only the first ids,"
+    " but still counts every refusal. So look up the caller's account or address."
 )
 
 

@@ -1,7 +1,7 @@
 // The page of the audit log, which lists every change, however it was made.
 
 import { get } from "./api.js";
-import { accountLink, address, card, fill, h, note, pager, table } from "./elements.js";
+import { accountLink, address, card, h, note, pager, redraw, table } from "./elements.js";
 import { moment } from "./format.js";
 import { field, form, input } from "./forms.js";
 
@@ -53,7 +53,8 @@ export function auditPage({ after = "", account = "" }) {
   async function refresh() {
     const { entries, next, hint } = await get("audit", { ...filter, after });
     const links = { Newest: after && filter, Older: next && { ...filter, after: next } };
-    fill(list, hint && note(hint), table(TITLES, entries.map(entryRow), emptyText), pager("audit", links));
+    const entriesTable = table(TITLES, entries.map(entryRow), emptyText);
+    redraw(list, h("div", {}, hint && note(hint), entriesTable, pager("audit", links)));
   }
 
   function applyFilter(values) {

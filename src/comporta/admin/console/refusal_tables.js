@@ -40,6 +40,7 @@ export function refusalTables(query, { pageSize = 10, withCaller = true, onRepor
     shadowedNote,
     shadowed.element,
   );
+  const incompleteNote = h("p.doubt", { hidden: true }, INCOMPLETE_NOTE);
   const notes = h("div");
 
   async function read() {
@@ -58,6 +59,7 @@ export function refusalTables(query, { pageSize = 10, withCaller = true, onRepor
 
   function draw({ report, shadowReport, problem }) {
     shadowedPart.hidden = !shadowReport;
+    incompleteNote.hidden = !report || report.complete;
     if (problem) {
       real.show([], 0, problem);
       redraw(notes, h("div"));
@@ -82,15 +84,15 @@ export function refusalTables(query, { pageSize = 10, withCaller = true, onRepor
     return refreshQuietly();
   }
 
-  return { element: h("div.long-table", {}, real.element, shadowedPart, notes), refresh, restart };
+  const element = h("div.long-table", {}, incompleteNote, real.element, shadowedPart, notes);
+  return { element, refresh, restart };
 }
 
-function notesOn({ span, complete }, shown) {
+function notesOn({ span }, shown) {
   const mentionsDefaults = shown.some(({ limit, route }) => limit === "default" || route === "*");
   return h(
     "div",
     {},
-    !complete && h("p.doubt", {}, INCOMPLETE_NOTE),
     span !== "1h" && shown.length > 0 && note(HOURS_NOTE),
     mentionsDefaults && note(DEFAULTS_NOTE),
   );

@@ -73,6 +73,8 @@ function cardWithSpans(query, { above, withCaller, onReport = () => {}, onChoose
   const choice = h("select", { ariaLabel: "When", onchange: choose }, options(RECENT_SPANS), days);
   const element = card("Refusals", choice, above, tables.element);
   let listedDays = "";
+  // This shows if the look-up fails. A caller that is not found has been looked for in all seven days.
+  choice.value = query.span === "auto" ? "7d" : query.span;
 
   function choose() {
     query.span = choice.value;
