@@ -332,11 +332,15 @@ def test_credits_and_a_billing_day(api, console, page):
     assert api.statuses(3, "POST /reports") == [200] * 3
     page.get_by_label("Billing day").fill("17")
     press(page, "Save")
+    expect(page.get_by_role("region", name="Settings")).to_contain_text("from 1 Jan 2030 to 16 Feb 2030")
+    expect(page.get_by_role("status").filter(has_text="That month will have 47 days")).to_be_visible()
+    press(page, "Save anyway")
     billing = page.get_by_role("region", name="Billing")
     expect(billing.get_by_role("cell")).to_contain_text(
         ["1 Jan to 16 Feb", "3", "2", "1", "0", "999 of 1,000"]
     )
-    expect(page.get_by_text("999 left, 999 in credits")).to_be_visible()
+    expect(page.locator(".parts > *")).to_have_text(["Included", "2 of 2", "Credits", "1 used, 999 left"])
+    expect(page.get_by_text("999 left in all")).to_be_visible()
     page.get_by_role("link", name="Its changes").click()
     expect(page.get_by_role("region", name="Audit log")).to_contain_text("id: paid 2030-01-02T03:04:05Z")
 
@@ -347,7 +351,7 @@ def test_voiding_a_credit_and_restoring_an_account(api, console, page):
     open_account(page, console)
     press(page, "Void")
     expect(page.get_by_role("dialog")).to_contain_text(
-        "“<b>typo</b>”? The account loses what is left of it, now 499,999"
+        "“acme” will lose the 499,999 of reports that “<b>typo</b>” has left."
     )
     page.get_by_label("Reason").fill("meant 50,000")
     confirm(page, "Void")

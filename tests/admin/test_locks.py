@@ -37,6 +37,11 @@ def test_an_operator_ends_a_lock_and_the_audit_log_does_not_get_the_value(api, a
     assert admin.post("/api/locks/end", json=body, headers=viewer).status_code == 403
     assert log_in(api) == [429]
 
+    assert (
+        "is locked for these values" in admin.post("/api/preview/locks/end", json=body).json()["effects"][0]
+    )
+    assert log_in(api) == [429]
+
     api.clock.advance(1)
     assert admin.post("/api/locks/end", json=body).json() == {"unlocked": True}
     assert admin.post("/api/locks/end", json=body).json() == {"unlocked": False}

@@ -198,6 +198,30 @@ def test_a_problems_type_leads_to_its_entry(start_on_edge):
     assert api.get("/v1/limites").status_code == 401
 
 
+def test_the_page_and_its_entries_are_found_with_a_trailing_slash(start_on_edge):
+    api = start_on_edge('[docs]\npath = "/limits"')
+    for path in ("/limits/", "/Limits"):
+        assert api.get(path).text == api.get("/limits").text
+    kind = "/errors/unauthenticated/"
+    assert urljoin(kind, api.get(kind).headers["location"]) == "/limits#unauthenticated"
+    assert api.get("/limits/more").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("policy", "path", "says"),
+    [
+        ("", "/errors/", "no entry for the code <code>{}</code>"),
+        (PT, "/erros/", "não descreve o código <code>{}</code>"),
+    ],
+)
+def test_the_page_names_a_code_that_has_no_entry(make_api, policy, path, says):
+    api = make_api(policy + '\n[docs]\npath = "/limits"')
+    for asked, shown in (("card_declined", "card_declined"), ("<b>call 555 0100", "…")):
+        answer = api.get(path + asked)
+        assert answer.status_code == 404
+        assert says.format(shown) in answer.text
+
+
 def test_a_base_url_with_a_path(make_api):
     api = make_api('[docs]\npath = "/limits"\n[errors]\nbase_url = "https://api.test/v2"')
     for kind in ("/v2/errors/unauthenticated", "/errors/unauthenticated"):

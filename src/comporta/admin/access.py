@@ -29,6 +29,13 @@ class Bearer(Struct):
     role: str
 
 
+class TokenRevoked(HTTPException):
+    """Only somebody who holds the token's secret gets this error, so it may name the token."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(401, f"The admin token “{name}” has been revoked.", {"www-authenticate": "Bearer"})
+
+
 class Access:
     """Accepts two kinds of admin token.
 
@@ -76,10 +83,10 @@ class Access:
         return bearer
 
     def _find_named_token(self, secret: bytes, needed_role: str) -> Bearer | None:
-        """Look a secret up in the store. Return None if it is not that of a valid named token."""
+        """Look a secret up in the store. Return None if it is unknown, and raise 401 if it is revoked."""
         digest = secret_digest(secret)
         try:
-            token = self._named_tokens.authenticate(secret)
+            token = self._named_tokens.with_secret(secret)
         except StoreUnavailable:
             # The metrics are how operators learn of an outage. So a token that was valid before the
             # outage may still read the metrics, though it may do nothing else.
@@ -89,6 +96,9 @@ class Access:
         if token is None:
             self._last_valid.pop(digest, None)
             return None
+        if token.revoked_at is not None:
+            self._last_valid.pop(digest, None)
+            raise TokenRevoked(token.name)
         bearer = Bearer(token.name, token.role)
         self._last_valid[digest] = bearer
         return bearer

@@ -19,9 +19,11 @@ from comporta.admin.access import Access, Bearer
 from comporta.admin.api import ENDPOINTS
 from comporta.admin.endpoint import AdminEndpoint
 from comporta.admin.openapi import openapi_document
-from comporta.admin.problems import EXPECTED_ERRORS, problem_response
+from comporta.admin.operator import Operator
+from comporta.admin.problems import EXPECTED_ERRORS, bad_input, problem_response
 from comporta.errors import StoreUnavailable
 from comporta.gate import Gate
+from comporta.management.review import BadValue, Previewed
 from comporta.monitoring import prometheus
 
 MAX_BODY = 65_536  # The most bytes that a request's body may have.
@@ -122,20 +124,35 @@ async def _call_endpoint(gate: Gate, endpoint: AdminEndpoint, request: Request, 
     arguments = {name: value for name, value in request.path_params.items() if f"{{{name}}}" in endpoint.path}
     if endpoint.takes_bearer:
         arguments["bearer"] = bearer
+    query = dict(request.query_params)
+    if endpoint.makes_change:
+        seen = _read_seen(query.pop("if_unchanged", "{}"))
+        arguments["operator"] = Operator(bearer.name, seen, wants_preview=endpoint.is_preview)
     if endpoint.query_type:
-        arguments["query"] = _read_query(request, endpoint.query_type)
+        arguments["query"] = _read_query(query, endpoint.query_type)
     if endpoint.body_type:
         arguments["body"] = await _read_body(request, endpoint.body_type)
-    result = await run_in_threadpool(endpoint.function, gate, **arguments)
+    try:
+        result = await run_in_threadpool(endpoint.function, gate, **arguments)
+    except Previewed as stopped:
+        result = stopped.preview
     return Response(msgspec.json.encode(result), endpoint.status, media_type="application/json")
 
 
-def _read_query(request: Request, query_type: Any) -> Any:
+def _read_seen(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        message = 'In the query: if_unchanged is a JSON object, such as {"plan": "default"}.'
+        raise BadValue(message, "if_unchanged") from None
+
+
+def _read_query(query: dict[str, str], query_type: Any) -> Any:
     try:
         # Every value in a query is text. `strict=False` lets msgspec turn it into a number, a date or a bool.
-        return msgspec.convert(dict(request.query_params), query_type, strict=False)
+        return msgspec.convert(query, query_type, strict=False)
     except msgspec.ValidationError as error:
-        raise HTTPException(422, f"In the query: {error}") from None
+        raise bad_input("query", error) from None
 
 
 async def _read_body(request: Request, body_type: Any) -> Any:
@@ -149,6 +166,6 @@ async def _read_body(request: Request, body_type: Any) -> Any:
         return msgspec.json.decode(body or b"{}", type=body_type)
     except msgspec.ValidationError as error:
         # The body is JSON, but its members are not those that the endpoint takes.
-        raise HTTPException(422, f"In the body: {error}") from None
+        raise bad_input("body", error) from None
     except (msgspec.DecodeError, UnicodeDecodeError, ClientDisconnect) as error:
         raise HTTPException(400, f"The body must be JSON in UTF-8. {error}") from None

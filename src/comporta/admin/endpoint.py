@@ -8,13 +8,20 @@ parameters say what it needs from the request:
 | `query`      | the query string, as the struct that the type hint names   |
 | `body`       | the JSON body, as the struct that the type hint names      |
 | `bearer`     | the name and the role of the admin token that was sent     |
+| `operator`   | the `Operator` through whom to make a change               |
 | `api_key_id` | the part of the path that matches `{api_key_id}`           |
 
 The function's name, docstring and type hints also become its entry in the OpenAPI document.
+
+An endpoint that takes `operator` also accepts `if_unchanged` in its query. It gets a twin under
+`/api/preview/`, which runs the same function and stops just before the change would be written.
 """
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, TypeVar, get_type_hints
+
+from comporta.management.review import Preview
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,6 +43,21 @@ class AdminEndpoint:
         self.body_type = hints.get("body")
         self.result_type = hints["return"]
         self.takes_bearer = "bearer" in hints
+        self.makes_change = "operator" in hints
+        self.is_preview = False
+        self.name = function.__name__
+        self.summary = function.__doc__
+
+    def preview(self) -> "AdminEndpoint":
+        """Return the twin that takes the same request, and says what this endpoint would do with it."""
+        twin = copy(self)
+        twin.path = self.path.replace("/api/", "/api/preview/", 1)
+        twin.status = 200
+        twin.result_type = Preview
+        twin.is_preview = True
+        twin.name = f"preview_{self.name}"
+        twin.summary = f"Say what `{self.method} {self.path}` would do, and change nothing."
+        return twin
 
 
 class EndpointGroup(list[AdminEndpoint]):
@@ -52,9 +74,12 @@ class EndpointGroup(list[AdminEndpoint]):
         default_role = "viewer" if method == "GET" else "operator"
 
         def add(function: Function) -> Function:
-            self.append(
-                AdminEndpoint(function, method=method, path=path, status=status, role=role or default_role)
+            endpoint = AdminEndpoint(
+                function, method=method, path=path, status=status, role=role or default_role
             )
+            self.append(endpoint)
+            if endpoint.makes_change:
+                self.append(endpoint.preview())
             return function
 
         return add

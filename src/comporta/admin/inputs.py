@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from comporta.accounts.principals import Principal
-from comporta.errors import AccountError
 from comporta.gate import Gate
+from comporta.management.review import BadValue
 from comporta.stores.flows import run
 
 ZonedInstant = Annotated[datetime, Meta(tz=True)]
@@ -52,10 +52,12 @@ def queried_principal(gate: Gate, query: AccountEnvironmentQuery) -> Principal:
     return run(gate.principal(query.name, query.is_sandbox), gate.store)
 
 
-def timestamp_of(instant: datetime | None) -> float | None:
+def timestamp_of(instant: datetime | None, field: str = "expires_at") -> float | None:
     """Return the seconds since 1970 of an instant that a caller sent. Refuse an implausible year."""
     if instant is None:
         return None
     if not _FIRST_YEAR <= instant.year <= _LAST_YEAR:
-        raise AccountError(f"The year in {instant.isoformat()} must be from {_FIRST_YEAR} to {_LAST_YEAR}.")
+        raise BadValue(
+            f"The year in {instant.isoformat()} must be from {_FIRST_YEAR} to {_LAST_YEAR}.", field
+        )
     return instant.timestamp()

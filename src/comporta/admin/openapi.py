@@ -24,6 +24,13 @@ _METRICS_OPERATION = {
     "security": [{"adminToken": ["metrics"]}],
     "responses": {"200": {"description": "OK", "content": {"text/plain": {"schema": {"type": "string"}}}}},
 }
+_IF_UNCHANGED = {
+    "name": "if_unchanged",
+    "in": "query",
+    "required": False,
+    "description": "The state that you saw, such as a preview's `state`. If it has moved, the answer is 409.",
+    "content": {"application/json": {"schema": {"type": "object"}}},
+}
 
 
 def openapi_document(endpoints: list[AdminEndpoint], mounted_at: str) -> JsonObject:
@@ -60,8 +67,8 @@ def _operation(endpoint: AdminEndpoint, reference_to: dict[Any, JsonObject]) -> 
     success = {"description": HTTPStatus(endpoint.status).phrase, "content": content(endpoint.result_type)}
     failure = {"description": "An error", "content": content(AdminProblem, PROBLEM_MEDIA_TYPE)}
     operation: JsonObject = {
-        "operationId": endpoint.function.__name__,
-        "summary": endpoint.function.__doc__,
+        "operationId": endpoint.name,
+        "summary": endpoint.summary,
         "security": [{"adminToken": [endpoint.role]}],
         "parameters": _parameters(endpoint),
         "responses": {str(endpoint.status): success, "default": failure},
@@ -85,4 +92,6 @@ def _parameters(endpoint: AdminEndpoint) -> list[JsonObject]:
         for name, schema in query_schema["properties"].items():
             required = name in query_schema["required"]
             parameters.append({"name": name, "in": "query", "required": required, "schema": schema})
+    if endpoint.makes_change:
+        parameters.append(_IF_UNCHANGED)
     return parameters

@@ -7,6 +7,7 @@ work without the optional dependencies of `comporta[gateway]`.
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from importlib import import_module
 
 from comporta.cli.arguments import build_parser
@@ -22,7 +23,10 @@ def main(argv: list[str] | None = None) -> None:
     module_name, _, function_name = arguments.run.partition(":")
     try:
         command = getattr(import_module(f"comporta.cli.{module_name}"), function_name)
-        command(arguments)
+        if arguments.preview:
+            _preview(command, arguments)
+        else:
+            command(arguments)
         # Flushing here lets the handlers below catch a failure to write the last of the output.
         sys.stdout.flush()
     except ComportaError as error:
@@ -40,6 +44,17 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"comporta: cannot write {text!a} in {error.encoding}. Use UTF-8 in the terminal.")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _preview(command: Callable[[Namespace], None], arguments: Namespace) -> None:
+    """Run a command whose change stops just before it would be written, and print what it would do."""
+    from comporta.cli.common import print_preview
+    from comporta.management.review import Previewed
+
+    try:
+        command(arguments)
+    except Previewed as stopped:
+        print_preview(stopped.preview, arguments.json)
 
 
 def _parse(argv: list[str] | None) -> Namespace:

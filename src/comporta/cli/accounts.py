@@ -35,6 +35,8 @@ def set_account(arguments: Namespace) -> None:
         settings = _given_settings(arguments, gate)
         if not settings:
             raise ComportaError("Say what to change, such as --plan, --limit or --quota.")
+        if arguments.replacing is not None:
+            settings["replacing"] = read_end("--replacing", arguments.replacing, gate)
         account = gate.accounts.set(arguments.name, **settings)
         _show_account(gate, account, arguments)
 

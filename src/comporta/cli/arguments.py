@@ -3,6 +3,7 @@
 This module imports nothing else of Comporta, so that `--help` is fast.
 """
 
+import json
 import os
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
@@ -25,7 +26,11 @@ def build_parser() -> ArgumentParser:
     )
     _add_global_options(parser)
     parser.set_defaults(
-        policy=Path(os.environ.get("COMPORTA_POLICY") or "comporta.toml"), store=None, json=False
+        policy=Path(os.environ.get("COMPORTA_POLICY") or "comporta.toml"),
+        store=None,
+        json=False,
+        preview=False,
+        if_unchanged={},
     )
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -82,11 +87,42 @@ def _command(commands: Any, name: str, run: str, summary: str) -> Callable[..., 
     return parser.add_argument
 
 
+def _change(commands: Any, name: str, run: str, summary: str) -> Callable[..., object]:
+    """Add a command that changes something, as `_command` does. `open_gate` reads these two options."""
+    option = _command(commands, name, run, summary)
+    option("--preview", action="store_true", help="say what this would do, and change nothing")
+    option(
+        "--if-unchanged",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="refuse unless the state is still this one, as --preview --json prints it",
+    )
+    return option
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError('write a JSON object, such as {"plan": "default"}')
+    return value
+
+
+def _whole_number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ArgumentTypeError(f"write a whole number with no separators, not {text!r}") from None
+
+
 def _between(least: int, most: int) -> Callable[[str], int]:
     """Return an argparse `type` for a whole number from `least` to `most`."""
 
     def number(text: str) -> int:
-        if not least <= int(text) <= most:
+        if not least <= _whole_number(text) <= most:
             raise ArgumentTypeError(f"must be from {least} to {most}")
         return int(text)
 
@@ -134,8 +170,8 @@ def _add_serving_commands(commands: Any) -> None:
 
 def _add_account_commands(commands: Any) -> None:
     accounts = _group(commands, "accounts", "Create, change, list, delete and restore accounts.")
-    create_option = _command(accounts, "create", "accounts:create_account", "Create an account.")
-    set_option = _command(accounts, "set", "accounts:set_account", "Change an account.")
+    create_option = _change(accounts, "create", "accounts:create_account", "Create an account.")
+    set_option = _change(accounts, "set", "accounts:set_account", "Change an account.")
     for option in (create_option, set_option):
         option("name")
         option("--plan", help="`none` leaves it to the application")
@@ -151,11 +187,16 @@ def _add_account_commands(commands: Any) -> None:
         option("--timezone", metavar="ZONE", help="for its days and months; `none` for the policy's")
         option("--billing-day", type=_between(1, 31), metavar="DAY", help="the day on which its months start")
         option("--suspended", action=BooleanOptionalAction)
+    set_option(
+        "--replacing",
+        metavar="END",
+        help="replace or remove only the override that has this end; `none` is the one with no end",
+    )
 
     option = _command(accounts, "list", "accounts:list_accounts", "List the accounts.")
     option("--search", default="", metavar="TEXT")
 
-    option = _command(
+    option = _change(
         accounts, "reset", "accounts:reset_account", "Give back what an account used of its limits."
     )
     option("name")
@@ -163,17 +204,17 @@ def _add_account_commands(commands: Any) -> None:
     option("--sandbox", action="store_true")
 
     summary = "Remove an account, its API keys and its stored answers. Its recorded use stays."
-    option = _command(accounts, "delete", "accounts:delete_account", summary)
+    option = _change(accounts, "delete", "accounts:delete_account", summary)
     option("name")
 
     summary = "Bring a deleted account back, with its use and credits and with no API keys."
-    option = _command(accounts, "restore", "accounts:restore_account", summary)
+    option = _change(accounts, "restore", "accounts:restore_account", summary)
     option("name")
 
 
 def _add_api_key_commands(commands: Any) -> None:
     api_keys = _group(commands, "keys", "Create, import, cap, list and end API keys.")
-    create_option = _command(
+    create_option = _change(
         api_keys, "create", "api_keys:create_key", "Create an API key and print its secret, once."
     )
     create_option("account")
@@ -189,7 +230,7 @@ def _add_api_key_commands(commands: Any) -> None:
         option("--sandbox", action="store_true")
         option("--expires", metavar="WHEN", help="a date, a time, or a duration such as `90d`")
 
-    set_option = _command(api_keys, "set", "api_keys:set_key", "Rename an API key, or change its caps.")
+    set_option = _change(api_keys, "set", "api_keys:set_key", "Rename an API key, or change its caps.")
     set_option("id_or_secret")
     for option in (create_option, set_option):
         option("--name", help="for people to read; `none` removes it")
@@ -199,10 +240,10 @@ def _add_api_key_commands(commands: Any) -> None:
     option = _command(api_keys, "list", "api_keys:list_keys", "List API keys.")
     option("account", nargs="?")
 
-    option = _command(api_keys, "revoke", "api_keys:revoke_key", "End an API key now.")
+    option = _change(api_keys, "revoke", "api_keys:revoke_key", "End an API key now.")
     option("id_or_secret")
 
-    option = _command(
+    option = _change(
         api_keys, "rotate", "api_keys:rotate_key", "Replace an API key, and print the new secret."
     )
     option("id_or_secret")
@@ -212,13 +253,13 @@ def _add_api_key_commands(commands: Any) -> None:
 
 def _add_admin_token_commands(commands: Any) -> None:
     tokens = _group(commands, "tokens", "Create, list and revoke named admin tokens.")
-    option = _command(
+    option = _change(
         tokens, "create", "admin_tokens:create_token", "Create an admin token and print it, once."
     )
     option("name")
     option("--role", required=True, type=str.lower, choices=["metrics", "viewer", "operator"])
     _command(tokens, "list", "admin_tokens:list_tokens", "List the admin tokens.")
-    option = _command(tokens, "revoke", "admin_tokens:revoke_token", "End an admin token now.")
+    option = _change(tokens, "revoke", "admin_tokens:revoke_token", "End an admin token now.")
     option("name")
 
 
@@ -232,13 +273,13 @@ def _add_history_commands(commands: Any) -> None:
 
 
 def _add_block_commands(commands: Any) -> None:
-    option = _command(commands, "block", "ip_blocks:block", "Refuse an address or a network for a time.")
+    option = _change(commands, "block", "ip_blocks:block", "Refuse an address or a network for a time.")
     option("address", metavar="ADDRESS_OR_NETWORK")
     option("--for", dest="duration", default="1h", metavar="DURATION", help="up to a year; default 1h")
-    option = _command(commands, "unblock", "ip_blocks:unblock", "End a block.")
+    option = _change(commands, "unblock", "ip_blocks:unblock", "End a block.")
     option("address", metavar="ADDRESS_OR_NETWORK")
     _command(commands, "blocks", "ip_blocks:list_blocks", "List the blocks in force.")
-    option = _command(commands, "unlock", "locks:unlock", "End a lock after too many failed attempts.")
+    option = _change(commands, "unlock", "locks:unlock", "End a lock after too many failed attempts.")
     option("route", metavar="ROUTE", help='as in the policy, such as "POST /login"')
     option("values", nargs="*", metavar="VALUE", help="what the guard counts by, such as an email address")
 
@@ -248,7 +289,7 @@ def _add_idempotency_commands(commands: Any) -> None:
     summary = "Show what became of the request with an idempotency key."
     show_option = _command(idempotency, "show", "idempotency_keys:show_idempotency_key", summary)
     summary = "Let the next request with an idempotency key run."
-    forget_option = _command(idempotency, "forget", "idempotency_keys:forget_idempotency_key", summary)
+    forget_option = _change(idempotency, "forget", "idempotency_keys:forget_idempotency_key", summary)
     for option in (show_option, forget_option):
         option("account")
         option("idempotency_key", metavar="IDEMPOTENCY_KEY")
@@ -281,14 +322,14 @@ def _add_usage_commands(commands: Any) -> None:
 
 def _add_credit_commands(commands: Any) -> None:
     credits = _group(commands, "credits", "Add, void and list an account's credits.")
-    option = _command(credits, "add", "credits:add_credits", "Let an account spend more of a quota.")
+    option = _change(credits, "add", "credits:add_credits", "Let an account spend more of a quota.")
     option("account")
     option("quota")
-    option("amount", type=int)
+    option("amount", type=_whole_number)
     option("--expires", metavar="WHEN", help="a date, a time, or a duration such as `90d`")
     option("--id", help="such as an invoice's number; it is added once, however often this is run")
     option("--reason", metavar="TEXT", help="kept with the credit and in the audit log")
-    option = _command(credits, "void", "credits:void_credit", "End what is left of a credit.")
+    option = _change(credits, "void", "credits:void_credit", "End what is left of a credit.")
     option("account")
     option("id")
     option("--reason", metavar="TEXT", help="kept with the credit and in the audit log")

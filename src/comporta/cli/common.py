@@ -15,6 +15,8 @@ from comporta.documents.instants import instant_of
 from comporta.errors import ComportaError
 from comporta.gate import Gate
 from comporta.gate.starting import open_store_of
+from comporta.management.registry import SomeRegistry
+from comporta.management.review import Preview
 from comporta.policy import Policy
 from comporta.stores import Store
 
@@ -38,15 +40,21 @@ def open_gate(arguments: Namespace, only_reads: bool = False) -> Gate:
     A command that changes nothing passes `only_reads`, and then reads a migrated copy instead.
     """
     policy = Policy.from_file(arguments.policy)
+    only_reads = only_reads or arguments.preview
     gate = Gate(policy, store=open_store(arguments, policy), serving=False, only_reads=only_reads)
     user = _user_name()
-    gate.accounts = gate.accounts.acting_as("command", user)
-    gate.credits = gate.credits.acting_as("command", user)
-    gate.keys = gate.keys.acting_as("command", user)
-    gate.tokens = gate.tokens.acting_as("command", user)
-    gate.blocks = gate.blocks.acting_as("command", user)
-    gate.locks = gate.locks.acting_as("command", user)
-    gate.idempotency = gate.idempotency.acting_as("command", user)
+
+    def prepared(registry: SomeRegistry) -> SomeRegistry:
+        registry = registry.acting_as("command", user).if_unchanged(arguments.if_unchanged)
+        return registry.previewing() if arguments.preview else registry
+
+    gate.accounts = prepared(gate.accounts)
+    gate.credits = prepared(gate.credits)
+    gate.keys = prepared(gate.keys)
+    gate.tokens = prepared(gate.tokens)
+    gate.blocks = prepared(gate.blocks)
+    gate.locks = prepared(gate.locks)
+    gate.idempotency = prepared(gate.idempotency)
     return gate
 
 
@@ -85,6 +93,17 @@ def _spell_instants(value: Any) -> Any:
 def tell(message: str) -> None:
     """Print a message for the user. It goes to standard error, so a script can parse standard output."""
     print(message, file=sys.stderr)
+
+
+def print_preview(preview: Preview, as_json: bool) -> None:
+    if as_json:
+        print_document(preview)
+        return
+    for sentence in preview.effects:
+        print(_cell(sentence))
+    for sentence in preview.warnings:
+        print(f"Warning: {_cell(sentence)}")
+    tell("This was a preview, so nothing has changed.")
 
 
 def print_document(document: Struct) -> None:

@@ -32,6 +32,8 @@ def add_credits(arguments: Namespace) -> None:
             id=arguments.id,
             reason=arguments.reason,
         )
+        for look_alike in gate.credits.look_alikes(arguments.account, credit.id):
+            tell(f"{credit.id!r} looks like {look_alike!r}, which is another credit of this account.")
     if not is_new:
         tell(f"{credit.id} was added before, so nothing has changed.")
     document = credit_document(credit)

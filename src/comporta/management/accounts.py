@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,10 +17,15 @@ from comporta.accounts.stated import LastStated
 from comporta.accounts.terms import PlanSource, calendar_of, choose_plan, principal_of
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.management import billing_days, deletion, overrides, resets, todays_terms
+from comporta.management.api_keys import ApiKeys
 from comporta.management.audit_log import read_audit_log
+from comporta.management.credits import Credits, unspent
+from comporta.management.effects import accounts as effects
 from comporta.management.lookup import read_account
 from comporta.management.registry import Registry, checked
+from comporta.management.review import BadValue, State, instant_text
 from comporta.policy import Policy, values
+from comporta.policy.calendar import DAY
 from comporta.runtime.batches import in_batches
 from comporta.stores import Store
 from comporta.stores.flows import run
@@ -76,17 +81,17 @@ def overrides_in_words(account: Account, now: float) -> dict[tuple[str, str], st
 def _in_words(override: Override) -> str:
     if override.ends_at is None:
         return override.rate
-    return f"{override.rate} until {datetime.fromtimestamp(override.ends_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return f"{override.rate} until {instant_text(override.ends_at)}"
+
+
+def _plain_settings(account: Account) -> State:
+    """The account's settings other than its overrides. `plan` is None unless an operator set one."""
+    return {name: getattr(account, name) for name in ("plan", "timezone", "suspended", "billing_day")}
 
 
 def _audited_settings(account: Account, now: float) -> dict[str, Any]:
     """The account's settings, under the names that the audit log gives them."""
-    settings: dict[str, Any] = {
-        "plan": account.plan,
-        "timezone": account.timezone,
-        "suspended": account.suspended,
-        "billing_day": account.billing_day,
-    }
+    settings = _plain_settings(account)
     for (kind, name), text in overrides_in_words(account, now).items():
         settings[overrides.label_of(kind, name)] = text
     return settings
@@ -125,7 +130,9 @@ class Accounts(Registry):
         """Create an account. The other settings are those of `set`."""
         name = tidy_name(name)
         if not 1 <= len(name) <= MAX_ACCOUNT_NAME or not name.isprintable():
-            raise AccountError(f"An account's name has from 1 to {MAX_ACCOUNT_NAME} printable characters.")
+            raise BadValue(
+                f"An account's name has from 1 to {MAX_ACCOUNT_NAME} printable characters.", "name"
+            )
         policy = self._policy()
         now = self._store.now()
         account = self._with_settings(Account(name, "default", created_at=now), plan=plan, **settings)
@@ -135,13 +142,16 @@ class Accounts(Registry):
         # `set_at` records when an operator chose each setting. It gets no "plan" here, because that entry
         # means that an operator changed the plan later.
         account.set_at = {setting: now for setting in ("timezone", "billing_day") if setting in details}
-        # A new account must not inherit a deleted namesake's use or credits. If the account exists, we skip
-        # that check, and the write fails with the plainer error.
+        self._require_unchanged(f"The account “{name}”", {})
         if not self._store.values([account_record_name(name)]):
+            # A new account must not inherit a deleted namesake's use or credits.
             run(loading.require_free_name(policy, name, now), self._store)
-        if not self._write(name, "account.create", details, loading.creating(account)):
-            raise AccountExists(f"The account {name!r} already exists.")
-        return account
+            self._stop_if_previewing(
+                {}, lambda: effects.of_creating(policy, account, self.look_alikes(name), now)
+            )
+            if self._write(name, "account.create", details, loading.creating(account)):
+                return account
+        raise AccountExists(f"The account {name!r} already exists.")
 
     def set(
         self,
@@ -152,6 +162,7 @@ class Accounts(Registry):
         limits: Mapping[str, str | None] | UnsetType = UNSET,
         quotas: Mapping[str, str | None] | UnsetType = UNSET,
         overrides_end_at: float | UnsetType | None = UNSET,
+        replacing: float | UnsetType | None = UNSET,
         timezone: str | UnsetType | None = UNSET,
         suspended: bool | UnsetType = UNSET,
         billing_day: int | UnsetType = UNSET,
@@ -160,6 +171,9 @@ class Accounts(Registry):
 
         `overrides_end_at` says when the overrides in the same call end. If the call gives no override, that
         end applies to every override that is in force.
+
+        An override goes on top of those that its limit or quota has, and a rate of None removes them all.
+        To replace or remove only one, pass its end as `replacing`. None stands for the one with no end.
         """
         given: dict[str, Any] = {
             "plan": plan,
@@ -167,6 +181,7 @@ class Accounts(Registry):
             "limits": limits,
             "quotas": quotas,
             "overrides_end_at": overrides_end_at,
+            "replacing": replacing,
             "timezone": timezone,
             "suspended": suspended,
         }
@@ -175,6 +190,9 @@ class Accounts(Registry):
             stored, old = read_account(self._store, name)
             policy = self._policy()
             now = self._store.now()
+            # A change of overrides can be invalid just because they have moved, so they are compared first.
+            stacks = overrides.state_of(old, overrides.targets_in(old, settings, policy, now), now)
+            self._require_unchanged(f"The account “{old.name}”", {**self._seen, **stacks})
             # A new time zone must not reopen a day that has ended.
             new = _keeping_closed_days(policy, old, self._with_settings(old, **settings), now)
             conditions: list[Operation] = []
@@ -182,6 +200,7 @@ class Accounts(Registry):
                 principal = principal_of(policy, new, stored.last, now)
                 # The conditions stop the write if the month looked unused, and gets some use meanwhile.
                 new, conditions = billing_days.changed(self._store, principal, new, billing_day)
+            self._review_settings(old, new, stored.last, settings | {"billing_day": billing_day}, now)
             before, after = _changed_settings(old, new, now)
             # We note when these settings changed, so that a merge with a backup can tell which is newer.
             set_now = {setting: now for setting in _TIMED_SETTINGS if setting in after}
@@ -193,6 +212,23 @@ class Accounts(Registry):
             if self._write(new.name, "account.set", after, [record, *conditions, *term_writes], before):
                 return new
 
+    def _review_settings(
+        self, old: Account, new: Account, last: LastStated, settings: dict[str, Any], now: float
+    ) -> None:
+        policy = self._policy()
+        targets = overrides.targets_in(old, settings, policy, now)
+        plain = _plain_settings(old)
+        # Another operator's change to some other setting is no reason to refuse this one.
+        state = {name: value for name, value in plain.items() if settings.get(name, UNSET) is not UNSET}
+        state |= overrides.state_of(old, targets, now)
+        if "billing_day" in state:
+            # A month's first use moves the end that a new billing day gives it, so that end is checked too.
+            calendar = calendar_of(policy, new)
+            _, following = calendar.month_of(calendar.date_at(now))
+            state["resulting_month_end"] = str(following - DAY)
+        self._require_unchanged(f"The account “{old.name}”", plain | state)
+        self._stop_if_previewing(state, lambda: effects.of_setting(policy, last, old, new, targets, now))
+
     def _with_settings(self, account: Account, /, **settings: Any) -> Account:
         """A copy of the account with these settings. Raises AccountError if one has a bad value."""
         policy = self._policy()
@@ -202,7 +238,7 @@ class Accounts(Registry):
         if settings.get("plan") is not None:
             settings["plan"] = checked("plan", values.choice(*policy.plans), settings["plan"])
         if settings.get("timezone") is not None:
-            settings["timezone"] = checked("time zone", values.zone, settings["timezone"]).key
+            settings["timezone"] = checked("time zone", values.zone, settings["timezone"], "timezone").key
         # A merge with a backup uses this time to tell which side changed the suspension last.
         if settings.get("suspended", account.suspended) != account.suspended:
             settings["suspension_set_at"] = now
@@ -210,8 +246,7 @@ class Accounts(Registry):
 
     def delete(self, name: str) -> Account:
         """Remove an account, its API keys, stored answers and idempotency keys. Its recorded use stays."""
-        name = self.get(name).name
-        self._store.require_durability()  # An unfit store must refuse before anything is removed.
+        name = self._begin_deleting(name)
         deletion.empty_accounts(self._store, {name})
         now = self._store.now()
         # Emptying can be slow, so we read the account again. Statements and `restore` use this copy of it.
@@ -223,17 +258,41 @@ class Accounts(Registry):
         deletion.remove_api_keys(self._store, name)
         return account
 
+    def _begin_deleting(self, name: str) -> str:
+        """Makes the first write of a deletion, and returns the account's name as it is stored."""
+        while True:  # We try again if the account changes between our read and our write.
+            stored, account = read_account(self._store, name)
+            api_keys = list(ApiKeys(self._store, self._policy).find(account.name))
+            credits = Credits(self._store, self._policy).list(account.name)
+            state = _plain_settings(account) | {
+                "created_at": instant_text(account.created_at),
+                "number_of_api_keys": len(api_keys),
+                "number_of_credits": len(credits),
+            }
+            self._require_unchanged(f"The account “{account.name}”", state)
+            describe = partial(
+                effects.of_deleting, account.name, api_keys, unspent(credits), self._store.now()
+            )
+            self._stop_if_previewing(state, describe)
+            self._store.require_durability()  # An unfit store must refuse before anything is removed.
+            if deletion.begin(self._store, account.name, stored.revision, [each.id for each in api_keys]):
+                return account.name
+
     def restore(self, name: str) -> Account:
         """Bring a deleted account back with its settings, use and credits, and with no API keys."""
         deleted = self._read_deleted(name)
         now = self._store.now()
         account = structs.replace(deleted, deleted_at=None, restored_at=now)
         # Creating an account rewrites the plan and the overrides last stated for it, so we pass them back.
-        last = run(loading.read_stored(account.name), self._store).last
-        details = _settings_in_use(account, now)
-        if not self._write(account.name, "account.restore", details, loading.creating(account, last)):
-            raise AccountExists(f"The account {account.name!r} exists, so there is nothing to restore.")
-        return account
+        stored = run(loading.read_stored(account.name), self._store)
+        self._require_unchanged(f"The deleted account “{account.name}”", {})
+        if not stored.account:
+            principal = partial(principal_of, self._policy(), account, stored.last, now)
+            self._stop_if_previewing({}, lambda: effects.of_restoring(principal(), account))
+            details = _settings_in_use(account, now)
+            if self._write(account.name, "account.restore", details, loading.creating(account, stored.last)):
+                return account
+        raise AccountExists(f"The account {account.name!r} exists, so there is nothing to restore.")
 
     def _read_deleted(self, name: str) -> Account:
         for spelling in spellings(name):
@@ -304,9 +363,14 @@ class Accounts(Registry):
             if sandbox and policy.sandbox is None:
                 raise AccountError("The policy has no [sandbox] table, so there is no sandbox to reset.")
             principal = principal_of(policy, account, stored.last, now, sandbox)
+            state = {"number_of_resets": resets.count_of(stored, sandbox)}
+            self._require_unchanged(f"The account “{account.name}”", state)
             operations = resets.clearing_limits(principal, now)
+            amounts = None
             if quotas:
-                operations += run(resets.giving_quotas_back(principal, stored, now), self._store)
+                giving_back, amounts = run(resets.giving_quotas_back(principal, stored, now), self._store)
+                operations += giving_back
+            self._stop_if_previewing(state, partial(effects.of_resetting, principal, amounts))
             if self._write(account.name, "account.reset", {"sandbox": sandbox, "quotas": quotas}, operations):
                 return
 

@@ -8,8 +8,9 @@ from msgspec import json, structs
 
 from comporta.accounts.api_key_secrets import secret_digest
 from comporta.accounts.model import AdminToken
-from comporta.errors import AccountError, AccountExists, NotFound
+from comporta.errors import AccountExists, NotFound
 from comporta.management.registry import Registry, checked
+from comporta.management.review import BadValue, Caution, instant_text
 from comporta.policy import values
 from comporta.runtime.batches import in_batches
 from comporta.stores.operations import ABSENT, Operation, Put, as_record_value, new_tag
@@ -20,6 +21,11 @@ SECRET_PREFIX = "cmp_admin_"
 TOKEN_VARIABLE = "COMPORTA_ADMIN_TOKEN"
 
 _TOKENS_AT_ONCE = 500
+_RIGHTS = {
+    "metrics": "read only the metrics",
+    "viewer": "read accounts and figures, and change nothing",
+    "operator": "change anything",
+}
 
 _token_name = values.matching(r"[\w.@+-]{1,64}", "have up to 64 letters, digits or any of _ . @ + -")
 
@@ -38,11 +44,15 @@ class AdminTokens(Registry):
         role = checked("role", values.choice(*ROLES), role)
         # The audit log calls the token from the environment by its variable's name, so that name is taken.
         if name.upper() == TOKEN_VARIABLE:
-            raise AccountError(f"The audit log names the token in {TOKEN_VARIABLE} so. Choose another name.")
+            raise BadValue(
+                f"The audit log names the token in {TOKEN_VARIABLE} so. Choose another name.", "name"
+            )
         if self._active(name):
             raise AccountExists(
                 f"There is an admin token {name!r} already. Revoke it, or choose another name."
             )
+        self._require_unchanged(f"The admin token “{name}”", {})
+        self._stop_if_previewing({}, lambda: [f"The admin token “{name}” will be able to {_RIGHTS[role]}."])
         secret = SECRET_PREFIX + secrets.token_hex(20)
         token = AdminToken(name, role, secret_digest(secret.encode()), self._store.now())
         self._save("token.create", [token], expected=ABSENT)
@@ -57,16 +67,23 @@ class AdminTokens(Registry):
         revoked = [structs.replace(each, revoked_at=self._store.now()) for each in self._active(name)]
         if not revoked:
             raise NotFound(f"There is no active admin token {name!r}.")
+        token = revoked[0]
+        # The write goes to the records of the tokens that we read, so it cannot end a later namesake.
+        state = {"role": token.role, "created_at": instant_text(token.created_at)}
+        self._require_unchanged(f"The admin token “{token.name}”", state)
+        self._stop_if_previewing(state, lambda: self._effects_of_revoking(token))
         self._save("token.revoke", revoked, expected=None)
-        return revoked[0]
+        return token
 
-    def authenticate(self, secret: bytes) -> AdminToken | None:
-        """The active admin token that has this secret, if there is one."""
+    def _effects_of_revoking(self, token: AdminToken) -> Iterator[str]:
+        yield f"The {token.role} token “{token.name}” will stop working at once. This cannot be undone."
+        if (self._actor, self._who) == ("admin", token.name):
+            yield Caution("You are signed in with this admin token, so you will be signed out.")
+
+    def with_secret(self, secret: bytes) -> AdminToken | None:
+        """The admin token that has this secret, if there is one. It may have been revoked."""
         records = self._store.values([ADMIN_TOKENS + secret_digest(secret)])
-        if not records:
-            return None
-        token = json.decode(records[0], type=AdminToken)
-        return token if token.revoked_at is None else None
+        return json.decode(records[0], type=AdminToken) if records else None
 
     def _active(self, name: str) -> list[AdminToken]:
         """The active admin tokens with this name, in any letter case.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from comporta.accounts.model import ApiKey
 from comporta.accounts.terms import calendar_of
 from comporta.errors import AccountError, NotFound
 from comporta.management import caps
+from comporta.management.effects import api_keys as effects
 from comporta.management.lookup import read_account
 from comporta.management.registry import Registry, checked, require_future
+from comporta.management.review import State, instant_text
 from comporta.policy import Policy, values
 from comporta.policy.routes.cases import Case
 from comporta.policy.routes.route import Route
@@ -113,6 +116,8 @@ class ApiKeys(Registry):
 
     def _add(self, action: str, new: ApiKey) -> ApiKey:
         """Stores an API key. If its secret is known, it returns the known API key, or raises AccountError."""
+        self._require_unchanged(effects.title_of(new), {})
+        self._stop_if_previewing({}, lambda: effects.of_creating(new, policy_scopes(self._policy())))
         if self._write(new.account, action, _audited(new), self._adding(new)):
             return new
         # The secret is stored already. That is harmless only if the stored API key is active, has the same
@@ -195,15 +200,19 @@ class ApiKeys(Registry):
         name: str | UnsetType | None = UNSET,
         limit: str | UnsetType | None = UNSET,
         quotas: caps.QuotaCaps | None = None,
+        expires_at: float | UnsetType | None = UNSET,
         account: str | UnsetType = UNSET,
     ) -> ApiKey:
         """Rename an API key or change its caps. What you leave out stays, and None removes a name or a cap.
 
         `limit` is a rate such as "10/minute", and `quotas` is such as {"tokens": "5000/day"}. Both API keys
-        of a rotation get the change, because they share their counts.
+        of a rotation get the change, because they share their counts. `expires_at` is as in `expire`.
         """
         while True:  # We try again if an API key changes between our read and our write.
             tag, old = self._read(id_or_secret, account)
+            edited = {"name": name, "limit": limit, "expires_at": expires_at}
+            members = [member for member, value in edited.items() if value is not UNSET]
+            state = self._checked_state(old, *members, *(f"quotas.{quota}" for quota in quotas or ()))
             _require_unrevoked(old)
             policy, now = self._policy(), self._store.now()
             others = list(self._rotated_with(old))
@@ -211,19 +220,38 @@ class ApiKeys(Registry):
             line = [old, *(other for _, other in others)]
             old = old.with_caps_of(max(line, key=lambda each: (each.caps_set_at or 0, each.created_at)))
             new = structs.replace(caps.with_settings(old, policy, name, limit, quotas), caps_set_at=now)
+            if expires_at is not UNSET:
+                new = _expiring(new, expires_at, now)
+            sharing = [(other_tag, other) for other_tag, other in others if other.state(now) == "active"]
+            describe = partial(effects.of_setting, old, new, [other for _, other in sharing], now)
+            self._stop_if_previewing(state, describe)
             writes: list[Operation] = [_put(new, tag)]
-            for other_tag, other in others:
-                if other.state(now) == "active":
-                    writes.append(_put(other.with_caps_of(new), other_tag))
+            writes += [_put(other.with_caps_of(new), other_tag) for other_tag, other in sharing]
 
             calendar = calendar_of(policy, read_account(self._store, old.account).account)
             writes += caps.counting_earlier_use(
                 self._store, policy, old, new, {each.id for each in line}, calendar
             )
             writes += caps.carrying_rate_count(self._store, old, new, calendar, self._store.now())
-            before, after = _differences(caps.audited_settings(old), caps.audited_settings(new))
+            audited = [caps.audited_settings(each) | {"expires_at": each.expires_at} for each in (old, new)]
+            before, after = _differences(*audited)
             if self._write(new.account, "key.set", {"id": new.id} | after, writes, before):
                 return new
+
+    def _checked_state(self, api_key: ApiKey, *relied_on: str) -> State:
+        """Raises StateChanged if the API key is not as it was seen. Returns what a change relies on."""
+        # A quota that has no cap is a member too, so that an operator can say that they saw none.
+        state: State = dict.fromkeys([*relied_on, *(f"quotas.{quota}" for quota in self._policy().quotas)])
+        state |= {f"quotas.{quota}": rate for quota, rate in api_key.quotas.items()}
+        state |= {
+            "state": api_key.state(self._store.now()),
+            "expires_at": instant_text(api_key.expires_at),
+            "replaced_by": api_key.replaced_by,
+            "name": api_key.name,
+            "limit": api_key.limit,
+        }
+        self._require_unchanged(effects.title_of(api_key), state)
+        return {member: state[member] for member in ("state", *relied_on)}
 
     def _rotated_with(self, api_key: ApiKey) -> Iterator[tuple[str, ApiKey]]:
         """The other API keys in the same line of rotations, each with the tag of its record."""
@@ -234,18 +262,23 @@ class ApiKeys(Registry):
 
     def revoke(self, id_or_secret: str, *, account: str | UnsetType = UNSET) -> ApiKey:
         def edit(old: ApiKey) -> ApiKey:
-            return structs.replace(old, revoked_at=old.revoked_at or self._store.now())
+            now = self._store.now()
+            state = self._checked_state(old)
+            self._stop_if_previewing(state, lambda: effects.of_revoking(old, [*self.find(old.account)], now))
+            return structs.replace(old, revoked_at=old.revoked_at or now)
 
         return self._edit(id_or_secret, account, "key.revoke", edit)
 
     def expire(self, id_or_secret: str, at: float | None, *, account: str | UnsetType = UNSET) -> ApiKey:
         """Set when an API key stops working. None means never."""
-        # We pass 0 for the present, because a time in the past is allowed here. It ends the API key at once.
-        require_future("An API key's expiry", at, now=0)
 
         def edit(old: ApiKey) -> ApiKey:
+            state = self._checked_state(old, "expires_at", "replaced_by")
             _require_unrevoked(old)
-            return structs.replace(old, expires_at=at, expiry_set_at=self._store.now(), replaced_by=None)
+            now = self._store.now()
+            new = _expiring(old, at, now)
+            self._stop_if_previewing(state, lambda: effects.of_expiring(old, new, now))
+            return new
 
         return self._edit(id_or_secret, account, "key.expire", edit)
 
@@ -264,6 +297,7 @@ class ApiKeys(Registry):
         while True:  # We try again if the old API key changes between our read and our write.
             tag, old = self._read(id_or_secret, account)
             now = self._store.now()
+            state = self._checked_state(old, "expires_at", "replaced_by")
             if old.state(now) != "active":
                 raise AccountError(f"The API key {old.id} is {old.state(now)}. Create a new one.")
             secret = new_secret(old.account, old.sandbox)
@@ -274,6 +308,7 @@ class ApiKeys(Registry):
             new = new.with_caps_of(old)
             overlap_ends_at = min(now + overlap, old.expires_at or inf)
             ending = structs.replace(old, expires_at=overlap_ends_at, expiry_set_at=now, replaced_by=new.id)
+            self._stop_if_previewing(state, partial(effects.of_rotating, old, ending, new, overlap, now))
             details = _audited(new) | {"replaces": old.id, "old_expires_at": overlap_ends_at}
             if self._write(old.account, "key.rotate", details, [_put(ending, tag), *self._adding(new)]):
                 return NewApiKey(secret, new)
@@ -304,6 +339,12 @@ class ApiKeys(Registry):
                 return new
 
 
+def _expiring(api_key: ApiKey, at: float | None, now: float) -> ApiKey:
+    # We pass 0 for the present, because a time in the past is allowed here. It ends the API key at once.
+    require_future("An API key's expiry", at, now=0)
+    return structs.replace(api_key, expires_at=at, expiry_set_at=now, replaced_by=None)
+
+
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The old and the new value of each member that has changed. A missing member counts as None."""
     changed = [name for name in old | new if old.get(name) != new.get(name)]
@@ -319,7 +360,7 @@ def _checked_scopes(scopes: Iterable[str]) -> tuple[str, ...]:
     """The scopes, sorted and with no repeats. Each string may list several scopes, as in "read,write"."""
     texts = [scopes] if isinstance(scopes, str) else scopes
     listed = [scope for text in texts for scope in text.split(",")]
-    return tuple(sorted(set(checked("scope", values.each(values.scope), listed))))
+    return tuple(sorted(set(checked("scope", values.each(values.scope), listed, "scopes"))))
 
 
 def _put(api_key: ApiKey, expected: str) -> Put:

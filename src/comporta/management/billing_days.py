@@ -24,7 +24,7 @@ _CHANGES_KEPT = 40
 
 
 def checked_day(day: object) -> int:
-    return checked("billing day", values.whole(1, 31), day)
+    return checked("billing day", values.whole(1, 31), day, "billing_day")
 
 
 def changed(

@@ -1,7 +1,8 @@
 """Checks the name and the caps that an operator gives an API key, and finds where a cap's count starts."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from msgspec import UNSET, UnsetType, structs
@@ -11,8 +12,8 @@ from comporta.accounts.model import ApiKey
 from comporta.billing.record_reading import RecordReader
 from comporta.engine.limits.algorithms import meter_for
 from comporta.engine.limits.algorithms.quota_cap import cap_counters_on
-from comporta.errors import AccountError
 from comporta.management.registry import checked
+from comporta.management.review import BadValue
 from comporta.policy import Policy, values
 from comporta.policy.calendar import Calendar
 from comporta.stores import Store
@@ -35,30 +36,35 @@ def with_settings(
     if name is not UNSET:
         api_key = structs.replace(api_key, name=_checked_name(name))
     if limit is not UNSET:
-        rate = None if limit is None else _finite("limit", checked("limit", values.rate, limit))
+        rate = None if limit is None else checked("limit", partial(_finite, values.rate), limit)
         api_key = structs.replace(api_key, limit=rate)
     if not isinstance(quotas, Mapping | None):
-        raise AccountError('quotas: give a rate for each name, such as {"tokens": "5000/day"}.')
+        raise BadValue('quotas: give a rate for each name, such as {"tokens": "5000/day"}.', "quotas")
     caps = dict(api_key.quotas)
     for quota, text in (quotas or {}).items():
         if text is None:  # A cap can be removed even if the policy no longer has its quota.
             caps.pop(checked("quota", values.choice(*policy.quotas, *caps), quota), None)
         else:
             quota = checked("quota", values.choice(*policy.quotas), quota)
-            caps[quota] = _finite(f"quota {quota}", checked(f"quota {quota}", values.calendar_rate, text))
+            caps[quota] = checked(
+                f"quota {quota}", partial(_finite, values.calendar_rate), text, f"quotas.{quota}"
+            )
     return structs.replace(api_key, quotas=dict(sorted(caps.items())))
 
 
 def _checked_name(name: str | None) -> str | None:
     text = "" if name is None else checked("name", values.text, name)
     if len(text) > MAX_API_KEY_NAME or not text.isprintable():
-        raise AccountError(f"An API key's name is one line of up to {MAX_API_KEY_NAME} printable characters.")
+        raise BadValue(
+            f"An API key's name is one line of up to {MAX_API_KEY_NAME} printable characters.", "name"
+        )
     return text or None
 
 
-def _finite(what: str, rate: values.Rate) -> str:
+def _finite(read: Callable[[object], values.Rate], text: object) -> str:
+    rate = read(text)
     if rate.amount == values.UNLIMITED:
-        raise AccountError(f"{what}: a cap only narrows, so it cannot be unlimited. Remove the cap instead.")
+        raise ValueError("a cap only narrows, so it cannot be unlimited. Remove the cap instead.")
     return str(rate)
 
 

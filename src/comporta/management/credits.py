@@ -2,18 +2,23 @@
 
 import builtins
 import secrets
+from collections.abc import Iterator
 from datetime import date
+from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, json, structs
 
+from comporta.accounts.spellings import folded
 from comporta.accounts.terms import calendar_of
 from comporta.billing.books import Book
 from comporta.billing.ledger import Bill, Grant, Ledger, Ledgers, Void, saving
 from comporta.billing.standing import Standing, read_standing
 from comporta.errors import AccountError, NotFound
+from comporta.management.effects import credits as effects
 from comporta.management.lookup import read_account
 from comporta.management.registry import Registry, checked, require_future
+from comporta.management.review import BadValue
 from comporta.policy import Policy, values
 from comporta.policy.calendar import Calendar
 from comporta.stores import Store
@@ -68,6 +73,13 @@ class _Books(NamedTuple):
     def with_ledger(self, quota: str, ledger: Ledger) -> "_Books":
         return self._replace(ledgers=self.ledgers | {quota: ledger})
 
+    @property
+    def ids(self) -> list[str]:
+        return [grant.id for ledger in self.ledgers.values() for grant in ledger.grants]
+
+    def look_alikes(self, id: str) -> list[str]:
+        return [each for each in self.ids if each != id and folded(each) == folded(id)]
+
     def saving(self) -> Put:
         """The operation that stores these ledgers. It fails if they have changed since they were read."""
         return saving(self.subject, self.tag, self.ledgers)
@@ -76,6 +88,15 @@ class _Books(NamedTuple):
 def sold_quotas(policy: Policy) -> list[str]:
     """The quotas that can have credits, which are all except those that count rejections."""
     return [name for name, quota in policy.quotas.items() if not quota.counts]
+
+
+def unspent(credits: list[Credit]) -> dict[str, int]:
+    """What is left of these credits, for each quota that has anything left."""
+    left: dict[str, int] = {}
+    for credit in credits:
+        if credit.left:
+            left[credit.quota] = left.get(credit.quota, 0) + credit.left
+    return left
 
 
 class Credits(Registry):
@@ -94,13 +115,19 @@ class Credits(Registry):
         """Add a credit to an account's live balance. Repeating the call with the same `id` adds nothing."""
         books = self._read(account)
         quota = checked("quota", values.choice(*sold_quotas(self._policy())), quota)
-        amount = checked("amount", values.whole(), amount)
+        if type(amount) is not int or not 1 <= amount <= values.MAX_COUNT:
+            problem = f"must be a whole number from 1 to {values.MAX_COUNT:,}, not {amount!r}."
+            raise BadValue(f"amount: {problem}", "amount")
         id = f"credit_{secrets.token_hex(8)}" if id is None else checked("id", _credit_id, id)
         reason = None if reason is None else checked("reason", _reason, reason)
         while True:  # We try again if the ledgers change between our read and our write.
+            state = {"number_of_credits": len(books.ids)}
+            # A repeat is not compared with what was seen, because the first call has itself moved that state.
             if earlier := self._added_before(books, id):
                 _require_same_credit(earlier, quota, amount)
+                self._stop_if_previewing(state, partial(effects.of_repeating, id))
                 return Added(earlier, new=False)
+            self._require_unchanged(f"The account “{books.account}”", state)
             now = self._store.now()
             require_future("A credit's expiry", expires_at, now)
             ledger = books.ledgers.get(quota, Ledger())
@@ -117,12 +144,32 @@ class Credits(Registry):
                 turn=sum(each.added_at == now for each in ledger.grants),
             )
             after = books.with_ledger(quota, structs.replace(ledger, grants=[*ledger.grants, grant]))
+            self._stop_if_previewing(state, partial(self._effects_of_adding, books, after, quota))
             # The receipt is a lasting record that the id is taken, even after the ledger drops the credit.
             operations: builtins.list[Operation] = [after.saving(), _receipt(books.subject, quota, grant)]
             details = {"id": id, "quota": quota, "amount": amount, "expires_at": expires_at} | _why(reason)
             if self._write(books.account, "credits.add", details, operations):
                 return Added(self._listed(after, id)[0], new=True)
             books = self._read(account)
+
+    def _effects_of_adding(self, before: _Books, after: _Books, quota: str) -> Iterator[str]:
+        *earlier, new = after.ledgers[quota].grants
+        balances = self._balance(before, quota), self._balance(after, quota)
+        return effects.of_adding(after.account, quota, new, earlier, after.look_alikes(new.id), balances)
+
+    def _effects_of_voiding(self, after: _Books, credit: Credit) -> Iterator[str]:
+        balance = self._balance(after, credit.quota)
+        return effects.of_voiding(after.account, credit.id, credit.quota, credit.left, balance)
+
+    def _balance(self, books: _Books, quota: str) -> int:
+        if quota not in books.ledgers:
+            return 0
+        (standing,) = self._standings(books, [quota])
+        return standing.bills()[-1].balance
+
+    def look_alikes(self, account: str, id: str) -> builtins.list[str]:
+        """The ids of the account's credits that differ from `id` only in letter case, accents or spacing."""
+        return self._read(account).look_alikes(id)
 
     def void(self, account: str, id: str, *, reason: str | None = None) -> Credit:
         """End what is left of a credit. What it has paid for stays paid. Voiding it again changes nothing."""
@@ -132,7 +179,10 @@ class Credits(Registry):
             credit = self._find(books, id)
             if credit is None:
                 raise NotFound(f"{books.account!r} has no credit with the id {id!r}.")
+            state = {"state": credit.state}
+            self._require_unchanged(f"The credit “{id}”", state)
             if credit.state == "voided":
+                self._stop_if_previewing(state, lambda: [f"The credit “{id}” is voided already."])
                 return credit
             if credit.state != "active":
                 raise AccountError(f"Nothing is left of the credit {id!r}, because it is {credit.state}.")
@@ -140,6 +190,7 @@ class Credits(Registry):
             now = self._store.now()
             void = Void(day=books.calendar.date_at(now), amount=credit.left, voided_at=now, reason=reason)
             after = books.with_ledger(credit.quota, structs.replace(ledger, voids=ledger.voids | {id: void}))
+            self._stop_if_previewing(state, partial(self._effects_of_voiding, after, credit))
             details = {"id": id, "quota": credit.quota, "lost": credit.left} | _why(reason)
             if self._write(books.account, "credits.void", details, [after.saving()]):
                 return self._listed(after, id)[0]
@@ -233,8 +284,9 @@ def has_had_low_alert(store: Store, subject: str, grant: Grant) -> bool:
 
 def _require_same_credit(earlier: Credit, quota: str, amount: int) -> None:
     if (earlier.quota, earlier.amount) != (quota, amount):
-        raise AccountError(
-            f"The id {earlier.id!r} has been used, for {earlier.amount} of {earlier.quota}. Choose another."
+        raise BadValue(
+            f"The id {earlier.id!r} has been used, for {earlier.amount} of {earlier.quota}. Choose another.",
+            "id",
         )
 
 

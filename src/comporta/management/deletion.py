@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from msgspec import json
 
 from comporta.accounts.model import Account
-from comporta.accounts.revisions import revised
+from comporta.accounts.revisions import revised, unchanged
 from comporta.runtime.batches import in_batches
 from comporta.stores import Store
 from comporta.stores.operations import ABSENT, Change, Operation, Put
@@ -41,6 +41,16 @@ def deleted_accounts(store: Store) -> Iterator[Account]:
     for names in in_batches(store.names(DELETED_ACCOUNTS), _READ_AT_ONCE):
         for value in store.values([DELETED_ACCOUNTS + name for name in names]):
             yield json.decode(value, type=Account)
+
+
+def begin(store: Store, account: str, revision: int, api_key_ids: list[str]) -> bool:
+    """Makes a deletion's first write, unless the account has changed since it had `revision`.
+
+    A deletion takes many writes, and cannot be refused once an API key has gone. So the first one decides.
+    """
+    pointers = [pointer_name(each) for each in api_key_ids[:_REMOVED_AT_ONCE]]
+    operations = [unchanged(account, revision, then_revised=True), *_removing(pointers)]
+    return store.apply(Change(operations, durable=True, replicated=True)).applied
 
 
 def remove_api_keys(store: Store, account: str) -> None:

@@ -1,5 +1,6 @@
 """Looking at an idempotency key, and forgetting it once someone has checked what became of its work."""
 
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct, json
@@ -10,6 +11,7 @@ from comporta.engine.request import Refusal
 from comporta.errors import AccountError, NotFound
 from comporta.management.lookup import read_account
 from comporta.management.registry import Registry
+from comporta.management.review import BadValue, instant_text, require_unchanged
 from comporta.stores.operations import ABSENT, UNBOUNDED, Change, Get, Lease, Operation, Put
 from comporta.stores.stored_names import account_subject, claim_lease_name, claim_name
 
@@ -41,15 +43,15 @@ class IdempotencyKeys(Registry):
         """
         while True:  # We try again if the idempotency key changes between our read and our write.
             found, removal = self._read(account, key, user, sandbox)
+            # The expiry tells a later request with this idempotency key from the one that was seen.
+            present = {"state": found.state, "expires_at": instant_text(found.expires_at)}
+            require_unchanged(_title_of(found), {"state": state} if state else {}, present)
+            self._require_unchanged(_title_of(found), present)
             if found.state == "running":
                 raise AccountError(
                     "That request is still running. Forgetting it would let its work run twice."
                 )
-            if state not in (None, found.state):
-                raise AccountError(
-                    f"The state of that idempotency key is now {found.state}, and not {state}, so nothing was"
-                    " forgotten. Look it up again."
-                )
+            self._stop_if_previewing(present, partial(_effects_of_forgetting, found))
             details: dict[str, Any] = {"idempotency_key": found.idempotency_key, "state": "forgotten"}
             if found.user:
                 details["user"] = found.user
@@ -68,8 +70,8 @@ class IdempotencyKeys(Registry):
         try:
             key = parse_idempotency_key(key.strip().encode(errors="replace")).decode()
         except Refusal:
-            raise AccountError(
-                "An idempotency key has up to 255 ASCII characters, as in its header."
+            raise BadValue(
+                "An idempotency key has up to 255 ASCII characters, as in its header.", "idempotency_key"
             ) from None
         account = read_account(self._store, account).account.name
         environment = "sandbox" if sandbox else "live"
@@ -104,6 +106,18 @@ class IdempotencyKeys(Registry):
             stored_answer = shelf.names_of(subject, record.response, record.size)
             removal += [Put(part, None, ABSENT) for part in stored_answer]
         return found, removal
+
+
+def _title_of(found: IdempotencyKey) -> str:
+    user = f" of the user “{found.user}”" if found.user else ""
+    return f"The idempotency key “{found.idempotency_key}”{user}"
+
+
+def _effects_of_forgetting(found: IdempotencyKey) -> list[str]:
+    risk = "Nobody knows whether its work was done. Forget it only if you have checked that it was not."
+    if found.state == "finished":
+        risk = "Its request has finished, so its work will be done a second time."
+    return [risk, f"The next request of “{found.account}” with “{found.idempotency_key}” will run."]
 
 
 def _state_of(running: bool, status: int | None) -> IdempotencyState:

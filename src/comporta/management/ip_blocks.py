@@ -4,6 +4,8 @@ A block's stored name holds both its network and its end. So a worker learns of 
 names in one read, whether an operator or an import wrote them.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from ipaddress import ip_network
 from math import ceil, inf
 from typing import NamedTuple
@@ -11,10 +13,12 @@ from typing import NamedTuple
 from comporta.engine.origin.addresses import Origin, Origins, addresses_of
 from comporta.engine.origin.blocked_networks import Blocklist
 from comporta.errors import AccountError, NotFound
+from comporta.management.effects import ip_blocks as effects
 from comporta.management.registry import Registry, checked
+from comporta.management.review import BadValue, State, instant_text
 from comporta.policy import values
 from comporta.stores import Store
-from comporta.stores.operations import ABSENT, Change, Names, Operation, Put
+from comporta.stores.operations import ABSENT, Change, Get, Names, Operation, Put
 from comporta.stores.stored_names import IP_BLOCKS, LIFTED_IP_BLOCKS
 
 MAX_BLOCKS = 1000
@@ -39,31 +43,57 @@ class Blocks(Registry):
         """Refuse an address or a network for a time. This replaces any earlier block of it."""
         network = self._network(address)
         seconds = checked("duration", values.duration, duration)
-        block = Block(network, ends_at=ceil(self._store.now() + seconds))
-        stored = self._stored()
-        replaced = [each for each in stored if each.network == network]
-        if not replaced and len(stored) >= MAX_BLOCKS:
-            raise AccountError(
-                f"There are {MAX_BLOCKS} blocks already. Block a wider network, or use `deny` under [origin]."
-            )
-        # Removing a block marks it as lifted, so we do not remove one that is identical to the new block.
-        operations = _removing([each for each in replaced if each != block])
-        operations.append(Put(block.record_name, expected=None, tag="block", expires_at=block.ends_at))
-        before = {"ends_at": max(replaced).ends_at} if replaced else None
-        self._write(None, "block.add", block._asdict(), operations, before)
-        return block
+        while True:  # We try again if its block changes between our read and our write.
+            block = Block(network, ends_at=ceil(self._store.now() + seconds))
+            replaced, state, conditions = self._read(network)
+            if not replaced and len(self._stored()) >= MAX_BLOCKS:
+                raise AccountError(
+                    f"There are {MAX_BLOCKS} blocks already. Block a wider network, or use `deny` under"
+                    " [origin]."
+                )
+            self._stop_if_previewing(state, partial(self._effects_of_adding, block))
+            # Removing a block marks it as lifted, so we do not remove one that is identical to the new block.
+            operations = conditions + _removing([each for each in replaced if each != block])
+            operations.append(Put(block.record_name, expected=None, tag="block", expires_at=block.ends_at))
+            before = {"ends_at": max(replaced).ends_at} if replaced else None
+            if self._write(None, "block.add", block._asdict(), operations, before):
+                return block
+
+    def _effects_of_adding(self, block: Block) -> Iterator[str]:
+        return effects.of_adding(*block, self.covering(block.network))
 
     def remove(self, address: str) -> Block:
         network = self._network(address)
-        removed = [each for each in self._stored() if each.network == network]
-        if not removed:
-            wider = "".join(f" It is within that of {each.network}." for each in self.covering(network))
-            raise NotFound(f"There is no block of {network}.{wider}")
-        block = max(removed)  # A merged backup can leave several. The one that ends last was in force.
-        self._write(
-            None, "block.remove", {"network": network}, _removing(removed), {"ends_at": block.ends_at}
-        )
-        return block
+        while True:  # We try again if its block changes between our read and our write.
+            removed, state, conditions = self._read(network)
+            if not removed:
+                wider = "".join(f" It is within that of {each.network}." for each in self.covering(network))
+                raise NotFound(f"There is no block of {network}.{wider}")
+            self._stop_if_previewing(state, lambda: effects.of_removing(network, self.covering(network)))
+            block = max(removed)
+            operations = conditions + _removing(removed)
+            if self._write(
+                None, "block.remove", {"network": network}, operations, {"ends_at": block.ends_at}
+            ):
+                return block
+
+    def _read(self, network: str) -> tuple[list[Block], State, list[Operation]]:
+        """A network's blocks, their state, and the conditions that fail once one of them has gone.
+
+        A merged backup can leave a network several blocks, and so can two operators who block it at the same
+        moment. The one that ends last is in force, so no change shortens a block that it has not read.
+        """
+        while True:
+            blocks = [each for each in self._stored() if each.network == network]
+            reads: list[Operation] = [Get(each.record_name) for each in blocks]
+            records = self._store.apply(Change(reads)).seen if blocks else []
+            # A listed block with no record has either just been replaced, or has just expired.
+            if all(records) or blocks == [each for each in self._stored() if each.network == network]:
+                break
+        state = {"ends_at": instant_text(max(blocks).ends_at) if blocks else None}
+        self._require_unchanged(f"The block of {network}", state)
+        tags = [record[0] if record else ABSENT for record in records]
+        return blocks, state, [Get(each.record_name, tag) for each, tag in zip(blocks, tags, strict=True)]
 
     def find(self) -> list[Block]:
         """The blocks in force. The one that ends soonest comes first."""
@@ -94,7 +124,7 @@ class Blocks(Registry):
         network = checked("address", values.network, address)
         shortest = _SHORTEST_PREFIX[network.version]
         if network.prefixlen < shortest:
-            raise AccountError(f"{network} is too wide to block. The widest is a /{shortest}.")
+            raise BadValue(f"{network} is too wide to block. The widest is a /{shortest}.", "address")
         is_one_ipv4_address = network.version == 4 and network.prefixlen == 32
         return str(network.network_address if is_one_ipv4_address else network)
 

@@ -7,7 +7,7 @@ from comporta.accounts.entitlements import Entitlements, entitlements_of
 from comporta.accounts.loading import read_with_api_key
 from comporta.accounts.terms import principal_of
 from comporta.engine.limits.decisions import Meters, decide
-from comporta.engine.limits.meter import Meter
+from comporta.engine.limits.meter import Meter, Reading
 from comporta.engine.limits.route_rules import RouteRules, demands_of, is_counted_for_caller, rules_for
 from comporta.engine.origin.addresses import Origin
 from comporta.engine.subjects import is_within_account, own_subject
@@ -57,6 +57,8 @@ class Locks(Registry):
         meters, subjects = Meters(counts.values()), [subject for subject, _ in counts]
         readings = run(decide(meters, subjects, now, peek=True), self._store).readings
         spent = [each for each in readings if each.remaining < each.limit.count]
+        self._require_unchanged("The lock", {})
+        self._stop_if_previewing({}, lambda: _effects_of_ending(route, spent))
         if not spent:
             return False
         clearing = [operation for each in spent for operation in each.meter.clear(each.subject, now)]
@@ -98,6 +100,17 @@ class Locks(Registry):
             if guard.name == guard_name and _value_names(rules, guard) == tuple(given):
                 subject = _subject(rules, guard, given, principal.subject)
                 yield (subject, guard.counter), rules.meter(guard, 0, now)
+
+
+def _effects_of_ending(route: Route, spent: list[Reading]) -> Iterator[str]:
+    if not spent:
+        yield f"These values have no lock and no failed attempt on {route.name}."
+    for reading in spent:
+        limit = reading.limit
+        present = (
+            f"has {reading.remaining} of {limit.count} attempts left" if reading.remaining else "is locked"
+        )
+        yield f"On {route.name}, the guard {limit.name} {present} for these values. It will count from zero."
 
 
 def _route_named(policy: Policy, name: str) -> Route:

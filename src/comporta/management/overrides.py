@@ -5,25 +5,38 @@ with no end, and then gets 900/hour until Friday. It has 900/hour now, and 500/h
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from math import inf
 from typing import Any, NamedTuple
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from comporta.accounts.model import Account, Override, OverrideKind
-from comporta.errors import AccountError
+from comporta.errors import AccountError, NotFound
 from comporta.management.registry import checked, require_future
+from comporta.management.review import BadValue, State, instant_text
 from comporta.policy import Policy, values
 from comporta.policy.limits import Limit
 
-SETTINGS = ("limit", "limits", "quotas", "overrides_end_at")
+SETTINGS = ("limit", "limits", "quotas", "overrides_end_at", "replacing")
 MAX_STACKED = 10
+
+
+class Target(NamedTuple):
+    """A limit or a quota that can have overrides."""
+
+    kind: OverrideKind
+    name: str
+
+    @property
+    def field(self) -> str:
+        """Its place in a body of the admin API, such as `quotas.tokens`."""
+        return f"{self.kind}s.{self.name}"
 
 
 class _Wanted(NamedTuple):
     """One override that an operator asks for."""
 
-    kind: OverrideKind
-    name: str
+    target: Target
     rate: str | None  # None removes the override.
 
 
@@ -32,39 +45,99 @@ def label_of(kind: str, name: str) -> str:
     return kind if name == "default" else f"{kind} {name}"
 
 
+def stack_of(account: Account, target: Target, now: float) -> list[Override]:
+    return [each for each in account.living_overrides(now) if (each.kind, each.name) == target]
+
+
+def targets_in(account: Account, settings: Mapping[str, Any], policy: Policy, now: float) -> list[Target]:
+    """The limits and quotas whose overrides `settings` set or remove."""
+    named = [each.target for each in _wanted_in(settings, account, policy)]
+    if named or "overrides_end_at" not in settings:
+        return named
+    return [Target(each.kind, each.name) for each in account.overrides_in_force(now)]
+
+
+def state_of(account: Account, targets: list[Target], now: float) -> State:
+    """The overrides of each target, as the admin API lists them."""
+    return {
+        target.field: [
+            structs.asdict(each) | {"ends_at": instant_text(each.ends_at)}
+            for each in stack_of(account, target, now)
+        ]
+        for target in targets
+    }
+
+
 def overridden(account: Account, settings: Mapping[str, Any], policy: Policy, now: float) -> Account:
     """A copy of the account with the overrides that `settings` ask for. `Accounts.set` lists the settings."""
     if not settings:
         return account
     wanted = _wanted_in(settings, account, policy)
+    if "replacing" in settings and len(wanted) != 1:
+        raise BadValue("To replace or remove one override, give exactly one limit or quota.", "replacing")
     # An end of None is still given: it asks for overrides that never end.
     is_end_given = settings.get("overrides_end_at", UNSET) is not UNSET
     ends_at = settings["overrides_end_at"] if is_end_given else None
     if is_end_given and not wanted:
         # If the call gives an end but no override, the end applies to every override that is in force.
-        require_future("The end of an override", ends_at, now)
-        wanted = [_Wanted(each.kind, each.name, each.rate) for each in account.overrides_in_force(now)]
+        require_future("The end of an override", ends_at, now, "overrides_end_at")
+        wanted = [
+            _Wanted(Target(each.kind, each.name), each.rate) for each in account.overrides_in_force(now)
+        ]
         if ends_at is not None and not wanted:
             raise AccountError("An end is for an override, and there is none. Give a limit or a quota too.")
     elif any(each.rate for each in wanted):  # If the call only removes overrides, its end is ignored.
-        require_future("The end of an override", ends_at, now)
+        require_future("The end of an override", ends_at, now, "overrides_end_at")
 
     overrides = account.living_overrides(now)
-    for kind, name, rate in wanted:
-        # We take out this limit's or quota's whole stack. Unless we are removing it, it goes back with the
-        # new rate on top.
-        stack = [each for each in overrides if (each.kind, each.name) == (kind, name)]
+    for target, rate in wanted:
+        # We take out this limit's or quota's whole stack, and put back what is to stay.
+        stack = [each for each in overrides if (each.kind, each.name) == target]
         overrides = [each for each in overrides if each not in stack]
-        if rate is not None:
-            overrides += _stacked(stack, Override(kind, name, rate, ends_at))
+        if "replacing" in settings:
+            old = _ending_at(stack, settings["replacing"], target)
+            new_end = ends_at if is_end_given else old.ends_at
+            overrides += _replaced(stack, old, None if rate is None else Override(*target, rate, new_end))
+        elif rate is not None:
+            overrides += _stacked(stack, Override(*target, rate, ends_at))
     return account.with_overrides(overrides)
+
+
+def _ending_at(stack: list[Override], ends_at: float | None, target: Target) -> Override:
+    """Finds an override by its end, to the second. Each override of a stack ends before the one under it."""
+    require_future("The end of the override to replace", ends_at, now=0, field="replacing")
+    ends = [instant_text(each.ends_at) for each in stack]
+    if instant_text(ends_at) in ends:
+        return stack[ends.index(instant_text(ends_at))]
+    known = f" Its overrides end: {', '.join(end or 'never' for end in ends)}." if ends else ""
+    raise NotFound(f"The {target.kind} {target.name} has no override with that end.{known}")
+
+
+def _replaced(stack: list[Override], old: Override, new: Override | None) -> list[Override]:
+    """The stack with `new` in the place of `old`, or only without `old` if `new` is None."""
+    place = stack.index(old)
+    under, over = stack[:place], stack[place + 1 :]
+    if new is None:
+        return under + over
+    if over and not new.holds_at(over[0].ends_at or inf):
+        raise BadValue(
+            f"This override would never hold, because {over[0].rate} covers it until"
+            f" {instant_text(over[0].ends_at)}. Choose a later end, or remove that override first.",
+            "overrides_end_at",
+        )
+    return [*_coming_back(under, new), new, *over]
+
+
+def _coming_back(stack: list[Override], cover: Override) -> list[Override]:
+    """The overrides that still hold when `cover` ends."""
+    return [each for each in stack if cover.ends_at and each.holds_at(cover.ends_at)]
 
 
 def _stacked(stack: list[Override], new: Override) -> list[Override]:
     """The stack with `new` on top. An older override stays only if it will come back when `new` ends."""
     if stack and stack[-1].rate == new.rate:
         stack = stack[:-1]  # The operator is only moving the end of the override that is in force.
-    coming_back = [each for each in stack if new.ends_at and each.holds_at(new.ends_at)]
+    coming_back = _coming_back(stack, new)
     if len(coming_back) >= MAX_STACKED:
         raise AccountError(f"{new.name} has {MAX_STACKED} overrides, each over another. Remove them first.")
     return [*coming_back, new]
@@ -91,10 +164,10 @@ def _checked_rates(
     for name, rate in rates.items():
         if rate is None:
             # An override can be removed even if the policy no longer has its limit or quota.
-            yield _Wanted(kind, checked(kind, values.choice(*known, *stored), name), None)
+            yield _Wanted(Target(kind, checked(kind, values.choice(*known, *stored), name)), None)
         else:
-            name = checked(kind, values.choice(*known), name)
-            yield _Wanted(kind, name, str(checked(label_of(kind, name), parse, rate)))
+            target = Target(kind, checked(kind, values.choice(*known), name))
+            yield _Wanted(target, str(checked(label_of(*target), parse, rate, target.field)))
 
 
 def plan_limits_of(account: Account, policy: Policy) -> list[str]:

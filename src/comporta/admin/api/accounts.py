@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
-from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import (
     AccountEnvironmentQuery,
@@ -14,6 +13,7 @@ from comporta.admin.inputs import (
     ZonedInstant,
     timestamp_of,
 )
+from comporta.admin.operator import Operator
 from comporta.documents.accounts import AccountDocument, account_document, account_documents
 from comporta.errors import AccountError
 from comporta.gate import Gate
@@ -46,6 +46,15 @@ class AccountChangeBody(StrictInput, kw_only=True):
     timezone: str | UnsetType | None = UNSET
     suspended: bool | UnsetType = UNSET
     billing_day: int | UnsetType = UNSET
+
+
+class AccountEditBody(AccountChangeBody):
+    """An override goes on top of those that its limit or quota has, and null removes them all.
+
+    To replace or remove only one of them, give its `ends_at` as `replacing`. That is null if it has no end.
+    """
+
+    replacing: ZonedInstant | UnsetType | None = UNSET
 
 
 class NewAccountBody(AccountChangeBody):
@@ -118,9 +127,9 @@ def list_look_alikes(gate: Gate, query: AccountQuery) -> LookAlikeList:
 
 
 @endpoints.route("POST /api/accounts", status=201)
-def create_account(gate: Gate, bearer: Bearer, body: NewAccountBody) -> AccountDocument:
+def create_account(gate: Gate, operator: Operator, body: NewAccountBody) -> AccountDocument:
     """Create an account."""
-    account = gate.accounts.acting_as("admin", bearer.name).create(**_given_settings(body))
+    account = operator.using(gate.accounts).create(**_given_settings(body))
     return account_document(gate.store, gate.policy, account)
 
 
@@ -132,36 +141,36 @@ def get_account(gate: Gate, query: AccountQuery) -> AccountDocument:
 
 @endpoints.route("PATCH /api/account")
 def change_account(
-    gate: Gate, bearer: Bearer, query: AccountQuery, body: AccountChangeBody
+    gate: Gate, operator: Operator, query: AccountQuery, body: AccountEditBody
 ) -> AccountDocument:
     """Change an account's plan, overrides, time zone or suspension."""
     settings = _given_settings(body)
     if not settings:
         raise AccountError("Say what to change, such as `plan`, `limit` or `suspended`.")
-    account = gate.accounts.acting_as("admin", bearer.name).set(query.name, **settings)
+    account = operator.using(gate.accounts).set(query.name, **settings)
     return account_document(gate.store, gate.policy, account)
 
 
 @endpoints.route("DELETE /api/account")
-def delete_account(gate: Gate, bearer: Bearer, query: AccountQuery) -> AccountDocument:
+def delete_account(gate: Gate, operator: Operator, query: AccountQuery) -> AccountDocument:
     """Remove an account, its API keys, stored answers and idempotency keys. Its recorded use stays."""
-    account = gate.accounts.acting_as("admin", bearer.name).delete(query.name)
+    account = operator.using(gate.accounts).delete(query.name)
     return account_document(gate.store, gate.policy, account)
 
 
 @endpoints.route("POST /api/account/restore")
-def restore_account(gate: Gate, bearer: Bearer, query: AccountQuery) -> AccountDocument:
+def restore_account(gate: Gate, operator: Operator, query: AccountQuery) -> AccountDocument:
     """Bring a deleted account back, with its use and credits and with no API keys."""
-    account = gate.accounts.acting_as("admin", bearer.name).restore(query.name)
+    account = operator.using(gate.accounts).restore(query.name)
     return account_document(gate.store, gate.policy, account)
 
 
 @endpoints.route("POST /api/account/reset")
 def reset_account(
-    gate: Gate, bearer: Bearer, query: AccountEnvironmentQuery, body: ResetBody
+    gate: Gate, operator: Operator, query: AccountEnvironmentQuery, body: ResetBody
 ) -> AccountDocument:
     """Give back what an account has used."""
-    accounts = gate.accounts.acting_as("admin", bearer.name)
+    accounts = operator.using(gate.accounts)
     accounts.reset(query.name, sandbox=query.is_sandbox, quotas=body.quotas)
     return get_account(gate, query)
 
@@ -169,6 +178,6 @@ def reset_account(
 def _given_settings(body: AccountChangeBody) -> dict[str, Any]:
     """Return the members that the caller sent, as keyword arguments for `gate.accounts`."""
     settings = {name: value for name, value in structs.asdict(body).items() if value is not UNSET}
-    if "overrides_end_at" in settings:
-        settings["overrides_end_at"] = timestamp_of(settings["overrides_end_at"])
+    for name in settings.keys() & {"overrides_end_at", "replacing"}:
+        settings[name] = timestamp_of(settings[name], name)
     return settings

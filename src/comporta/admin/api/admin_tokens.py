@@ -7,6 +7,7 @@ from msgspec import Struct
 from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import StrictInput
+from comporta.admin.operator import Operator
 from comporta.documents.admin_tokens import (
     AdminTokenDocument,
     AdminTokenWithSecret,
@@ -45,13 +46,13 @@ def list_tokens(gate: Gate) -> AdminTokenList:
 
 
 @endpoints.route("POST /api/tokens", status=201)
-def create_token(gate: Gate, bearer: Bearer, body: NewAdminTokenBody) -> AdminTokenWithSecret:
+def create_token(gate: Gate, operator: Operator, body: NewAdminTokenBody) -> AdminTokenWithSecret:
     """Create a named admin token."""
-    secret, token = gate.tokens.acting_as("admin", bearer.name).create(body.name, body.role)
+    secret, token = operator.using(gate.tokens).create(body.name, body.role)
     return admin_token_with_secret(token, secret)
 
 
 @endpoints.route("POST /api/tokens/revoke")
-def revoke_token(gate: Gate, bearer: Bearer, body: RevokeAdminTokenBody) -> AdminTokenDocument:
+def revoke_token(gate: Gate, operator: Operator, body: RevokeAdminTokenBody) -> AdminTokenDocument:
     """End a named admin token now."""
-    return admin_token_document(gate.tokens.acting_as("admin", bearer.name).revoke(body.name))
+    return admin_token_document(operator.using(gate.tokens).revoke(body.name))

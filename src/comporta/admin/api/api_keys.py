@@ -5,9 +5,9 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from comporta.accounts.api_key_secrets import is_api_key_id
-from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import AccountQuery, EnvironmentName, StrictInput, ZonedInstant, timestamp_of
+from comporta.admin.operator import Operator
 from comporta.documents.api_keys import (
     ApiKeyDocument,
     ApiKeyWithSecret,
@@ -63,9 +63,11 @@ def list_api_keys(gate: Gate, query: AccountQuery) -> ApiKeyList:
 
 
 @endpoints.route("POST /api/account/keys", status=201)
-def create_api_key(gate: Gate, bearer: Bearer, query: AccountQuery, body: NewApiKeyBody) -> ApiKeyWithSecret:
+def create_api_key(
+    gate: Gate, operator: Operator, query: AccountQuery, body: NewApiKeyBody
+) -> ApiKeyWithSecret:
     """Create an API key."""
-    api_keys = gate.keys.acting_as("admin", bearer.name)
+    api_keys = operator.using(gate.keys)
     created = api_keys.create(
         query.name,
         body.scopes,
@@ -86,37 +88,37 @@ def get_api_key(gate: Gate, api_key_id: str) -> ApiKeyDocument:
 
 
 @endpoints.route("PATCH /api/keys/{api_key_id}")
-def change_api_key(gate: Gate, bearer: Bearer, api_key_id: str, body: ApiKeyChanges) -> ApiKeyDocument:
+def change_api_key(gate: Gate, operator: Operator, api_key_id: str, body: ApiKeyChanges) -> ApiKeyDocument:
     """Change an API key's name, its caps, or when it stops working."""
     _require_id(api_key_id)
-    api_keys = gate.keys.acting_as("admin", bearer.name)
-    # The expiry is checked first, so that a bad one does not leave half of the changes made.
+    api_keys = operator.using(gate.keys)
     expires_at = UNSET if body.expires_at is UNSET else timestamp_of(body.expires_at)
-    api_key = None
     if body.name is not UNSET or body.limit is not UNSET or body.quotas:
-        api_key = api_keys.set(api_key_id, name=body.name, limit=body.limit, quotas=body.quotas)
-    if expires_at is not UNSET:
+        api_key = api_keys.set(
+            api_key_id, name=body.name, limit=body.limit, quotas=body.quotas, expires_at=expires_at
+        )
+    elif expires_at is not UNSET:
         api_key = api_keys.expire(api_key_id, expires_at)
-    if api_key is None:
+    else:
         raise AccountError("Say what to change: expires_at, name, limit or quotas.")
     return api_key_document(api_key, gate.store.now())
 
 
 @endpoints.route("POST /api/keys/{api_key_id}/rotate", status=201)
-def rotate_api_key(gate: Gate, bearer: Bearer, api_key_id: str, body: RotationBody) -> ApiKeyWithSecret:
+def rotate_api_key(gate: Gate, operator: Operator, api_key_id: str, body: RotationBody) -> ApiKeyWithSecret:
     """Replace an API key with a new one that has the same rights, expiry and caps. Both work for a while."""
     expires_at = UNSET if body.expires_at is UNSET else timestamp_of(body.expires_at)
     _require_id(api_key_id)
-    api_keys = gate.keys.acting_as("admin", bearer.name)
+    api_keys = operator.using(gate.keys)
     created = api_keys.rotate(api_key_id, body.old_expires_after, expires_at=expires_at)
     return api_key_with_secret(created, gate.store.now())
 
 
 @endpoints.route("POST /api/keys/{api_key_id}/revoke")
-def revoke_api_key(gate: Gate, bearer: Bearer, api_key_id: str) -> ApiKeyDocument:
+def revoke_api_key(gate: Gate, operator: Operator, api_key_id: str) -> ApiKeyDocument:
     """End an API key now."""
     _require_id(api_key_id)
-    api_key = gate.keys.acting_as("admin", bearer.name).revoke(api_key_id)
+    api_key = operator.using(gate.keys).revoke(api_key_id)
     return api_key_document(api_key, gate.store.now())
 
 

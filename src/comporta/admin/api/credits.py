@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import AccountQuery, StrictInput, ZonedInstant, timestamp_of
+from comporta.admin.operator import Operator
 from comporta.documents.credits import CreditDocument, credit_document
 from comporta.gate import Gate
 
@@ -46,9 +46,9 @@ def list_credits(gate: Gate, query: AccountQuery) -> CreditList:
 
 
 @endpoints.route("POST /api/account/credits")
-def add_credits(gate: Gate, bearer: Bearer, query: AccountQuery, body: NewCreditBody) -> AddedCredit:
+def add_credits(gate: Gate, operator: Operator, query: AccountQuery, body: NewCreditBody) -> AddedCredit:
     """Let an account spend more of a quota."""
-    credit, is_new = gate.credits.acting_as("admin", bearer.name).add(
+    credit, is_new = operator.using(gate.credits).add(
         query.name,
         body.quota,
         body.amount,
@@ -60,7 +60,7 @@ def add_credits(gate: Gate, bearer: Bearer, query: AccountQuery, body: NewCredit
 
 
 @endpoints.route("POST /api/account/credits/void")
-def void_credit(gate: Gate, bearer: Bearer, query: AccountQuery, body: VoidCreditBody) -> CreditDocument:
+def void_credit(gate: Gate, operator: Operator, query: AccountQuery, body: VoidCreditBody) -> CreditDocument:
     """End what is left of a credit."""
-    credit = gate.credits.acting_as("admin", bearer.name).void(query.name, body.id, reason=body.reason)
+    credit = operator.using(gate.credits).void(query.name, body.id, reason=body.reason)
     return credit_document(credit)

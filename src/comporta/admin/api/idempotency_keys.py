@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import AccountEnvironmentQuery
+from comporta.admin.operator import Operator
 from comporta.documents.idempotency_keys import IdempotencyKeyDocument, idempotency_key_document
 from comporta.gate import Gate
 
@@ -36,10 +36,10 @@ def show_idempotency_key(gate: Gate, query: IdempotencyKeyQuery) -> IdempotencyK
 
 @endpoints.route("DELETE /api/account/idempotency")
 def forget_idempotency_key(
-    gate: Gate, bearer: Bearer, query: ForgetIdempotencyKeyQuery
+    gate: Gate, operator: Operator, query: ForgetIdempotencyKeyQuery
 ) -> IdempotencyKeyDocument:
     """Let the next request with an idempotency key run, unless its first request is still running."""
-    forgotten = gate.idempotency.acting_as("admin", bearer.name).forget(
+    forgotten = operator.using(gate.idempotency).forget(
         query.name, query.idempotency_key, user=query.user, sandbox=query.is_sandbox, state=query.state
     )
     return idempotency_key_document(forgotten)

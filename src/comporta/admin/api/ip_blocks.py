@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import StrictInput
+from comporta.admin.operator import Operator
 from comporta.documents.ip_blocks import BlockDocument, block_document
 from comporta.gate import Gate
 
@@ -35,12 +35,12 @@ def list_blocks(gate: Gate) -> BlocksInForce:
 
 
 @endpoints.route("POST /api/blocks", status=201)
-def add_block(gate: Gate, bearer: Bearer, body: NewBlockBody) -> BlockDocument:
+def add_block(gate: Gate, operator: Operator, body: NewBlockBody) -> BlockDocument:
     """Refuse an address or a network for a time."""
-    return block_document(gate.blocks.acting_as("admin", bearer.name).add(body.address, body.duration))
+    return block_document(operator.using(gate.blocks).add(body.address, body.duration))
 
 
 @endpoints.route("DELETE /api/blocks")
-def remove_block(gate: Gate, bearer: Bearer, query: BlockQuery) -> BlockDocument:
+def remove_block(gate: Gate, operator: Operator, query: BlockQuery) -> BlockDocument:
     """End a block now."""
-    return block_document(gate.blocks.acting_as("admin", bearer.name).remove(query.address))
+    return block_document(operator.using(gate.blocks).remove(query.address))

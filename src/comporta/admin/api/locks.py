@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from comporta.admin.access import Bearer
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import StrictInput
+from comporta.admin.operator import Operator
 from comporta.gate import Gate
 
 endpoints = EndpointGroup()
@@ -43,6 +43,6 @@ def list_guards(gate: Gate) -> GuardList:
 
 
 @endpoints.route("POST /api/locks/end")
-def end_lock(gate: Gate, bearer: Bearer, body: EndLockBody) -> EndedLock:
+def end_lock(gate: Gate, operator: Operator, body: EndLockBody) -> EndedLock:
     """End someone's lock on a route, and clear their failed attempts."""
-    return EndedLock(gate.locks.acting_as("admin", bearer.name).end(body.route, body.values))
+    return EndedLock(operator.using(gate.locks).end(body.route, body.values))

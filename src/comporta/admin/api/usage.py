@@ -6,19 +6,23 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from comporta.accounts.caller import Caller
-from comporta.accounts.loading import books_of
+from comporta.accounts.loading import books_of, read_stored
 from comporta.accounts.principals import Principal
 from comporta.accounts.terms import principal_with_no_account
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import AccountEnvironmentQuery, StrictInput, queried_principal
 from comporta.billing.months import read_daily_use
+from comporta.billing.standing import read_standing
 from comporta.describe.other_limits import read_other_limits
 from comporta.engine.usage import account_limits, read_limits
+from comporta.engine.usage import read_usage as read_quota_usage
 from comporta.errors import NotFound
 from comporta.gate import Gate
 from comporta.management.accounts import with_last_stated
+from comporta.management.resets import given_back
 from comporta.monitoring.nearest import read_candidates
 from comporta.policy.calendar import DAY, days_between
+from comporta.policy.values import UNLIMITED
 from comporta.stores.flows import read_together, run
 from comporta.stores.stored_names import DELETED_ACCOUNTS
 
@@ -36,12 +40,26 @@ class NearestQuery(StrictInput):
     limit: Annotated[int, Meta(ge=1, le=100)] = 10
 
 
+class QuotaParts(Struct):
+    """What has paid for a quota's use in its present period, and how much each part allows.
+
+    `included` is the plan's amount, with whatever an operator has given back. It is 0 if the plan does not
+    include the quota. `included` and `overage_allowed` are null if they are unlimited.
+    """
+
+    included: int | None
+    included_used: int
+    credits_used: int
+    overage_allowed: int | None
+    overage_used: int
+
+
 class AllowanceDocument(Struct):
     """One limit or quota of an account, and how much of it the account has used.
 
     `capacity` is all that the account may use in this period. For a quota, that is the plan's amount, its
     credits, the overage that the plan allows, and whatever an operator has given back by resetting it.
-    `remaining` is null if the limit or quota is unlimited.
+    `remaining` is null if the limit or quota is unlimited. Only a quota has `parts`.
     """
 
     name: str
@@ -54,6 +72,7 @@ class AllowanceDocument(Struct):
     unit: str | None
     credits: int | None = None
     overage: int | None = None
+    parts: QuotaParts | None = None
 
 
 class UsageDocument(Struct):
@@ -115,14 +134,7 @@ def read_usage(gate: Gate, query: UsageQuery) -> UsageDocument:
     principal = queried_principal(gate, query)
     days = _read_days(gate, principal, query.days)
     allowances = _read_allowances(gate, principal)
-    # An allowance is a limit or a quota. `_read_allowances` leaves out each quota's credits and overage, so
-    # those are copied from the usage report.
-    usage = gate.usage(query.name, sandbox=principal.caller.sandbox)
-    quotas = {quota.name: quota for quota in usage.quotas}
-    for allowance in allowances:
-        if allowance.kind == "quota":
-            allowance.credits = quotas[allowance.name].credits
-            allowance.overage = quotas[allowance.name].overage
+    _add_parts(gate, principal, allowances)
     return UsageDocument(
         account=principal.caller.account,
         environment=query.environment,
@@ -162,6 +174,7 @@ def list_other_limits(gate: Gate, query: AccountEnvironmentQuery) -> OtherLimitL
 def list_nearest(gate: Gate, query: NearestQuery) -> NearAccountList:
     """List the accounts that have used half or more of a limit or a quota, fullest first."""
     near_accounts = []
+    principals = {}
     # The workers' reports only say where to look. They may be old, so each account's use is read again.
     for caller in _callers_seen_near_a_limit(gate):
         principal = _current_principal(gate, caller)
@@ -170,6 +183,7 @@ def list_nearest(gate: Gate, query: NearestQuery) -> NearAccountList:
             continue
         fullest = max(_read_allowances(gate, principal), key=_used_share)
         if _used_share(fullest) >= _NEAR_SHARE:
+            principals[caller.account, caller.environment] = principal
             near_accounts.append(
                 NearAccountDocument(
                     account=caller.account,
@@ -180,7 +194,10 @@ def list_nearest(gate: Gate, query: NearestQuery) -> NearAccountList:
                 )
             )
     near_accounts.sort(key=lambda near: (-_used_share(near.allowance), near.account))
-    return NearAccountList(near_accounts[: query.limit])
+    nearest = near_accounts[: query.limit]
+    for near in nearest:
+        _add_parts(gate, principals[near.account, near.environment], [near.allowance])
+    return NearAccountList(nearest)
 
 
 def _callers_seen_near_a_limit(gate: Gate) -> list[Caller]:
@@ -234,6 +251,33 @@ def _read_days(gate: Gate, principal: Principal, day_count: int) -> dict[str, di
     books = books_of(principal, {})
     daily_uses = run(read_together([read_daily_use(book, first_day, today) for book in books]), gate.store)
     return {book.quota: zeros | dict(daily_use) for book, daily_use in zip(books, daily_uses, strict=True)}
+
+
+def _add_parts(gate: Gate, principal: Principal, allowances: list[AllowanceDocument]) -> None:
+    """Give each quota among `allowances` its credits, its overage and its parts, which come from its bill."""
+    quotas = {each.name: each for each in allowances if each.kind == "quota"}
+    if not quotas:
+        return
+    stored = run(read_stored(principal.caller.account), gate.store)
+    _, ledgers = stored.ledgers(principal.caller.sandbox)
+    books = [book for book in books_of(principal, ledgers) if book.quota in quotas]
+    now = gate.store.now()
+    for usage in run(read_quota_usage(principal, now, stored), gate.store).quotas:
+        if usage.name in quotas:
+            quotas[usage.name].credits = usage.credits
+            quotas[usage.name].overage = usage.overage
+    for standing in run(read_together([read_standing(book, now) for book in books]), gate.store):
+        quota, allowance = principal.quota(standing.book.quota), quotas[standing.book.quota]
+        period = quota.rate.span.unit
+        bill = standing.bills()[-1]
+        paid = bill.day if period == "day" else bill.month
+        allowance.parts = QuotaParts(
+            included=None if quota.count == UNLIMITED else quota.count + given_back(standing, period),
+            included_used=paid.included,
+            credits_used=paid.credits,
+            overage_allowed=None if quota.overage == UNLIMITED else quota.overage,
+            overage_used=paid.overage,
+        )
 
 
 def _read_allowances(gate: Gate, principal: Principal) -> list[AllowanceDocument]:

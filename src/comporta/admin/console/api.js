@@ -3,6 +3,7 @@
 
 const TOKEN_STORAGE_NAME = "comporta.token";
 const READ_TIMEOUT_MS = 10000;
+const WRONG_TOKEN = "That is not the admin token.";
 const PRINTABLE_ASCII = /^[!-~]+$/;
 
 export const session = {
@@ -26,20 +27,28 @@ export const session = {
 
 export class Unauthorized extends Error {}
 
+// Any call can be the one that learns that the admin token no longer works, so this tells the whole console.
+function unauthorized(message) {
+  const error = new Unauthorized(message);
+  dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
+  return error;
+}
+
 // Returns the JSON of the answer, or throws an error whose message can be shown to the operator.
 // A read times out, unless it is `patient`. A change never times out.
 export async function call(method, path, query = {}, body = undefined, { patient = false } = {}) {
-  const isRead = method === "GET";
+  const isRead = method === "GET" || path.startsWith("preview/");
+  const { token } = session;
   // A change may have been applied although its answer never came, so its message says so.
   const outage = (cause) => new Error(isRead ? cause : `${cause} The change may or may not have been made.`);
   // `fetch` would reject other characters in a header, and that would look like an outage.
-  if (!PRINTABLE_ASCII.test(session.token)) throw new Unauthorized("That is not the admin token.");
+  if (!PRINTABLE_ASCII.test(token)) throw unauthorized(WRONG_TOKEN);
 
   let response;
   try {
     response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
       method,
-      headers: { authorization: `Bearer ${session.token}`, "content-type": "application/json" },
+      headers: { authorization: `Bearer ${token}`, "content-type": "application/json" },
       body: JSON.stringify(body),
       signal: isRead && !patient ? AbortSignal.timeout(READ_TIMEOUT_MS) : null,
     });
@@ -47,15 +56,21 @@ export async function call(method, path, query = {}, body = undefined, { patient
     const timedOut = error.name === "TimeoutError";
     throw outage(timedOut ? "Comporta is not answering." : "Comporta cannot be reached.");
   }
-  if (response.status === 401) throw new Unauthorized("That is not the admin token.");
   if (response.ok) return response.json();
 
   // The error may come from a proxy in front of Comporta, so its body need not be JSON.
-  const { detail } = await response.json().catch(() => ({}));
+  const { detail, field, code } = await response.json().catch(() => ({}));
+  if (response.status === 401) {
+    const unknown = session.bearer ? "Comporta no longer accepts your admin token." : WRONG_TOKEN;
+    const message = code === "token_revoked" ? detail : unknown;
+    // The operator may have signed in with another token since this call began.
+    throw token === session.token ? unauthorized(message) : new Error(message);
+  }
   if (response.status === 503 && detail) throw outage(`The store is unavailable. ${detail}`);
-  const error = new Error(detail ?? `The answer was ${response.status}.`);
-  error.status = response.status;
-  throw error;
+  const message = detail ?? `The answer was ${response.status}.`;
+  // A proxy's 502 or 504 does not say whether Comporta made the change.
+  const error = response.status >= 500 ? outage(message) : new Error(message);
+  throw Object.assign(error, { status: response.status, field, code });
 }
 
 export const get = (path, query, options) => call("GET", path, query, undefined, options);

@@ -1,15 +1,16 @@
 // The card that lists, creates, caps, rotates and ends an account's API keys.
 
-import { call, get, refreshAfterChange, refresher } from "./api.js";
+import { get, refresher } from "./api.js";
+import { dialogButton, revealSecret } from "./dialogs.js";
 import { badge, card, h, redraw, sandboxBadge, table } from "./elements.js";
 import { moment } from "./format.js";
-import { dialogButton, endField, endOf, field, input, revealSecret, select } from "./forms.js";
+import { endField, endOf, field, input, select } from "./forms.js";
 
 // After a rotation, the old API key still works for the chosen number of seconds.
 const OVERLAPS = [["86400", "24 hours"], ["3600", "1 hour"], ["604800", "7 days"], ["0", "No longer"]];
 const ENVIRONMENTS = [["live", "live"], ["sandbox", "sandbox"]];
 const TITLES = ["Id", "Scopes and caps", "State", "Created", "Last used", "Expires", "Actions"];
-const QUOTA_FIELD = "quota:"; // A quota's name follows, so that no quota's field can clash with another field.
+const QUOTA_FIELD = "quotas."; // A quota's name follows, as in the admin API's errors and states.
 const NO_SETTINGS = { name: null, limit: null, quotas: {} };
 
 export function apiKeysCard({ name, environment }, policy) {
@@ -22,12 +23,7 @@ export function apiKeysCard({ name, environment }, policy) {
     ({ api_keys }) => redraw(list, table(TITLES, api_keys.map(row), "This account has no API keys.")),
   );
 
-  // If the answer holds a new secret, this shows it and returns its Copy button, which then gets the focus.
-  async function change(method, path, query, body) {
-    const { id, secret } = await call(method, path, query, body);
-    await refreshAfterChange(refresh);
-    return secret && revealSecret(secretPlace, id, secret);
-  }
+  const showSecret = ({ id, secret }) => revealSecret(secretPlace, id, secret);
 
   function row(apiKey) {
     const isActive = apiKey.state === "active";
@@ -70,80 +66,92 @@ export function apiKeysCard({ name, environment }, policy) {
   }
 
   function actionButtons(apiKey) {
-    const { id, expires_at } = apiKey;
+    const { id, state, expires_at } = apiKey;
+    const path = `keys/${id}`;
     const edit = dialogButton({
       label: "Edit",
-      question: `Change the name or the caps of ${id}. A cap only narrows what the account allows.`,
+      question: `Change the name or the caps of ${id}.`,
       makeFields: () => settingFields(apiKey),
-      async submit(values) {
-        const edited = editedSettings(values, apiKey);
-        if (Object.keys(edited).length) await change("PATCH", `keys/${id}`, {}, edited);
+      request(values) {
+        const { body, seen } = editedSettings(values, apiKey);
+        return Object.keys(body).length ? { method: "PATCH", path, body, seen: { ...seen, state } } : null;
       },
+      refresh,
     });
     const rotate = dialogButton({
       label: "Rotate",
-      question: `Replace ${id} with a new API key that has the same rights, the same caps and the same end?`,
+      question: `Replace ${id} with a new API key?`,
       makeFields: () => field("The old one still works for", select("overlap", OVERLAPS)),
-      submit(values) {
+      request(values) {
         const body = { old_expires_after: Number(values.get("overlap")) };
-        return change("POST", `keys/${id}/rotate`, {}, body);
+        return { method: "POST", path: `${path}/rotate`, body, seen: { state, expires_at } };
       },
+      refresh,
+      done: showSecret,
     });
     const setExpiry = dialogButton({
       label: "Set expiry",
       question: `When should ${id} stop working?`,
-      makeFields: () => endField("Expires", expires_at),
-      submit: (values) => change("PATCH", `keys/${id}`, {}, { expires_at: endOf(values) }),
+      makeFields: () => endField("Expires", "expires_at", expires_at),
+      request(values) {
+        const body = { expires_at: endOf(values, "expires_at") };
+        return { method: "PATCH", path, body, seen: { state, expires_at } };
+      },
+      refresh,
     });
     const revoke = dialogButton({
       label: "Revoke",
-      question: `Revoke ${id}? This cannot be undone.`,
-      submit: () => change("POST", `keys/${id}/revoke`),
+      question: `Revoke ${id}?`,
+      request: () => ({ method: "POST", path: `${path}/revoke`, seen: { state } }),
+      refresh,
     });
     return [edit, rotate, setExpiry, revoke];
   }
 
   const createButton = dialogButton({
     label: "Create API key",
-    question: "The secret will be shown once.",
+    question: `Create an API key for “${name}”. Its secret will be shown once.`,
     makeFields() {
       const placeholder = policy.scopes.length ? `such as ${policy.scopes[0]}` : "";
       return [
         field("Scopes, with spaces between", input("scopes", { placeholder })),
         policy.sandbox && field("Environment", select("environment", ENVIRONMENTS, environment)),
-        endField("Expires"),
+        endField("Expires", "expires_at"),
         settingFields(NO_SETTINGS),
       ];
     },
-    submit(values, warn) {
-      const scopes = values.get("scopes").split(/[\s,]+/).filter(Boolean);
-      const body = { scopes, environment: values.get("environment") ?? "live", expires_at: endOf(values) };
-      const unusedScopes = scopes.filter((scope) => !policy.scopes.includes(scope));
-      // Such a scope is probably misspelt. `warn` throws the first time, so the operator must submit again.
-      if (unusedScopes.length) {
-        const knownScopes = policy.scopes.join(", ") || "none";
-        warn(`No route asks for ${unusedScopes.join(" or ")}. The policy's scopes are: ${knownScopes}.`);
-      }
-      return change("POST", "account/keys", { name }, { ...body, ...editedSettings(values, NO_SETTINGS) });
+    request(values) {
+      const body = {
+        scopes: values.get("scopes").split(/[\s,]+/).filter(Boolean),
+        environment: values.get("environment") ?? "live",
+        expires_at: endOf(values, "expires_at"),
+        ...editedSettings(values, NO_SETTINGS).body,
+      };
+      return { method: "POST", path: "account/keys", query: { name }, body };
     },
+    refresh,
+    done: showSecret,
   });
 
   return { element: card("API keys", createButton, secretPlace, list), refresh };
 }
 
-// Returns only the name and the caps that the operator has edited, so that a stale page does not undo somebody
-// else's change. An emptied field gives null, which removes the setting.
+// Returns the name and the caps that the operator has edited as `body`, and their old values as `seen`.
+// The others are left out, so that somebody else's change to one of them stays. An emptied field gives null,
+// which removes the setting.
 function editedSettings(values, stored) {
-  const storedRates = new Map(Object.entries(stored.quotas));
-  const edited = {};
+  const storedValues = new Map([["name", stored.name], ["limit", stored.limit]]);
+  for (const [quota, rate] of Object.entries(stored.quotas)) storedValues.set(QUOTA_FIELD + quota, rate);
+  const body = {};
+  const seen = {};
   for (const [fieldName, text] of values) {
+    const isQuota = fieldName.startsWith(QUOTA_FIELD);
     const value = text.trim() || null;
-    if (fieldName.startsWith(QUOTA_FIELD)) {
-      const quota = fieldName.slice(QUOTA_FIELD.length);
-      if (value !== (storedRates.get(quota) ?? null)) edited.quotas = { ...edited.quotas, [quota]: value };
-    } else if (["name", "limit"].includes(fieldName) && value !== stored[fieldName]) {
-      edited[fieldName] = value;
-    }
+    const storedValue = storedValues.get(fieldName) ?? null;
+    if (!(isQuota || storedValues.has(fieldName)) || value === storedValue) continue;
+    seen[fieldName] = storedValue;
+    if (isQuota) body.quotas = { ...body.quotas, [fieldName.slice(QUOTA_FIELD.length)]: value };
+    else body[fieldName] = value;
   }
-  return edited;
+  return { body, seen };
 }

@@ -1,9 +1,10 @@
 // The card with an account's statement and its credits.
 
-import { call, get, refreshAfterChange, refresher } from "./api.js";
+import { get, refresher } from "./api.js";
+import { dialogButton } from "./dialogs.js";
 import { badge, card, h, note, redraw, table } from "./elements.js";
 import { day, moment, number } from "./format.js";
-import { dialogButton, endField, endOf, field, input, select } from "./forms.js";
+import { endField, endOf, field, fieldError, input, select, wholeNumberOf } from "./forms.js";
 
 const STATEMENT_TITLES = ["Quota", "Month", "Used", "Included", "Credits", "Overage", "Estimated"];
 const CREDIT_TITLES = ["Credit", "Quota", "Left", "State", "Added", "Expires", "Reason", "Actions"];
@@ -24,17 +25,11 @@ export function billingCard(name, policy, refreshPage) {
   function draw([thisMonth, lastMonth, { credits }]) {
     const statementRows = [...thisMonth.rows, ...lastMonth.rows].map(statementRow);
     redraw(statementPlace, table(STATEMENT_TITLES, statementRows, "The policy has no quotas."));
-    const creditRows = credits.map((credit) => creditRow(credit, change));
+    const creditRows = credits.map((credit) => creditRow(credit, name, refreshPage));
     redraw(creditsPlace, table(CREDIT_TITLES, creditRows, "This account has no credits."));
   }
 
-  async function change(path, body) {
-    const answer = await call("POST", path, { name }, body);
-    await refreshAfterChange(refreshPage);
-    return answer;
-  }
-
-  const add = policy.sold_quotas.length > 0 && addButton(policy.sold_quotas, change);
+  const add = policy.sold_quotas.length > 0 && addButton(name, policy.sold_quotas, refreshPage);
   return { element: card("Billing", add, statementPlace, creditsPlace), refresh: refresher(read, draw) };
 }
 
@@ -46,7 +41,7 @@ function statementRow({ quota, unit, from, to, final, used, included, credits, o
   ];
 }
 
-function creditRow(credit, change) {
+function creditRow(credit, name, refresh) {
   const isActive = credit.state === "active";
   const lostNote = credit.lost > 0 && note(`${number(credit.lost)} lost`);
   const reasons = [credit.reason, credit.void_reason].filter(Boolean);
@@ -58,7 +53,7 @@ function creditRow(credit, change) {
     moment(credit.added_at),
     credit.expires_at ? moment(credit.expires_at) : "never",
     reasons.map((reason) => h("div", {}, h("bdi", {}, reason))),
-    isActive && voidButton(credit, change),
+    isActive && voidButton(credit, name, refresh),
   ];
 }
 
@@ -66,47 +61,49 @@ const reasonField = () => field("Reason (optional)", input("reason", { maxLength
 
 const reasonOf = (values) => values.get("reason").trim() || null;
 
-function voidButton({ id, quota, left }, change) {
+function voidButton({ id, state }, name, refresh) {
   return dialogButton({
     label: "Void",
-    question: `Void the credit “${id}”? The account loses what is left of it,`
-      + ` now ${number(left)} of ${quota}. What it has paid for stays paid.`,
+    question: `Void the credit “${id}”?`,
     makeFields: reasonField,
-    async submit(values) {
-      await change("account/credits/void", { id, reason: reasonOf(values) });
+    request(values) {
+      const body = { id, reason: reasonOf(values) };
+      return { method: "POST", path: "account/credits/void", query: { name }, body, seen: { state } };
     },
+    refresh,
   });
 }
 
-function addButton(soldQuotas, change) {
+function addButton(name, soldQuotas, refresh) {
+  // A credit gets this id if the operator gives none. If an answer is lost and the operator submits the form
+  // again, the same id is sent, so the credit is not added twice.
+  let fallbackId;
   return dialogButton({
     label: "Add credits",
-    question: "Credits are spent after the plan's amount, and carry over."
-      + " They first repay what the account owes.",
+    question: `Add credits to “${name}”.`,
     makeFields() {
-      // The form starts with an id. If an answer is lost and the operator submits the form again, the same
-      // id is sent, so the credit is not added twice.
-      const suggestedId = `credit_${Date.now().toString(36)}`;
+      fallbackId = `credit_${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
       return [
         field("Quota", select("quota", soldQuotas.map((quota) => [quota, quota]))),
         field("Amount", input("amount", { inputMode: "numeric", required: true })),
-        field("Id, such as an invoice's number", input("id", { value: suggestedId, required: true })),
-        endField("Expires"),
+        field("Id, such as an invoice's number (optional)", input("id")),
+        endField("Expires", "expires_at"),
         reasonField(),
       ];
     },
-    async submit(values) {
-      const amount = values.get("amount").trim();
-      const id = values.get("id").trim();
-      if (!/^\d+$/.test(amount)) throw new Error("Write the amount as a whole number, with no separators.");
-      const added = await change("account/credits", {
+    request(values) {
+      const body = {
         quota: values.get("quota"),
-        amount: Number(amount),
-        expires_at: endOf(values),
-        id,
+        amount: wholeNumberOf(values, "amount"),
+        expires_at: endOf(values, "expires_at"),
+        id: values.get("id").trim() || fallbackId,
         reason: reasonOf(values),
-      });
-      if (!added.new) throw new Error(`${id} was added before, so nothing more was added.`);
+      };
+      return { method: "POST", path: "account/credits", query: { name }, body };
+    },
+    refresh,
+    done({ credit, new: isNew }) {
+      if (!isNew) throw fieldError("id", `“${credit.id}” was added before, so nothing more was added.`);
     },
   });
 }

@@ -1,6 +1,6 @@
 // Draws charts and gauges. Their bars are plain elements, so that they fit any width.
 
-import { fill, h } from "./elements.js";
+import { fill, h, note } from "./elements.js";
 import { compact, day, number, timeOfDay } from "./format.js";
 
 // Each outcome is also the CSS class that gives its bars their colour.
@@ -132,14 +132,41 @@ function gaugeColour(share) {
   return share >= NEARLY_FULL_SHARE ? "limited" : "admitted";
 }
 
-export function gauge({ name, used, capacity, remaining }) {
-  const isUnlimited = remaining === null;
-  if (isUnlimited) return h("p.note", {}, `${number(used)} used`);
-  const share = capacity ? used / capacity : 1;
+// `fullness` gives the bar its colour. It is the share that is used of everything that the account may use.
+function meter(name, used, capacity, fullness) {
   const range = { ariaValueMin: 0, ariaValueMax: capacity, ariaValueNow: Math.min(used, capacity) };
-  const usedBar = bar(gaugeColour(share), "width", share);
+  const usedBar = bar(gaugeColour(fullness), "width", capacity ? used / capacity : 1);
   const track = h("div.track", { role: "meter", ariaLabel: name, ...range }, usedBar);
   return h("div.gauge", {}, track, h("span", {}, `${number(used)} of ${number(capacity)}`));
+}
+
+export function gauge(allowance) {
+  const { name, used, capacity, remaining, parts } = allowance;
+  const isUnlimited = remaining === null;
+  const fullness = isUnlimited ? 0 : used / Math.max(capacity, 1);
+  if (parts) return quotaGauges(allowance, fullness);
+  return isUnlimited ? note(`${number(used)} used`) : meter(name, used, capacity, fullness);
+}
+
+// Shows a quota's use in three parts: what its plan includes, its credits, and its overage.
+function quotaGauges({ name, parts, credits }, fullness) {
+  const { included, included_used, credits_used, overage_allowed, overage_used } = parts;
+  const part = (label, content) => [h("dt", {}, label), h("dd", {}, content)];
+
+  function boundedPart(label, used, capacity) {
+    if (capacity === null) return part(label, `${number(used)} used, with no limit`);
+    if (capacity > 0) return part(label, meter(`${name}: ${label}`, used, capacity, fullness));
+    return part(label, used ? `${number(used)} of 0, and no longer in this plan` : "not in this plan");
+  }
+
+  const balance = credits < 0 ? `${number(-credits)} owed` : `${number(credits ?? 0)} left`;
+  const hasCredits = credits !== null || credits_used > 0;
+  const hasOverage = overage_allowed !== 0 || overage_used > 0;
+  return h("dl.parts", {}, [
+    boundedPart("Included", included_used, included),
+    hasCredits && part("Credits", `${number(credits_used)} used, ${balance}`),
+    hasOverage && boundedPart("Overage", overage_used, overage_allowed),
+  ]);
 }
 
 export const allowanceName = ({ name, rate, unit }) =>

@@ -1,6 +1,9 @@
 // Builds the page from DOM nodes. A string always becomes text, and never markup.
 
+import { moment } from "./format.js";
+
 const MOST_CASES_NAMED = 3;
+const QUOTED_OR_INSTANT = /(“[^”]*”|\d{4}-\d\d-\d\dT[\d:]{8}Z)/;
 
 // Creates an element. For example, h("p.note", { title: "Hi" }, "Hello") is a <p> with the class "note".
 export function h(tagAndClasses, properties = {}, ...children) {
@@ -56,6 +59,17 @@ export const badge = (text, tone = "plain") => h(`span.badge.${tone}`, {}, text)
 export const sandboxBadge = (environment) => environment === "sandbox" && badge("sandbox");
 
 export const note = (text) => h("p.note", {}, text);
+
+// Returns the pieces of a sentence from the admin API, with its instants in the browser's time zone.
+// Text in curly quotes is a name that somebody typed, so it stays as it is even if it looks like an instant.
+export function sentence(text) {
+  return text.split(QUOTED_OR_INSTANT).map((piece, index) => {
+    // `split` puts what the pattern matched at the odd places.
+    if (index % 2 === 0) return piece;
+    if (piece.startsWith("“")) return h("bdi", {}, piece);
+    return Number.isNaN(Date.parse(piece)) ? piece : moment(piece);
+  });
+}
 
 // Returns a route's name, with the names of the first few of `cases` under it.
 export function routeWithCases(route, cases = []) {

@@ -1,10 +1,21 @@
-// Builds every form and dialog, with its fields, its error messages and its handling of the focus.
+// Builds fields and forms, and shows a form's errors beside the field at fault.
 
-import { session } from "./api.js";
-import { fill, focusReplacement, h } from "./elements.js";
+import { reportProblem } from "./banners.js";
+import { fill, h, sentence } from "./elements.js";
 import { localInputValue } from "./format.js";
 
-export const field = (label, control) => h("label.field", {}, h("span", {}, label), control);
+// With a latest value, a browser takes only four digits for the year.
+const LAST_DAY = "8999-12-31";
+const WHOLE_NUMBER = /^(\d+|\d{1,3}(,\d{3})+)$/;
+// A browser's own words for a half-filled date do not say what is missing.
+const ADVICE_BY_TYPE = {
+  date: "Give a day, a month and a year of four digits, or clear all three.",
+  "datetime-local": "Give both a date and a time, with a year of four digits. For never, clear every part.",
+};
+
+let formsBuilt = 0;
+
+export const field = (label, control) => h("div.field", {}, h("label", {}, h("span", {}, label), control));
 
 export const input = (name, properties = {}) =>
   h("input", { name, autocapitalize: "off", spellcheck: false, ...properties });
@@ -18,18 +29,45 @@ export function select(name, options, chosen) {
   return h("select", { name }, options.map(option));
 }
 
+export const dayField = (label, name) => field(label, input(name, { type: "date", max: LAST_DAY }));
+
 // Returns a field that asks when something ends. `endOf` reads its value.
-export function endField(label, instant) {
-  const control = input("end", { type: "datetime-local", value: localInputValue(instant) });
+export function endField(label, name, instant) {
+  const control = input(name, { type: "datetime-local", max: `${LAST_DAY}T23:59` });
+  control.value = localInputValue(instant);
   return field(`${label} (empty for never)`, control);
 }
 
-// Returns the time in a form's `endField` as ISO text, or null for never.
-export function endOf(values) {
-  if (!values.get("end")) return null;
-  const end = new Date(values.get("end"));
-  if (end <= Date.now()) throw new Error("That time has passed. Choose a later one, or leave it empty.");
-  return end.toISOString();
+// Returns the time in an `endField` as ISO text, or null for never.
+export function endOf(values, name) {
+  if (!values.get(name)) return null;
+  const end = new Date(values.get(name));
+  if (end > Date.now()) return end.toISOString();
+  throw fieldError(name, "That time has passed. Choose a later one, or leave it empty.");
+}
+
+// Reads a number that is written as the console writes numbers, such as 50,000. A point is refused, because
+// 1.000 is one in some countries and a thousand in others.
+export function wholeNumberOf(values, name) {
+  const text = values.get(name).trim();
+  if (!WHOLE_NUMBER.test(text)) {
+    throw fieldError(name, "Write a whole number with no separators, such as 50000, or with commas: 50,000.");
+  }
+  const value = Number(text.replaceAll(",", ""));
+  if (!Number.isSafeInteger(value)) throw fieldError(name, "That number is too large.");
+  return value;
+}
+
+// Returns an error that a form shows beside its control of that name. The admin API's errors have a `field`
+// too, so a control should have the name of the member that it fills.
+export const fieldError = (name, message) => Object.assign(new Error(message), { field: name });
+
+// Returns the values of a form, or throws an error for the first control that the browser finds invalid.
+export function valuesOf(element) {
+  const control = [...element.elements].find((each) => each.willValidate && !each.validity.valid);
+  if (!control) return new FormData(element);
+  const advice = control.validity.valueMissing ? "Fill this in." : ADVICE_BY_TYPE[control.type];
+  throw Object.assign(new Error(advice ?? control.validationMessage), { control });
 }
 
 // A warning stops a form once. The operator may then submit the form again to go ahead.
@@ -40,9 +78,14 @@ class Warning extends Error {}
 // The form shows what `submit` returns as a confirmation, and what it throws as an error.
 // `submit` may call `warn(text)`. That stops it, shows the text, and adds "anyway" to the button. If the
 // operator then submits the form without editing it, the same warning no longer stops it.
+//
+// If the form has left the page by the time that it fails, a banner shows the error. That happens only if
+// the form has a `dataset.change`, which says what was being changed.
 export function form(action, submit, ...fields) {
-  const button = h("button", {}, action);
-  const outcome = h("p", { role: "status" });
+  formsBuilt += 1;
+  const button = h("button", { onclick: ignoreSecondClick }, action);
+  const outcome = h("p", { role: "status", id: `outcome-${formsBuilt}` });
+  const actions = h("div.actions", {}, button, outcome);
   let shownWarning = null;
 
   function warn(text) {
@@ -51,13 +94,41 @@ export function form(action, submit, ...fields) {
     throw new Warning(text);
   }
 
+  function clearOutcome() {
+    actions.append(fill(outcome));
+    for (const control of element.querySelectorAll("[aria-invalid]")) {
+      control.removeAttribute("aria-invalid");
+      control.removeAttribute("aria-describedby");
+    }
+  }
+
   function showOutcome(text, className) {
-    fill(outcome, text);
     outcome.className = className;
+    fill(outcome, text && sentence(text));
+    if (text) outcome.scrollIntoView({ block: "nearest" });
+  }
+
+  function showError(error) {
+    const isWarning = error instanceof Warning;
+    if (!element.isConnected) {
+      const consequence = isWarning ? " Nothing was changed." : "";
+      const { change } = element.dataset;
+      if (change) reportProblem(`${change}: ${error.message}${consequence}`);
+      return;
+    }
+    const control = error.control ?? [...element.elements].find(({ name }) => name === error.field);
+    if (control) {
+      control.ariaInvalid = "true";
+      control.setAttribute("aria-describedby", outcome.id);
+      control.closest("label").after(outcome);
+      control.focus();
+    }
+    if (isWarning) fill(button, `${action} anyway`);
+    showOutcome(error.message, isWarning ? "doubt" : "error");
   }
 
   function oninput() {
-    fill(outcome);
+    clearOutcome();
     fill(button, action);
     shownWarning = null;
   }
@@ -68,118 +139,29 @@ export function form(action, submit, ...fields) {
     if (button.ariaDisabled) return;
     // The `disabled` property would take the focus away from the button.
     button.ariaDisabled = "true";
-    fill(outcome);
+    clearOutcome();
     try {
-      showOutcome(await submit(new FormData(event.target), warn), "done");
+      const confirmation = await submit(valuesOf(element), warn);
+      oninput();
+      showOutcome(confirmation, "done");
     } catch (error) {
-      const isWarning = error instanceof Warning;
-      showOutcome(error.message, isWarning ? "doubt" : "error");
-      if (isWarning) fill(button, `${action} anyway`);
+      showError(error);
     }
     button.ariaDisabled = null;
   }
 
-  const actions = h("div.actions", {}, button, outcome);
-  return h("form", { onsubmit, oninput, autocomplete: "off" }, h("div.fields", {}, fields), actions);
+  // The browser's own messages vanish after a moment, so `noValidate` turns them off.
+  const properties = { onsubmit, oninput, onkeydown: ignoreHeldEnter, autocomplete: "off", noValidate: true };
+  const element = h("form", properties, h("div.fields", {}, fields), actions);
+  return element;
 }
 
-const isCheckbox = (control) => control.type === "checkbox";
-
-const readControl = (control) => (isCheckbox(control) ? control.checked : control.value);
-
-function writeControl(control, value) {
-  if (isCheckbox(control)) control.checked = value;
-  else control.value = value;
+// A warning can appear between the two halves of a double click, or while Enter is held down. Neither is an
+// answer to that warning.
+function ignoreSecondClick(event) {
+  if (event.detail > 1) event.preventDefault();
 }
 
-// Returns a form of stored settings as `element`, and a function `show` that puts stored values into it.
-//
-// The form passes only the edited fields to `save`, so a stale page does not undo somebody else's change.
-// `save` must return the settings that are then stored.
-export function settingsForm(save, ...fields) {
-  // This holds the value that was last known to be stored, by the name of its control.
-  const storedValues = {};
-  const controls = () => [...element.elements].filter((control) => control.name);
-  const isEdited = (control) =>
-    control.name in storedValues && readControl(control) !== storedValues[control.name];
-
-  // A refresh leaves an edited field alone, so that it does not erase what the operator is typing.
-  function show(settings, { evenIfEdited = false } = {}) {
-    for (const control of controls()) {
-      const setting = settings[control.name];
-      const value = isCheckbox(control) ? setting : String(setting ?? "");
-      if (evenIfEdited || !isEdited(control)) {
-        // An earlier "Saved." is cleared, because it was about another value.
-        if (value !== readControl(control)) fill(element.querySelector("[role=status]"));
-        writeControl(control, value);
-      }
-      storedValues[control.name] = value;
-      control.disabled = !session.mayChange;
-    }
-  }
-
-  async function submit() {
-    const edited = controls().filter(isEdited);
-    if (!edited.length) return "Nothing has changed.";
-    const changes = Object.fromEntries(edited.map((control) => [control.name, readControl(control)]));
-    show(await save(changes), { evenIfEdited: true });
-    return "Saved.";
-  }
-
-  const element = form("Save", submit, fields);
-  element.querySelector(".actions").hidden = !session.mayChange;
-  return { element, show };
-}
-
-// Returns a button that opens a dialog with a question and a form. For an admin token that may change
-// nothing, it returns false, so that no button is drawn.
-//
-// `makeFields` is called each time that the dialog opens. `submit` is called as in `form`. It may return an
-// element, which then gets the focus when the dialog closes.
-export function dialogButton({ label, question, submit, makeFields = () => [] }) {
-  function openDialog() {
-    const enclosingCard = opener.closest("section");
-    let nextFocus;
-
-    async function submitAndClose(values, warn) {
-      nextFocus = await submit(values, warn);
-      dialog.close();
-    }
-
-    function onclose() {
-      dialog.remove();
-      if (nextFocus) {
-        nextFocus.focus();
-        nextFocus.scrollIntoView({ block: "center" });
-      } else {
-        focusReplacement(opener, enclosingCard);
-      }
-    }
-
-    const dialogForm = form(label, submitAndClose, makeFields());
-    const cancel = h("button.quiet", { type: "button", onclick: () => dialog.close() }, "Cancel");
-    // If there are no fields, Cancel gets the focus. Pressing Enter twice then cannot revoke anything.
-    cancel.autofocus = !dialogForm.querySelector("input, select");
-    dialogForm.querySelector("button").after(cancel);
-    const dialog = h("dialog", { onclose, ariaLabel: label }, h("p", {}, question), dialogForm);
-    document.querySelector("main").append(dialog);
-    dialog.showModal();
-  }
-
-  const opener = h("button.quiet", { type: "button", title: question, onclick: openDialog }, label);
-  return session.mayChange && opener;
-}
-
-// Shows a new secret inside the element `place`, and returns the button that copies it.
-export function revealSecret(place, owner, secret) {
-  const secretText = h("code", { id: "secret" }, secret);
-  function copy() {
-    getSelection().selectAllChildren(secretText);
-    // Unlike navigator.clipboard, execCommand also works when the console is served over plain HTTP.
-    fill(copyButton, document.execCommand("copy") ? "Copied" : "Selected: copy it now");
-  }
-  const copyButton = h("button", { type: "button", onclick: copy }, "Copy");
-  const advice = `Copy the secret of ${owner} now. It is shown this once.`;
-  fill(place, h("div.secret", {}, advice, secretText, copyButton));
-  return copyButton;
+function ignoreHeldEnter(event) {
+  if (event.key === "Enter" && event.repeat) event.preventDefault();
 }

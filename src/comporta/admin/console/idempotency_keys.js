@@ -1,16 +1,13 @@
 // The card that looks up one of an account's idempotency keys, and can forget it.
 
-import { call, get } from "./api.js";
+import { get } from "./api.js";
+import { dialogButton } from "./dialogs.js";
 import { card, fill, h, note, table } from "./elements.js";
 import { moment } from "./format.js";
-import { dialogButton, field, form, input } from "./forms.js";
+import { field, form, input } from "./forms.js";
 
 const TITLES = ["Idempotency key", "State", "First answer", "Kept until", "Actions"];
 const STATES = { running: "Still running", finished: "Finished", outcome_unknown: "Outcome unknown" };
-const CONSEQUENCES_OF_FORGETTING = {
-  finished: "Its request has finished, so the next request with it will do that work a second time.",
-  outcome_unknown: "The next request with it will run. Forget it only if its work was not done.",
-};
 
 export function idempotencyCard(accountQuery) {
   const result = h("div");
@@ -27,28 +24,32 @@ export function idempotencyCard(accountQuery) {
     const user = values.get("user");
     const query = { ...accountQuery, idempotency_key: values.get("idempotency_key") };
     if (user) query.user = user;
-    const turn = startTurn();
-    const { idempotency_key, state, status, location, expires_at } = await get("account/idempotency", query);
+    await show(query, startTurn());
+  }
+
+  async function show(query, turn) {
+    const { user, idempotency_key, state, status, location, expires_at } =
+      await get("account/idempotency", query);
     if (turn !== latestTurn) return;
 
-    const title = user ? `“${idempotency_key}” of the user ${user}` : `“${idempotency_key}”`;
+    const title = user ? `“${idempotency_key}” of the user “${user}”` : `“${idempotency_key}”`;
     const row = [
       title,
       STATES[state],
       [status ?? "none", " ", location],
       expires_at && moment(expires_at),
-      state !== "running" && forgetButton(query, state, title),
+      state !== "running" && forgetButton(query, title, { state, expires_at }),
     ];
     fill(result, table(TITLES, [row]));
   }
 
-  function forgetButton(query, state, title) {
+  function forgetButton(query, title, seen) {
     return dialogButton({
       label: "Forget",
-      question: `Forget the idempotency key ${title}? ${CONSEQUENCES_OF_FORGETTING[state]}`,
-      async submit() {
-        // The admin API forgets nothing if the state is no longer the one that the operator saw.
-        await call("DELETE", "account/idempotency", { ...query, state });
+      question: `Forget the idempotency key ${title}?`,
+      request: () => ({ method: "DELETE", path: "account/idempotency", query, seen }),
+      refresh: () => show(query, startTurn()),
+      done() {
         fill(result, note(`Forgotten. The next request with ${title} will run.`));
       },
     });

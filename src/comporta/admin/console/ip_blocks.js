@@ -1,9 +1,10 @@
 // The card that lists, starts and ends blocks of IP addresses.
 
-import { call, get, refreshAfterChange, refresher } from "./api.js";
+import { get, refresher } from "./api.js";
+import { dialogButton } from "./dialogs.js";
 import { card, h, redraw, table } from "./elements.js";
 import { moment } from "./format.js";
-import { dialogButton, field, input } from "./forms.js";
+import { field, input } from "./forms.js";
 
 const TITLES = ["Network", "Until", "Actions"];
 
@@ -19,25 +20,21 @@ export function blocksCard(suggestAddress) {
     const unblockButton = dialogButton({
       label: "Unblock",
       question: `End the block of ${network}?`,
-      async submit() {
-        await call("DELETE", "blocks", { address: network });
-        await refreshAfterChange(refresh);
-      },
+      request: () => ({ method: "DELETE", path: "blocks", query: { address: network }, seen: { ends_at } }),
+      refresh,
     });
     return [network, moment(ends_at), unblockButton];
   }
 
   const blockButton = dialogButton({
     label: "Block",
-    question: "Every request from it will get 403, whatever its API key.",
+    question: "Block an address or a network.",
     makeFields: () => [
       field("Address or network", input("address", { value: suggestAddress(), required: true })),
       field("For how long", input("duration", { value: "1h", required: true })),
     ],
-    async submit(values) {
-      await call("POST", "blocks", {}, Object.fromEntries(values));
-      await refreshAfterChange(refresh);
-    },
+    request: (values) => ({ method: "POST", path: "blocks", body: Object.fromEntries(values) }),
+    refresh,
   });
 
   return { element: card("Blocks", blockButton, list), refresh };

@@ -1,8 +1,8 @@
 // The card from which an operator ends the lock that a guard on failures has put on someone.
 
-import { call } from "./api.js";
+import { dialogButton } from "./dialogs.js";
 import { card, fill, h, note, table } from "./elements.js";
-import { dialogButton, field, input, select } from "./forms.js";
+import { field, fieldError, input, select } from "./forms.js";
 
 const LABELS = new Map([
   ["account", "account"],
@@ -20,22 +20,26 @@ export function locksCard(guards) {
 
   const unlockButton = dialogButton({
     label: "Unlock",
-    question: "End someone's lock, and clear their failed attempts. The audit log does not get the values.",
+    question: "End someone's lock, and clear their failed attempts.",
     makeFields() {
       fill(outcome);
       return unlockFields(guards);
     },
-    async submit(values) {
+    request(values) {
       const { route } = guards[values.get("guard")];
-      const { unlocked } = await call("POST", "locks/end", {}, { route, values: values.getAll("value") });
+      return { method: "POST", path: "locks/end", body: { route, values: values.getAll("value") } };
+    },
+    done({ unlocked }, values) {
       // The dialog stays open, so that the operator can mend a typing mistake.
-      if (!unlocked) throw new Error(NOTHING_TO_CLEAR);
+      if (!unlocked) throw fieldError("value", NOTHING_TO_CLEAR);
+      const { route } = guards[values.get("guard")];
       return fill(outcome, `Ended any lock on ${route}, and cleared the failed attempts.`);
     },
   });
 
   const rows = guards.map((guard) => [guard.route, countedBy(guard)]);
-  const hint = note("Ask whoever is locked out for these values. Comporta keeps no list of who is locked.");
+  const hint = note("Ask whoever is locked out for these values. Comporta keeps no list of who is locked."
+    + " The audit log does not get the values.");
   return card("Locks", unlockButton, outcome, table(["Route", "Locks by"], rows), hint);
 }
 

@@ -4,9 +4,10 @@ import { accountPage } from "./account.js";
 import { accountsPage } from "./accounts.js";
 import { Unauthorized, get, session } from "./api.js";
 import { auditPage } from "./audit.js";
+import { clearBanners } from "./banners.js";
 import { card, fill, h, note } from "./elements.js";
 import { exactMoment } from "./format.js";
-import { field, form, input } from "./forms.js";
+import { field, fieldError, form, input } from "./forms.js";
 import { overviewPage } from "./overview.js";
 import { refusalsPage } from "./refusals.js";
 import { tokensPage } from "./tokens.js";
@@ -43,7 +44,7 @@ function showSignIn() {
       await get("me");
     } catch (error) {
       session.end();
-      throw error;
+      throw error instanceof Unauthorized ? fieldError("token", error.message) : error;
     }
     openAddress();
   }
@@ -59,7 +60,15 @@ function showSignIn() {
 
 function signOut() {
   session.end();
+  clearBanners();
   openAddress();
+}
+
+function signOutAndSayWhy({ detail: error }) {
+  // The form for signing in shows its own errors.
+  if (main.querySelector(".sign-in") && nav.hidden) return;
+  signOut();
+  fill(troubleBanner, h("span", {}, `You have been signed out. ${error.message}`));
 }
 
 function drawHeader() {
@@ -94,20 +103,17 @@ async function loadPage(visit) {
 // With a page on the screen, its data is marked as stale. With none, a card says that loading failed.
 // Either way, the banner shows the message.
 function showError(error, { page, updatedAt }) {
-  if (error instanceof Unauthorized) {
-    signOut();
-  } else if (page) {
+  if (page) {
     main.classList.add("stale");
   } else {
     const reassurance = error.status !== 404 && note("It will appear as soon as it can be read.");
     fill(updatedLabel);
     fill(main, card("This page could not be loaded", null, reassurance));
   }
-  const showsOldData = page && session.token;
-  const text = showsOldData ? `${error.message} What is shown is from ${updatedAt}.` : error.message;
+  const text = page ? `${error.message} What is shown is from ${updatedAt}.` : error.message;
   // Drawing the same text again would make a screen reader announce it again.
   if (troubleBanner.firstChild?.textContent === text) return;
-  const retry = session.token && h("button.quiet", { onclick: update }, "Retry");
+  const retry = h("button.quiet", { onclick: update }, "Retry");
   fill(troubleBanner, h("span", {}, text), retry);
 }
 
@@ -134,7 +140,7 @@ async function update() {
   if (visit !== currentVisit) return;
 
   // A failure is retried on the timer, even on a page that is not live.
-  if (failure || visit.page.live) scheduleUpdate(visit);
+  schedule(visit, failure || visit.page.live ? update : checkToken);
   main.classList.remove("stale");
   if (failure) {
     showError(failure, visit);
@@ -145,10 +151,20 @@ async function update() {
   fill(troubleBanner);
 }
 
+// A page that is not live still makes a small call on the timer, to learn if its admin token is revoked.
+async function checkToken() {
+  const visit = currentVisit;
+  const { timer } = visit;
+  await get("me").catch(() => {});
+  // An update that began meanwhile has its own timer.
+  if (visit.timer === timer) schedule(visit, checkToken);
+}
+
 // A hidden tab stops updating. `resumeIfVisible` starts it again.
-function scheduleUpdate(visit) {
+function schedule(visit, work) {
+  clearTimeout(visit.timer);
   visit.timer = setTimeout(() => {
-    if (visit === currentVisit && !document.hidden) update();
+    if (visit === currentVisit && !document.hidden) work();
   }, REFRESH_AFTER_MS);
 }
 
@@ -180,6 +196,7 @@ function openAddress() {
 }
 
 signOutButton.onclick = signOut;
+addEventListener("unauthorized", signOutAndSayWhy);
 addEventListener("hashchange", openAddress);
 document.addEventListener("visibilitychange", resumeIfVisible);
 openAddress();

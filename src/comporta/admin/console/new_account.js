@@ -1,31 +1,30 @@
 // The card that creates an account, or restores a deleted one.
 
-import { call, get } from "./api.js";
+import { changeForm } from "./changes.js";
+import { dialogButton } from "./dialogs.js";
 import { address, card } from "./elements.js";
-import { dialogButton, field, form, input, select } from "./forms.js";
+import { field, input, select } from "./forms.js";
 
 export const planChoices = (plans) => plans.map(({ name, limits }) => [name, `${name} (${limits.default})`]);
 
 export const newAccountCard = (plans) => card("New account", restoreButton(), createForm(plans));
 
+function openAccount({ name }) {
+  location.hash = address("account", { name });
+}
+
 function createForm(plans) {
-  async function submit(values, warn) {
-    // A name that differs from another only in letter case, accents or spacing is probably a mistake.
-    // `warn` throws the first time, so the account is created only if the operator submits again.
-    const lookAlikes = await get("accounts/look-alikes", { name: values.get("name") });
-    if (lookAlikes.names.length) {
-      const quotedNames = lookAlikes.names.map((name) => `“${name}”`);
-      warn(`There is already an account named ${quotedNames.join(" and ")}.`);
-    }
-    const account = await call("POST", "accounts", {}, Object.fromEntries(values));
-    location.hash = address("account", { name: account.name });
-  }
-  const element = form(
-    "Create account",
-    submit,
-    field("Name", input("name", { required: true })),
-    field("Plan", select("plan", planChoices(plans), "default")),
-  );
+  const { element } = changeForm({
+    action: "Create account",
+    title: "Create an account",
+    fields: [
+      field("Name", input("name", { required: true })),
+      field("Plan", select("plan", planChoices(plans), "default")),
+    ],
+    mainField: "name",
+    request: (values) => ({ method: "POST", path: "accounts", body: Object.fromEntries(values) }),
+    done: openAccount,
+  });
   element.classList.add("inline");
   return element;
 }
@@ -33,11 +32,10 @@ function createForm(plans) {
 function restoreButton() {
   return dialogButton({
     label: "Restore",
-    question: "Bring a deleted account back with its settings, use and credits? It gets no API keys.",
+    question: "Bring a deleted account back.",
     makeFields: () => field("Name of the deleted account", input("name", { required: true })),
-    async submit(values) {
-      const account = await call("POST", "account/restore", { name: values.get("name") });
-      location.hash = address("account", { name: account.name });
-    },
+    mainField: "name",
+    request: (values) => ({ method: "POST", path: "account/restore", query: Object.fromEntries(values) }),
+    done: openAccount,
   });
 }

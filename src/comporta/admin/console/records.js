@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { badge, card, fill, h, note, routeWithCases, table } from "./elements.js";
 import { day, moment, number } from "./format.js";
-import { field, form, input, select } from "./forms.js";
+import { dayField, field, form, select } from "./forms.js";
 
 const GROUP_TITLES = { day: "Day", api_key: "API key", user: "User", route: "Route", case: "Case" };
 const CHOICES = [
@@ -58,8 +58,8 @@ export function recordsCard(accountQuery) {
     "Show",
     submit,
     field("Records", select("by", CHOICES)),
-    field("From", input("from", { type: "date" })),
-    field("To", input("to", { type: "date" })),
+    dayField("From", "from"),
+    dayField("To", "to"),
   );
   // An edit clears the result, which the operator could otherwise take for that of the new choices.
   lookUpForm.addEventListener("input", () => {

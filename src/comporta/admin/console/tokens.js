@@ -1,9 +1,10 @@
 // The page that lists, creates and revokes named admin tokens.
 
-import { call, get, refreshAfterChange, refresher } from "./api.js";
+import { get, refresher } from "./api.js";
+import { dialogButton, revealSecret } from "./dialogs.js";
 import { badge, card, h, redraw, table } from "./elements.js";
 import { moment } from "./format.js";
-import { dialogButton, field, input, revealSecret, select } from "./forms.js";
+import { field, input, select } from "./forms.js";
 
 const ROLES = [
   ["viewer", "viewer: reads accounts and figures"],
@@ -28,33 +29,30 @@ export function tokensPage() {
       role,
       badge(state, isActive ? "good" : "plain"),
       moment(created_at),
-      isActive && revokeButton(name),
+      isActive && revokeButton(name, { role, created_at }),
     ];
   }
 
-  function revokeButton(name) {
+  function revokeButton(name, seen) {
     return dialogButton({
       label: "Revoke",
-      question: `Revoke the admin token ${name}? This cannot be undone.`,
-      async submit() {
-        await call("POST", "tokens/revoke", {}, { name });
-        await refreshAfterChange(refresh);
-      },
+      question: `Revoke the admin token “${name}”?`,
+      request: () => ({ method: "POST", path: "tokens/revoke", body: { name }, seen }),
+      refresh,
     });
   }
 
   const createButton = dialogButton({
     label: "Create token",
-    question: "The token will be shown once. Its name goes in the audit log.",
+    question: "Create an admin token, which will be shown once.",
     makeFields: () => [
       field("Name", input("name", { required: true })),
       field("Role", select("role", ROLES)),
     ],
-    async submit(values) {
-      const { name, secret } = await call("POST", "tokens", {}, Object.fromEntries(values));
-      await refreshAfterChange(refresh);
-      return revealSecret(secretPlace, name, secret);
-    },
+    mainField: "name",
+    request: (values) => ({ method: "POST", path: "tokens", body: Object.fromEntries(values) }),
+    refresh,
+    done: ({ name, secret }) => revealSecret(secretPlace, name, secret),
   });
 
   const content = card("Admin tokens", createButton, secretPlace, list);

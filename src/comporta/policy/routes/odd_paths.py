@@ -81,7 +81,9 @@ class OddPathMatcher:
         if others and not all(each.is_only_open and each.openness == route.openness for each in by_route):
             return None
         # A reading that matches no route falls under the fallback, so `route` must not be more open than it.
-        if None in matches and route.openness > self._fallback.openness:
+        # The callers' page is safe however it is spelt, since such a request never reaches the application.
+        is_callers_page = route.serves in ("docs", "error_entry")
+        if None in matches and route.openness > self._fallback.openness and not is_callers_page:
             return None
         return by_route[route]
 
