@@ -34,7 +34,7 @@ faults: .venv/.test
 	$(BIN)/pytest tests/billing/test_simulation.py -m "" -n 2 -q
 	$(BIN)/pytest -m slow --ignore tests/faults --ignore tests/billing/test_simulation.py -n 2 -q
 
-bench: .venv/.bench .venv-peers/.installed
+bench: .venv/.bench .venv-peers/.installed .venv-litellm/.installed
 	@scripts/system-packages bench
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m bench $(ARGS)
@@ -61,7 +61,7 @@ bench: .venv/.bench .venv-peers/.installed
 		-c .venv-lowest/constraints.txt -e ".[all]" --group lowest
 	@touch $@
 
-.venv-peers/.installed: pyproject.toml | .venv/.created
-	$(PYTHON) -m venv --without-pip .venv-peers
-	$(BIN)/python -m pip --python .venv-peers/bin/python install -q --group peers
+.venv-peers/.installed .venv-litellm/.installed: .venv-%/.installed: pyproject.toml | .venv/.created
+	$(PYTHON) -m venv --without-pip .venv-$*
+	$(BIN)/python -m pip --python .venv-$*/bin/python install -q --group $*
 	@touch $@

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 
-from bench import calls, frameworks, gateway, identity, metering, middleware, postgres, uploads
+from bench import calls, chat, frameworks, gateway, identity, latency, metering, middleware, postgres, uploads
 from bench.harness import Bench
 
 
@@ -27,6 +27,9 @@ SECTIONS = {
     "features": middleware.features,
     "wsgi-features": middleware.wsgi_features,
     "metering": metering.metering,
+    "chat": chat.chat,
+    "litellm": chat.litellm,
+    "latency": latency.latency,
     "metered-stream": metering.metered_stream,
     "identity": identity.identity,
     "decorator": frameworks.decorator,

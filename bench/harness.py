@@ -25,6 +25,7 @@ from tests.support.postgres import Postgres
 from tests.support.processes import ROOT, Server, eventually, free_port, program, redis_server
 
 PEERS = ROOT / ".venv-peers/bin/python"
+LITELLM = ROOT / ".venv-litellm/bin/litellm"
 STORES = "SQLite", "Redis", "PostgreSQL"
 SERVER_CORE, OTHER_CORE = (str(core) for core in sorted(os.sched_getaffinity(0))[:2])
 
@@ -50,7 +51,10 @@ class Contender:
     secrets: Sequence[str]
     path: str = "/v1/items/<1000000>"
     method: str = "GET"
+    body: bytes = b'{"name": "item", "quantity": 3}'  # only a POST sends it
     idempotent: bool = False
+    # A slow server gets longer rounds, or the requests that a round's end cuts off would count against it.
+    longer_by: int = 1
     headers: dict[str, str] = field(default_factory=dict)  # these may hold a <N> too
     refused: bool = False  # every answer is to be a refusal, instead of none
     rates: list[float] = field(default_factory=list)
@@ -125,11 +129,11 @@ class Bench(ExitStack):
     ) -> None:
         for each in contenders:
             eventually(lambda each=each: _answers(each), each.name)
-            self._load(each, connections, warm_up, check=False)
+            self._load(each, connections, warm_up * each.longer_by, check=False)
             each.rates, each.p99s = [], []
         for _ in range(self.rounds):
             for each in random.sample(contenders, len(contenders)):
-                result = self._load(each, connections, seconds or self.seconds)
+                result = self._load(each, connections, (seconds or self.seconds) * each.longer_by)
                 each.rates.append(result["requests"] / result["seconds"])
                 each.p99s.append(result["p99"] / 1000)
         print(f"\n{title}, {connections} connection{'s' * (connections > 1)}")
@@ -142,14 +146,26 @@ class Bench(ExitStack):
 
     def _load(self, each: Contender, connections: int, seconds: int, check: bool = True) -> dict[str, float]:
         (secrets := self.directory / "secrets").write_text("\n".join(each.secrets))
+        (body := self.directory / "body").write_bytes(each.body)
         script = Path(__file__).with_name("load.lua")
         prefix = os.urandom(8).hex() if each.idempotent else ""
-        command = [program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "-s", script, each.server.url]
-        command += ["--", secrets, each.method, each.path, prefix]
+        command = [
+            program("wrk"),
+            "-t1",
+            f"-c{connections}",
+            f"-d{seconds}s",
+            "--timeout",
+            "30s",
+            "-s",
+            script,
+        ]
+        command += [each.server.url, "--", secrets, each.method, each.path, prefix, body]
         command += [word for header in each.headers.items() for word in header]
         printed = subprocess.run(
             pinned(OTHER_CORE, *command), capture_output=True, text=True, check=True
         ).stdout
+        if each.longer_by > 1:  # The next contender must not share the core with this one's backlog.
+            eventually(lambda: psutil.Process(each.server.process.pid).cpu_percent(0.2) < 20)
         result = json.loads(printed.splitlines()[-1])
         expected = result["requests"] if each.refused else 0
         if check and (result["refused"] != expected or result["broken"]):
@@ -163,8 +179,10 @@ def _answers(each: Contender) -> bool:
     url = each.server.url + re.sub(r"<\d+>", "1", each.path)
     headers = {name: re.sub(r"<\d+>", "1", value) for name, value in each.headers.items()}
     headers["x-api-key"] = each.secrets[0]
-    body = {"name": "item"} if each.method == "POST" else None
-    return httpx.request(each.method, url, headers=headers, json=body, timeout=30).status_code in (200, 429)
+    headers["content-type"] = "application/json"
+    body = each.body if each.method == "POST" else None
+    answer = httpx.request(each.method, url, headers=headers, content=body, timeout=30)
+    return answer.status_code in (200, 429)
 
 
 def megabytes(server: Server) -> float:

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import psutil
 
+from bench.chat_policy import POLICY, completion
 from bench.gateway import comporta_serve
 from bench.harness import STORES, Bench, Contender, ratio, spread
-from bench.metered_app import POLICY
 
 _EVENTS = 1000
 _CHUNK = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1894708800, "model": "stand-in"}
@@ -19,10 +19,11 @@ def metering(bench: Bench) -> None:
     for kind in STORES:
         store, secrets = bench.store(kind)
         server = bench.uvicorn("bench.metered_app:application", COMPORTA_STORE=store)
-        names = {"plain": "plain", "fixed": "a fixed reservation", "body": "a reservation from the body"}
-        names |= {"priced": "priced by model, of 3", "catalogue": "priced by model, of 500"}
+        names = {"plain": "plain", "fixed": "a fixed reservation", "metered": "a reservation from the body"}
+        names |= {"priced": "priced, with records", "catalogue": "the same, of 500 cases"}
         plain, *metered = (
-            Contender(name, server, secrets, f"/{path}", "POST") for path, name in names.items()
+            Contender(name, server, secrets, f"/{path}", "POST", completion(1000))
+            for path, name in names.items()
         )
         bench.race(f"Metering in ASGI middleware on FastAPI, on {kind}", [plain, *metered])
         for each in metered:
@@ -52,7 +53,7 @@ def metered_stream(bench: Bench) -> None:
 
     for at_once in (1, 100):
         writes = [b"".join(chunks[at : at + at_once]) for at in range(0, _EVENTS, at_once)]
-        times: dict[str, list[float]] = {"/plain": [], "/body": []}
+        times: dict[str, list[float]] = {"/plain": [], "/metered": []}
         for path in times:
             _stream(gateway.port, listener, path, secrets[0], writes)
         for _ in range(bench.rounds):
@@ -61,13 +62,13 @@ def metered_stream(bench: Bench) -> None:
         print(f"\nA stream of {_EVENTS:,} events through the gateway, {at_once} at a time")
         for name, measured in zip(("unmetered", "metered"), times.values(), strict=True):
             print(f"  {name:<34}{spread(measured, 2):>28} ms of the gateway's CPU")
-        ratio("metered, against unmetered", times["/body"], times["/plain"])
+        ratio("metered, against unmetered", times["/metered"], times["/plain"])
 
 
 def _stream(port: int, listener: socket.socket, path: str, secret: str, writes: list[bytes]) -> None:
     with socket.create_connection(("127.0.0.1", port), 30) as caller:
         head = f"POST {path} HTTP/1.1\r\nhost: api\r\nx-api-key: {secret}\r\ncontent-type: application/json"
-        caller.sendall(f'{head}\r\ncontent-length: 18\r\n\r\n{{"quantity": 2000}}'.encode())
+        caller.sendall(f'{head}\r\ncontent-length: 20\r\n\r\n{{"max_tokens": 2000}}'.encode())
         with listener.accept()[0] as upstream:
             upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _read_to(upstream, b"}")

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from comporta import Gate
+from comporta.engine import small_bodies
 from comporta.testing import FakeClock
 from tests.support.edges import EDGES, Api, Servers, as_policy
 from tests.support.postgres import PgBouncer, Postgres
@@ -101,6 +102,12 @@ def edge(request):
 @pytest.fixture
 def clock():
     return FakeClock("2030-01-15T12:00:00Z")
+
+
+@pytest.fixture
+def bodies_are_large(monkeypatch):
+    """Each request is decided before its body is read, as one with a large body is."""
+    monkeypatch.setattr(small_bodies, "SMALL_BODY", -1)
 
 
 @pytest.fixture

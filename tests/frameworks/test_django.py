@@ -28,6 +28,7 @@ from tests.frameworks.asgi_sites import configure_django
 from tests.frameworks.limited_sites import django_project, wsgi_client
 from tests.support.edges import asgi_serving, code, read_until
 from tests.support.processes import eventually
+from tests.support.trips import trips_of
 
 POLICY = {
     "plans": {"default": "100/minute", "visitor": "2/minute"},
@@ -544,3 +545,12 @@ def test_a_bad_setting_stops_the_start(setting, problem):
         pytest.raises(comporta.PolicyError, match=problem),
     ):
         get_wsgi_application()
+
+
+def test_a_small_body_is_read_first_and_left_for_the_view(project, connect):
+    gate, client = project(policy=POLICY | {"quotas": {}, "routes": {}}), connect()
+    client.post("/jobs")
+    with trips_of(gate) as changes:
+        assert client.post("/jobs", headers=KEYED, content=b"12345").json()["size"] == 5
+        upload = client.post("/jobs", headers={"idempotency-key": "two"}, files={"a": b"123"})
+    assert (upload.json()["files"], len(changes)) == ({"a": 3}, 4)

@@ -94,13 +94,14 @@ def test_a_refused_mcp_call_is_a_refusal_though_its_status_is_200(start_on_edge,
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "search"}}
     assert api.statuses(3, "POST /mcp", FROM_MCP_CLIENT, json=call) == [200] * 3
     api.gate.accounts.set("acme", limit="2/minute")
-    assert api.call("POST /mcp", FROM_MCP_CLIENT, json=call).json()["error"]["code"] == 429
+    listing = {"jsonrpc": "2.0", "id": 2, "method": "tools/list"}
+    assert api.call("POST /mcp", FROM_MCP_CLIENT, json=listing).json()["error"]["code"] == 429
     assert reasons(api.gate) == {
         ("daily_quota", "searches", "search", False): 1,
         ("account_limit", "default", None, False): 1,
     }
     assert history(api.gate) == history(api.gate, account="acme") == [{"admitted": 2, "limited": 2}]
-    assert samples(api.gate)["refused_total daily_quota POST /mcp late 429"] == 1
+    assert samples(api.gate)["refused_total daily_quota POST /mcp admission 429"] == 1
     assert [line["status"] for line in lines()] == [429, 429]
 
 

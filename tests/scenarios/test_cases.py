@@ -261,6 +261,7 @@ def status_across_the_end_of_january(api, seconds):
     [(PREPAID, 2, 422), (PREPAID, 4000, 408), (PREPAID_WITH_NO_CASES, 4000, 408)],
     ids=["a case", "a case once January is final", "a route once January is final"],
 )
+@pytest.mark.usefixtures("bodies_are_large")
 def test_a_slow_body_cannot_spend_last_months_credits_again(make_api, policy, seconds, status):
     api = make_api(policy, "asgi")
     api.gate.credits.add("acme", "spend", 1000)
@@ -268,6 +269,7 @@ def test_a_slow_body_cannot_spend_last_months_credits_again(make_api, policy, se
     assert (status_across_the_end_of_january(api, seconds), api.app.calls) == (status, [])
 
 
+@pytest.mark.usefixtures("bodies_are_large")
 def test_a_case_is_billed_in_the_month_in_which_its_request_began(make_api):
     api = make_api(PREPAID, "asgi")
     api.gate.accounts.set("acme", plan="pro")

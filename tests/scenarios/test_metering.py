@@ -236,6 +236,7 @@ def test_a_hang_up_before_a_whole_answer_still_pays_its_cost(on_edge):
     eventually(lambda: api.used("tokens") == 812)
 
 
+@pytest.mark.usefixtures("bodies_are_large")
 def test_a_body_that_breaks_off_costs_nothing(on_edge):
     api = on_edge()
     with api.connect(CHAT, "content-length: 100", body=b'{"max_tokens": 5'):

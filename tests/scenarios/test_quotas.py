@@ -281,6 +281,7 @@ def test_a_large_body_on_a_quota_route_arrives_as_it_was_sent(start_on_edge):
     assert [call.body == data for call in api.app.calls] == [True, True]
 
 
+@pytest.mark.usefixtures("bodies_are_large")
 def test_a_slow_batch_is_charged_in_the_window_where_it_ends(start):
     api = start('routes."POST /a" = { cost = "batch", batch.max_items = 9, limits.n = "4/10s" }')
     with api.connect("POST /a", "content-length: 7", body=b"[0,") as slow:

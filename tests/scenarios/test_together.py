@@ -220,7 +220,7 @@ def test_a_hook_that_fails_leaves_nothing_held(gate_for):
     gate.hooks.admitted.append(lambda _: 1 / 0)
     scope = scope_of("POST /a", gate, idempotency_key="1")
     with pytest.raises(ZeroDivisionError):
-        asyncio.run(asgi.GateMiddleware(None, gate=gate)(scope, None, None))
+        asyncio.run(asgi.GateMiddleware(None, gate=gate)(scope, empty_body, None))
     assert (held(gate), gate.usage("acme").quotas[0].day) == (0, 0)
 
 
@@ -258,6 +258,7 @@ def test_limits_beside_the_code_hold_behind_middleware_that_is_a_generator(make_
     assert (answers[1].text, code(answers[2]), held(api.gate)) == ("done", "rate_limit_exceeded", 0)
 
 
+@pytest.mark.usefixtures("bodies_are_large")
 def test_a_reservation_that_is_refused_after_its_day_has_ended_waits_a_second(make_api):
     policy = """
         quotas.items = "3/day"
@@ -400,3 +401,15 @@ def test_each_refusal_of_a_flood_has_its_own_id_site_and_wait(make_api, clock, c
         assert (headers["x-request-id"], headers["retry-after"]) == (site[8:], str(wait))
         assert headers["ratelimit"] == f'"origin";r=0;t={wait}'
         assert headers.get("access-control-allow-origin") == (site if cors else None)
+
+
+def test_a_refused_idempotent_request_takes_nothing_on_a_cluster(make_api, empty_store):
+    limits = 'limits = { by_id = { limit = "3/hour", per = "path.id" }, own = "1/minute" }'
+    api = make_api(f'routes."POST /a/{{id}}" = {{ {limits} }}', "asgi", empty_store("cluster"))
+    statuses = []
+    for minute in "abcd":
+        statuses += [api.call("POST /a/1", key=minute + attempt).status_code for attempt in "12"]
+        api.clock.advance(60)
+    assert statuses == [200, 429] * 3 + [429, 429]
+    api.clock.advance(3600)
+    assert [api.call("POST /a/1", key="d1").status_code, len(api.app.calls)] == [200, 4]

@@ -13,6 +13,7 @@ from comporta.asgi.messages import (
     send_answer,
     without_body,
 )
+from comporta.asgi.receiving import Peeking
 from comporta.asgi.refusal_pages import RefusalPages
 from comporta.asgi.relay import Relay
 from comporta.asgi.root_paths import locator_for, own_root_path
@@ -84,7 +85,13 @@ class GateMiddleware:
             self._add_cors,
             scope.get("scheme", "http"),
         )
+        peeking = None
+        if kind == "http" and request.method != "GET":
+            peeking = Peeking(receive, gate.policy.timeouts.body)
+            request.peek_body = peeking.peek_body
         admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
+        if peeking and peeking.kept:
+            receive = peeking.receive
         # Handlers, and limits beside the code, find the admission and the gate in the scope.
         scope[GATE] = gate
         if request.removal:  # The API key came in a place such as the query.

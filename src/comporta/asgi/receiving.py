@@ -1,8 +1,11 @@
-"""Waits for an ASGI message, with a timer only if it has not arrived yet."""
+"""Waits for the messages of a request's body."""
 
 import asyncio
 from collections.abc import Awaitable, Generator
 from typing import Any, Generic, TypeVar
+
+from comporta.asgi.messages import Message, Receive
+from comporta.engine.request import SMALL_BODY
 
 T = TypeVar("T")
 
@@ -40,3 +43,39 @@ async def within(seconds: float, pending: Awaitable[T]) -> T:
         return finished.value  # type: ignore[no-any-return]
     async with asyncio.timeout(seconds):
         return await _Begun(steps, awaited)
+
+
+class Peeking:
+    """Lets the engine see a small body, and then gives the same messages to whoever reads it next."""
+
+    __slots__ = ("_receive", "_timeout", "kept")
+
+    def __init__(self, receive: Receive, timeout: float) -> None:
+        self._receive, self._timeout = receive, timeout
+        # This has the body so far as one message, and then any hang-up or timeout.
+        self.kept: list[Message | TimeoutError] = []
+
+    async def peek_body(self) -> bytes | None:
+        """See `Request.peek_body`."""
+        body, more = b"", True
+        ending: list[Message | TimeoutError] = []
+        while more and not ending and len(body) <= SMALL_BODY:
+            try:
+                message = await within(self._timeout, self.receive() if self.kept else self._receive())
+            except TimeoutError:
+                ending.append(TimeoutError())  # The next reader must not wait for the caller all over again.
+                break
+            if message["type"] == "http.request":
+                body, more = body + message.get("body", b""), message.get("more_body", False)
+            else:
+                ending.append(message)
+        self.kept = [{"type": "http.request", "body": body, "more_body": more}, *ending]
+        return None if more else body
+
+    async def receive(self) -> Message:
+        if not self.kept:
+            return await self._receive()
+        message = self.kept.pop(0)
+        if isinstance(message, TimeoutError):
+            raise TimeoutError
+        return message

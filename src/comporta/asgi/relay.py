@@ -61,7 +61,7 @@ class Relay:
         send: Send = self._send_for_app
         try:
             if exchange := admission.exchange:
-                self._has_unread_body = True
+                self._has_unread_body = admission.small_body is None
                 if answer := await run_async(exchange.prepare(self._read), self._store):
                     return await self._answer(answer)
                 self._hand_body_over(exchange, scope)

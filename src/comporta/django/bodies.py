@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest
 from django.http.request import parse_header_parameters
 
@@ -18,6 +19,17 @@ from comporta.stores.flows import Flow
 from comporta.wsgi.inputs import CallerInput, CheckedInput
 
 _CHUNK = 256 * 1024
+
+
+def peek_body(request: HttpRequest) -> bytes | None:
+    """See `Request.peek_body`. Django keeps a body that has been read in this way."""
+    if request._read_started and not hasattr(request, "_body"):  # Earlier middleware has used the body up.
+        return None
+    try:
+        body: bytes = request.body
+    except (OSError, RequestDataTooBig):
+        return None
+    return body
 
 
 class BodySource:

@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefuncti
 from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
-from comporta.django.bodies import BodySource
+from comporta.django.bodies import BodySource, peek_body
 from comporta.django.configuration import configuration
 from comporta.django.refusal_pages import finished
 from comporta.django.requests import (
@@ -106,6 +106,7 @@ class GateMiddleware:
         if gate.policy is not self._mistakes.policy:
             self._mistakes.check(gate)
         seen_as = request_of(request, self._add_cors)  # the request as the engine sees it
+        seen_as.peek_body, seen_as.reading_blocks = partial(peek_body, request), not is_under_asgi(request)
         carrier = carrier_of(request)  # the ASGI scope or the WSGI environ
         if project_identify:
             # The engine gives an `identify` only headers, but the project's takes Django's request. So the
@@ -118,6 +119,7 @@ class GateMiddleware:
                 being_identified.reset(token)
         else:
             admission = yield from gate.engine.admit(seen_as, None)
+        seen_as.peek_body = None  # It leads back to itself, through Django's request.
         carrier[ADMISSION], carrier[GATE] = admission, gate
         if seen_as.removal:
             hide_secret(request, seen_as)

@@ -58,7 +58,7 @@ class Work:
             ending = Ending.WHOLE if succeeded else Ending.FAILED
             outcome = self._metering.outcome(ending, succeeded, status=0, codes=())
         try:
-            yield from reservation.settle(outcome)
+            yield from reservation.settle(outcome, has_ended=True)
             yield from reservation.free_slots()
         finally:
             self._admission.close()  # If this flow was cancelled, the background frees the slots.

@@ -7,6 +7,7 @@ from msgspec import structs
 from comporta.bodies import Spool
 from comporta.engine.context import Answer, Context
 from comporta.engine.exchange.exchange import Exchange
+from comporta.engine.exchange.whole_body import WholeBody
 from comporta.engine.hooks import Hooks
 from comporta.engine.idempotency.claims import Claim
 from comporta.engine.limits.decisions import Background
@@ -41,11 +42,16 @@ class Admission(Context):
         return self.exchange.case if self.exchange else super().case
 
     def start_exchange(
-        self, background: Background, spool: Spool, hooks: Hooks, claim: Claim | None = None
+        self,
+        background: Background,
+        spool: Spool,
+        hooks: Hooks,
+        claim: Claim | None = None,
+        checked: WholeBody | None = None,
     ) -> Exchange:
         # The exchange gets a copy of this admission. If the admission and the exchange held each other, only
         # the garbage collector could free them.
-        self.exchange = Exchange(structs.replace(self), claim, background, spool, hooks)
+        self.exchange = Exchange(structs.replace(self), claim, checked, background, spool, hooks)
         return self.exchange
 
     def answered(self, answer: Answer) -> Self:

@@ -20,6 +20,7 @@ from comporta.engine.auth.unidentified import look_up_or_pass, repeated_credenti
 from comporta.engine.charging import what_to_decide
 from comporta.engine.choosing import rules_by_head
 from comporta.engine.exchange.mcp_calls import may_be_small_call
+from comporta.engine.exchange.whole_body import WholeBody
 from comporta.engine.hooks import Hooks
 from comporta.engine.idempotency.claims import Claim
 from comporta.engine.limits.decisions import Background, decide
@@ -30,6 +31,7 @@ from comporta.engine.origin.addresses import Origins
 from comporta.engine.origin.origin_limit import OriginLimit, OriginRefused
 from comporta.engine.request import Refusal, Request
 from comporta.engine.routing import find_route
+from comporta.engine.small_bodies import check_small_body, peek_at_small_body
 from comporta.errors import StoreUnavailable
 from comporta.policy import Policy
 from comporta.stores.base import PING, Store
@@ -168,6 +170,8 @@ class Engine:
         # `recall` looks only in this worker's memory. If it finds nobody, the loop asks the store.
         principal = None if route.public else self.authenticator.recall(credentials, now)
         claim: Claim | None = None
+        body: WholeBody | None = None
+        has_peeked = False
         while True:  # It goes round again if the account or the idempotency key was not as assumed.
             if not (principal or route.public or _is_visitor(admission, credentials)):
                 principal = yield from self._look_up_caller(admission, credentials, now)
@@ -178,7 +182,17 @@ class Engine:
                 rules = admission.request.with_own_costs(rules)
             admission.rules, admission.principal = rules, principal
 
-            meters, subjects, claim, claiming, refusal = what_to_decide(admission, rules, claim, now)
+            if principal and (rules.resizes or b"idempotency-key" in admission.request.headers):
+                if not has_peeked:
+                    has_peeked = True
+                    admission.small_body = yield from peek_at_small_body(admission.request, rules)
+                    now = self.now()
+                    if now >= principal.until:  # Its terms ended while the body was on its way.
+                        principal = admission.principal = None
+                        continue
+                body = yield from check_small_body(admission, rules, self.spool)
+
+            meters, subjects, claim, claiming, refusal = what_to_decide(admission, rules, claim, body, now)
             origin_verdict = admission.verdict  # There is one if the origin has been counted already.
             uncounted_origin = "" if origin_verdict or origin.unlimited else origin.subject
             verdict = admission.verdict = yield from decide(
@@ -190,6 +204,7 @@ class Engine:
                 claiming,
                 uncounted_origin,
                 origin_verdict.origin if origin_verdict else None,
+                durable=claim is not None and claim.has_started,
             )
             if verdict.outdated:  # The account has changed since this worker read it.
                 principal = admission.principal = None
@@ -206,7 +221,7 @@ class Engine:
         # A request needs an exchange only if its body must be checked, or something settled after it.
         if meters.holds or claim or rules.body or rules.resizes or rules.route.costs:
             admission.reservation = Reservation(verdict, self.background, self.now, principal, self.hooks)
-            admission.start_exchange(self.background, self.spool, self.hooks, claim)
+            admission.start_exchange(self.background, self.spool, self.hooks, claim, body)
         return refusal
 
     def _look_up_caller(

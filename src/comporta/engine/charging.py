@@ -1,22 +1,27 @@
 """Works out what one request asks of the store: which meters, for whom, and which idempotency key."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from comporta.engine.choosing import choosing_header
 from comporta.engine.context import Context
-from comporta.engine.exchange.request_body import check_declared_body
-from comporta.engine.idempotency.claims import Claim
+from comporta.engine.exchange.declared_body import check_declared_body
+from comporta.engine.exchange.whole_body import WholeBody
+from comporta.engine.idempotency.claims import Claim, takes_idempotency_key
 from comporta.engine.limits.decisions import Meters
-from comporta.engine.limits.route_rules import ORDINARY, REPLAY, RouteRules
+from comporta.engine.limits.route_rules import FIRST_ATTEMPT, ORDINARY, REPLAY, RouteRules
 from comporta.engine.request import Refusal
 from comporta.engine.subjects import own_subject, subject_of
 from comporta.stores.operations import Operation
 
+_NO_FIELDS: Mapping[str, object] = {}
+
 
 def what_to_decide(
-    context: Context, rules: RouteRules, claim: Claim | None, now: float
+    context: Context, rules: RouteRules, claim: Claim | None, body: WholeBody | None, now: float
 ) -> tuple[Meters, list[str], Claim | None, Sequence[Operation], Refusal | None]:
     """A request may be decided more than once. `claim` is the claim that the previous call returned, if any.
+
+    `body` is a small body that has passed its checks. The meters then take all that the body asks for.
 
     The result is a plain tuple for speed. It has:
     - the meters, and the subject of each;
@@ -37,20 +42,28 @@ def what_to_decide(
         if claim:
             context.idempotency_key, purpose = claim.key_as_sent, claim.purpose
             if not refusal:
-                claiming = claim.conditions(now)
+                claiming = claim.conditions(now, body is not None)
         # `rules.refusal` is set if the plan can never pay for this route. A stored answer is still replayed.
         if purpose != REPLAY:
             refusal = refusal or rules.refusal
         if refusal:
             purpose = refusal.cause
 
-    meters = rules.meters_at(now, purpose)
+    fields = _NO_FIELDS
+    # The body decides nothing if the request is a retry or is being refused.
+    if body and (once_read := body.rules.once_read) and purpose in (ORDINARY, FIRST_ATTEMPT):
+        rules = context.rules = once_read
+        fields = body.facts.fields
+        costs = [(place, body.cost_of(demand)) for place, demand in rules.sized]
+        meters = rules.meters_at(now, purpose).costing(costs)
+    else:
+        meters = rules.meters_at(now, purpose)
     # Each limit counts for the caller, except the `varying` ones, which count per user, header and so on.
     own = principal.subject if principal else own_subject(rules, None, context.origin)
     subjects = [own] * len(meters.all)
     for place, limit in rules.varying:
         try:
-            subjects[place] = subject_of(limit, context, own) or ""
+            subjects[place] = subject_of(limit, context, own, fields) or ""
         except Refusal as error:
             subjects[place], refusal = "", refusal or error
     if rules.varying and "" in subjects:  # A limit with no subject does not apply to this request.
@@ -68,11 +81,11 @@ def _check_headers(
         if principal and principal.suspended:
             raise Refusal("account_suspended")
         context.require_scopes(rules.scopes)
-        if principal and request.method in ("POST", "PATCH") and route.idempotency != "off":
+        if principal and takes_idempotency_key(route, request):
             idempotency_key = request.single(b"idempotency-key")
             if idempotency_key is not None:
                 choice = choosing_header(context.route, request)
-                claim = claim or Claim(rules, principal, request, idempotency_key, choice)
+                claim = claim or Claim(rules, principal, request, idempotency_key, choice, context.small_body)
             elif route.idempotency == "required":
                 raise Refusal("idempotency_key_required")
         if rules.body or rules.fields or claim:

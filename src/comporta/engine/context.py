@@ -44,6 +44,7 @@ class Context(Struct):
     identity: Identity | None = None  # what the application's `identify` returned, if it was called
     principal: Principal | None = None
     rules: RouteRules | None = None
+    small_body: bytes | None = None  # the whole body, if it was read before the request was decided
     verdict: Verdict | None = None
     admitted: bool = False  # The request passed its limits. Its body or its upstream may yet bring a refusal.
     idempotency_key: bytes | None = None  # This is the header's value as the caller sent it.

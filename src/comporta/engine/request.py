@@ -12,6 +12,9 @@ from comporta.dialects.writing import Header
 LINGER_FOR = 30  # the most seconds that an edge lingers
 LINGER_IDLE = 1  # It stops sooner if no data comes for this many seconds.
 
+# A body of up to this size may be read before its request is decided. See `small_bodies.py`.
+SMALL_BODY = 32 * 1024
+
 CREDENTIAL_HEADERS = b"authorization", b"x-api-key"
 SUBPROTOCOLS = b"sec-websocket-protocol"
 
@@ -72,9 +75,11 @@ class Request:
         "method",
         "mounted_at",
         "path",
+        "peek_body",
         "peer",
         "query",
         "raw_path",
+        "reading_blocks",
         "removal",
         "repeated",
         "scheme",
@@ -98,6 +103,10 @@ class Request:
         self.from_proxy = False  # The engine sets this if the peer is a trusted proxy.
         self.is_http2_or_later, self.add_cors = is_http2_or_later, add_cors
         self.removal: Removal | None = None
+        # An edge may set this. It gives, or awaits, the whole of a small body, or None if that breaks off.
+        # It uses nothing up: whoever reads the body afterwards gets all of it.
+        self.peek_body: Callable[[], Any] | None = None
+        self.reading_blocks = False  # It is true under WSGI, where waiting for the body takes up a thread.
         self.repeated: Collection[bytes] = ()  # the names of the headers that came in several lines
         if isinstance(headers, dict):
             self.headers: dict[bytes, bytes] = headers

@@ -15,7 +15,7 @@ from comporta.bodies import BodyRefused
 from comporta.engine.admission import Admission
 from comporta.engine.exchange.exchange import Exchange
 from comporta.engine.exchange.metering import Metering, checked_amount
-from comporta.engine.exchange.request_body import read_fields
+from comporta.engine.exchange.whole_body import read_fields
 from comporta.engine.limits.decisions import Background
 from comporta.engine.limits.reservations import Reservation
 from comporta.engine.limits.route_rules import RouteRules, rides_out, rules_for

@@ -259,6 +259,17 @@ class CallerConnection(asyncio.Protocol):
             if self._reading_paused:  # The buffer is empty now, so `_advance` may resume reading.
                 self.server.batch.add_work(self._advance)
             return chunk, not incoming.complete
+        return self._await_body()
+
+    def peek_body(self) -> Any:
+        """Returns the whole of a small body and leaves it for `read_body`. See `Request.peek_body`."""
+        incoming = self.incoming
+        if not (incoming.complete or incoming.failure):
+            return self._await_body()
+        self._awaits_body = False
+        return None if incoming.failure else b"".join(incoming.chunks)
+
+    def _await_body(self) -> object:
         # The handler starts to wait here. So the body's timeout starts, and the caller is asked for the body.
         if not self._awaits_body:
             self._awaits_body = True

@@ -56,8 +56,10 @@ class Forwarding:
         caller = self._caller
         gate = self._gate
         exchange = None
+        request = caller.incoming.request
+        request.peek_body = caller.peek_body
         try:
-            admission = yield from gate.engine.admit(caller.incoming.request, gate.identify)
+            admission = yield from gate.engine.admit(request, gate.identify)
             answer = admission.answer
             exchange = admission.exchange
             if exchange and not answer:
@@ -84,6 +86,7 @@ class Forwarding:
             _log.exception("The gateway failed on a request.")
             caller.refuse(Refusal("application_error"))
         finally:
+            request.peek_body = None  # It leads back to the request, through the connection.
             if self._connection:
                 self._release_connection()
             if self._hang_up_timer:

@@ -135,7 +135,11 @@ class Reply(Struct, array_like=True, gc=False):
 
 
 def reverse_of(operations: list[Operation]) -> list[Operation]:
-    """Return the operations that reverse the counter steps and release the leases among `operations`."""
+    """Return the operations that reverse the counter steps and release the leases among `operations`.
+
+    A record that has a lease's owner as its tag belongs to that lease, and is deleted with it.
+    """
+    owners = {operation.owner for operation in operations if isinstance(operation, Lease)}
     undo: list[Operation] = []
     for operation in operations:
         if isinstance(operation, Advance) and operation.step:
@@ -143,6 +147,8 @@ def reverse_of(operations: list[Operation]) -> list[Operation]:
             undo.append(Advance(operation.name, 0, -operation.step, UNBOUNDED, operation.expires_at))
         elif isinstance(operation, Lease) and operation.amount:
             undo.append(Extend(operation.name, operation.owner, 0))  # An end of 0 releases the lease.
+        elif isinstance(operation, Put) and operation.tag in owners:
+            undo.append(Put(operation.name, expected=operation.tag, tag=ABSENT))
     return undo
 
 

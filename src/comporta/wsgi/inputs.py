@@ -69,6 +69,37 @@ class CallerInput:
                 self._socket.settimeout(usual_timeout)
 
 
+def peek_body(environ: WSGIEnvironment) -> bytes | None:
+    """See `Request.peek_body`. The body is put back as a new `wsgi.input`."""
+    server_input = environ["wsgi.input"]
+    if isinstance(
+        server_input, io.BytesIO
+    ):  # A test client may count on its own stream being the one in use.
+        return server_input.getvalue()[server_input.tell() :]
+    if not environ.get("CONTENT_LENGTH"):  # The engine peeks at no body of unknown length, so this has none.
+        return b""
+    caller_input, body, more = CallerInput(environ), b"", True
+    try:
+        while more:
+            chunk, more = caller_input.read()
+            body += chunk
+    except Refusal as refusal:
+        environ["wsgi.input"] = _BrokenInput(refusal.cause)
+        return None
+    environ["wsgi.input"] = io.BytesIO(body)
+    return body
+
+
+class _BrokenInput(io.RawIOBase):
+    """A body that broke off while it was being peeked at. It fails in the same way for the next reader."""
+
+    def __init__(self, cause: str) -> None:
+        self._error = TimeoutError if cause == "caller_too_slow" else OSError
+
+    def readinto(self, buffer: Any) -> int:
+        raise self._error("The request's body broke off.")
+
+
 class CheckedInput(io.RawIOBase):
     """The body as the application reads it. Each chunk has passed the exchange's checks."""
 

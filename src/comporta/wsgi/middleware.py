@@ -1,6 +1,7 @@
 """Puts a gate in front of a WSGI application."""
 
 from collections.abc import Iterable
+from functools import partial
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from comporta.engine.admission import ADMISSION
@@ -16,7 +17,7 @@ from comporta.stores.flows import run
 from comporta.wsgi.answers import answer_body, start_answer, with_write, without_body
 from comporta.wsgi.chunked import with_content_length
 from comporta.wsgi.environ import is_granian, remove_secret, request_of
-from comporta.wsgi.inputs import CallerInput
+from comporta.wsgi.inputs import CallerInput, peek_body
 from comporta.wsgi.refusal_pages import RefusalPages
 from comporta.wsgi.relay import Relay
 
@@ -46,7 +47,9 @@ class GateMiddleware:
         if gate.policy is not self._mistakes.policy:
             self._mistakes.check(gate)
         request = request_of(environ, self._add_cors)
+        request.peek_body, request.reading_blocks = partial(peek_body, environ), True
         admission = environ[ADMISSION] = run(gate.engine.admit(request, self._identify), gate.store)
+        request.peek_body = None  # It leads back to the request, through the environ.
         # Handlers, and limits beside the code, find the admission and the gate in the environ.
         environ[GATE] = gate
         if request.removal:  # The API key came in a place such as the query.

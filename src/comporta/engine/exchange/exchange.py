@@ -20,13 +20,13 @@ from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
 from comporta.engine.context import Answer, Context
 from comporta.engine.exchange.application_answer import ApplicationAnswer
-from comporta.engine.exchange.body_case import adopt_case
 from comporta.engine.exchange.changed_headers import changes_to_request, for_filtered_answer
-from comporta.engine.exchange.mcp_calls import CallId, as_failed_call, is_from_mcp_client
+from comporta.engine.exchange.mcp_calls import CallId, as_failed_call
 from comporta.engine.exchange.metering import Ending, Metering
 from comporta.engine.exchange.request_body import Read, RequestBody
 from comporta.engine.exchange.resizing import resize
 from comporta.engine.exchange.sockets import SocketMetering
+from comporta.engine.exchange.whole_body import WholeBody, needs_inspection
 from comporta.engine.hooks import Hooks
 from comporta.engine.idempotency.claims import Claim
 from comporta.engine.idempotency.finishing import finish_claim
@@ -34,10 +34,9 @@ from comporta.engine.idempotency.response_memory import ResponseCopy
 from comporta.engine.limits.decisions import Background
 from comporta.engine.limits.meter import SHORT_WAIT
 from comporta.engine.limits.reservations import Outcome
-from comporta.engine.limits.route_rules import ORDINARY
+from comporta.engine.limits.route_rules import FIRST_ATTEMPT, ORDINARY
 from comporta.engine.request import CallerGone, OutcomeLost, Refusal, refusal_of_body
 from comporta.errors import StoreUnavailable
-from comporta.policy.routes.cases import Chooser
 from comporta.responses import MAX_ERROR_BODY
 from comporta.stores.flows import Flow
 
@@ -68,12 +67,21 @@ class Exchange:
     _is_abandoned = False  # The caller has hung up, and the application has been allowed to stop.
 
     def __init__(
-        self, context: Context, claim: Claim | None, background: Background, spool: Spool, hooks: Hooks
+        self,
+        context: Context,
+        claim: Claim | None,
+        checked: WholeBody | None,
+        background: Background,
+        spool: Spool,
+        hooks: Hooks,
     ) -> None:
+        """`checked` is a small body that passed its checks before the request was decided."""
         assert context.rules and context.reservation
         self._context, self._rules, self._reservation = context, context.rules, context.reservation
         self._background, self._spool, self._hooks = background, spool, hooks
         self.metering = Metering(context, hooks) if self._rules.route.costs else None
+        # A retry is decided without regard to its body, so its exchange must still check that.
+        self._checked = None if claim and claim.purpose != FIRST_ATTEMPT else checked
 
         # At most one of these two is set.
         self._claim: Claim | None = None  # the claim, while this request holds the idempotency key
@@ -101,11 +109,15 @@ class Exchange:
             body = self._body = RequestBody(context, self._rules, read, fingerprint, self._spool)
             if self.refusal:  # A limit has refused an MCP call, and the answer needs that call's id.
                 yield from body.read_ahead(all_of_it=True)
-                self._mcp_call_id = yield from body.call_id()
+                whole = WholeBody(context, self._rules, body.file(), body.received)
+                whole.find_mcp_call_id()
+                self._mcp_call_id = whole.mcp_call_id
                 raise self.refusal
             if self._retried:
                 return (yield from self._answer_retry(self._retried, body))
-            if self._rules.resizes or body.needs_inspection:
+            if self._checked:
+                self._go_by(self._checked, body)
+            elif self._rules.resizes or needs_inspection(self._rules, context.request):
                 yield from self._check_whole(body)
             elif self._reservation.holds and self._rules.bills_work:
                 # The whole body must arrive first. Otherwise a caller could let the handler do its work,
@@ -115,7 +127,8 @@ class Exchange:
             # an idempotency key needs its fingerprint.
             elif claim or b"transfer-encoding" not in context.request.headers:
                 yield from body.read_ahead()
-            if claim:  # A handler may act before it reads its body, so the start is recorded first.
+            # A handler may act before it reads its body, so the start is recorded first.
+            if claim and not claim.has_started:
                 yield from claim.start(context.now(), body.whole)
         except Refusal as refusal:
             return (yield from self.interrupt(refusal))
@@ -139,25 +152,32 @@ class Exchange:
     def _check_whole(self, body: RequestBody) -> Flow[None]:
         """Reads all of the body and checks it. Then it reserves what the body shows to be needed."""
         yield from body.read_ahead(all_of_it=True)
-        batch_size = (yield from body.inspect()) if body.needs_inspection else None
+        whole = WholeBody(self._context, self._rules, body.file(), body.received)
+        try:
+            yield from whole.check(self._spool)
+        finally:  # Even a refusal is reported under the body's case, and answered as its MCP call.
+            self._context.rules, self._mcp_call_id = whole.rules, whole.mcp_call_id
+        if whole.rules is not self._rules:
+            self._rules = whole.rules
+            self.metering = Metering(self._context, self._hooks) if self._rules.route.costs else None
+        self._go_by(whole, body)
+        if self._rules.resizes:
+            verdict = yield from resize(
+                self._context, whole, self._claim.purpose if self._claim else ORDINARY
+            )
+            self._hooks.report_shadows(self._context, verdict)
+
+    def _go_by(self, checked: WholeBody, body: RequestBody) -> None:
+        """Takes over what checking the body has found."""
+        self._checked, self._mcp_call_id = None, checked.mcp_call_id
         if not self._rules.resizes:
             return
-        if (cases := self._rules.route.cases) and cases.are_chosen_by_body:
-            yield from self._choose_case(body, cases.chooser)
-        facts = yield from body.facts(self._rules, batch_size or 0)
-        reserved = self.metering.reserve_for(facts) if self.metering else {}
-        purpose = self._claim.purpose if self._claim else ORDINARY
-        verdict = yield from resize(self._context, facts, reserved, purpose)
-        self._hooks.report_shadows(self._context, verdict)
+        facts = checked.facts
+        if self.metering:
+            self.metering.note_body(facts, checked.reserved)
         # A stream may report its usage only if asked to. `asking_for_usage` is the edit that asks.
         if facts.model_request and facts.model_request.asking_for_usage:
             body.apply(facts.model_request.asking_for_usage)
-
-    def _choose_case(self, body: RequestBody, chooser: Chooser) -> Flow[None]:
-        if is_from_mcp_client(self._context.request):
-            self._mcp_call_id = yield from body.call_id()
-        self._rules = yield from adopt_case(self._context, body, chooser)
-        self.metering = Metering(self._context, self._hooks) if self._rules.route.costs else None
 
     def header_changes(self) -> dict[bytes, bytes | None]:
         """The request headers that the application must get in place of the caller's. None removes one."""
@@ -391,7 +411,8 @@ class Exchange:
             ending = Ending.FAILED
         elif self._is_abandoned and ending is not Ending.STALLED:
             ending = Ending.CALLER_LEFT
-        return self._reservation.settle(self.metering.outcome(ending, succeeded, status, codes))
+        outcome = self.metering.outcome(ending, succeeded, status, codes)
+        return self._reservation.settle(outcome, has_ended=self.ended and status != 101)
 
     def _settle_claim(self) -> Flow[None]:
         """Stores the answer for retries. If the application did no work, it frees the idempotency key."""
@@ -509,5 +530,6 @@ class Exchange:
             settling = self._settle_as_lost() if may_have_run else self.not_run()
             for _ in settling:  # This runs the flow to its end.
                 raise AssertionError("Nothing is yielded once the store is left to the background.")
-        self._body = None  # The body holds the edge, and the edge holds this exchange.
+        # Each of these leads back to this exchange, and only the garbage collector could free such a circle.
+        self._body = self._checked = None
         self.ended = True

@@ -17,7 +17,7 @@ from comporta.billing.records import StoredRecord, storable
 from comporta.dialects.writing import Header
 from comporta.engine.context import Context
 from comporta.engine.correlation import request_id_of
-from comporta.engine.exchange.reserving import BodyFacts, reservation_for
+from comporta.engine.exchange.reserving import BodyFacts
 from comporta.engine.hooks import Hooks
 from comporta.engine.limits.reservations import Outcome
 from comporta.policy.costs import Cost
@@ -80,11 +80,9 @@ class Metering:
         self._estimated: list[str] = []  # the units whose cost in `_settled` is an estimate
         self._charged_at = context.verdict.at if context.verdict else context.now()
 
-    def reserve_for(self, body: BodyFacts) -> Mapping[str, int]:
-        self.model_request, self.fields = body.model_request, body.fields
-        for cost in self._route.costs:
-            self.reserved[cost.unit] = reservation_for(cost, body)
-        return self.reserved
+    def note_body(self, facts: BodyFacts, reserved: Mapping[str, int]) -> None:
+        self.model_request, self.fields = facts.model_request, facts.fields
+        self.reserved.update(reserved)
 
     @property
     def model_answer(self) -> "VendorTally | None":

@@ -1,9 +1,7 @@
 """Changes what a request has reserved, once its body shows how much it needs."""
 
-from collections.abc import Mapping
-
 from comporta.engine.context import Context
-from comporta.engine.exchange.reserving import BodyFacts
+from comporta.engine.exchange.whole_body import WholeBody
 from comporta.engine.limits.route_rules import RouteRules, demands_of
 from comporta.engine.limits.verdicts import Verdict, never_fitting
 from comporta.engine.request import Refusal
@@ -12,29 +10,25 @@ from comporta.policy.calendar import FINAL_AFTER
 from comporta.stores.flows import Flow
 
 
-def resize(context: Context, body: BodyFacts, reserved: Mapping[str, int], purpose: str) -> Flow[Verdict]:
-    """`reserved` has the new amount in each unit. Raises a Refusal if the request no longer fits."""
+def resize(context: Context, body: WholeBody, purpose: str) -> Flow[Verdict]:
+    """Raises a Refusal if the request no longer fits."""
     rules, reservation, now = context.rules, context.reservation, context.now()
     assert rules and reservation and context.verdict
     began_at = context.verdict.at
     if now >= began_at + FINAL_AFTER:  # No period can have become final sooner.
         _require_known_credits(rules, began_at, now)
-    sizes = {"batch": body.items, **reserved}
 
     costs = {}
-    for limit, usual_cost, sized_by in demands_of(rules):
-        # `sized_by` is "batch" or a unit if the body decides this limit's cost, and otherwise None.
-        size = sizes.get(sized_by, 0) if sized_by else 0
-        # A request always holds at least 1, so that a spent allowance refuses it.
-        cost = costs[limit.counter] = size or usual_cost or 1
-        if refusal := never_fitting(limit, cost):
+    for demand in demands_of(rules):
+        cost = costs[demand.limit.counter] = body.cost_of(demand)
+        if refusal := never_fitting(demand.limit, cost):
             raise refusal
 
     # These limits were not in the first decision, because the body gives their subject or their case.
     added = []
     for demand in rules.demands_by_body:
         limit = for_method(demand.limit, context.request.method)
-        if subject := subject_for(limit, context, body.fields):
+        if subject := subject_for(limit, context, body.facts.fields):
             cost = rules.cost_for(demand._replace(cost=costs[limit.counter]), purpose)
             # A quota's ceiling was worked out for the period in which the request began, so it counts there.
             added.append((rules.meter(limit, cost, began_at).current(now), subject))

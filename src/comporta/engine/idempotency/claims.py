@@ -27,6 +27,7 @@ from comporta.engine.limits.meter import SHORT_WAIT
 from comporta.engine.limits.route_rules import FIRST_ATTEMPT, REPLAY, RERUN, RouteRules
 from comporta.engine.request import Refusal, Request, bearer_token
 from comporta.policy.routes.aliases import slash_toggled
+from comporta.policy.routes.route import Route
 from comporta.runtime.clock import GRACE
 from comporta.stores.flows import Flow
 from comporta.stores.operations import ABSENT, Change, Extend, Get, Lease, Operation, Put
@@ -59,6 +60,10 @@ class ClaimRecord(Struct, omit_defaults=True):
 _decode_record = json.Decoder(ClaimRecord).decode
 
 
+def takes_idempotency_key(route: Route, request: Request) -> bool:
+    return request.method in ("POST", "PATCH") and route.idempotency != "off"
+
+
 def parse_idempotency_key(value: bytes) -> bytes:
     value = value.strip(b" \t")
     if quoted := _QUOTED.fullmatch(value):
@@ -88,12 +93,6 @@ def _credentials_digest(request: Request, principal: Principal) -> bytes:
     return blake2b(b"\n".join(lines), digest_size=16).digest()
 
 
-def _fingerprint(request: Request, path: str, choice: bytes | None) -> Fingerprint:
-    # A header that chooses the case counts as part of the query. No real query has a line break.
-    query = request.query if choice is None else b"%b\n%b" % (request.query, choice)
-    return Fingerprint(request.method, path, query, request.content_type)
-
-
 class Claim:
     """One request's use of an idempotency key. It starts by assuming that nobody has used that key."""
 
@@ -101,6 +100,7 @@ class Claim:
     lease: Lease | None = None  # It is None if this request only replays.
     busy = False  # Another attempt holds the lease.
     purpose = FIRST_ATTEMPT
+    has_started = False  # The decision records the start of the work, so it must be durable.
     _expected = ABSENT  # the tag that the record is assumed to have
     _bytes_replayed = 0
 
@@ -111,9 +111,14 @@ class Claim:
         request: Request,
         given: bytes,
         choice: bytes | None,
+        small_body: bytes | None,
     ) -> None:
-        """`given` is the idempotency key. `choice` is the value of any header that chooses the case."""
-        self._route_rules, self._request, self._choice = route_rules, request, choice
+        """`given` is the idempotency key. `choice` is the value of any header that chooses the case.
+
+        Without a `small_body`, the exchange adds the body to the fingerprint as it arrives.
+        """
+        self._route_rules, self._request = route_rules, request
+        self._choice, self._small_body = choice, small_body
         self.rules = route_rules.policy.idempotency
         self.subject = principal.subject
         self.key_as_sent = given.strip()
@@ -122,16 +127,35 @@ class Claim:
         )
         self._caller = _credentials_digest(request, principal)
         self._scopes = tuple(map(str, principal.caller.scopes))
-        self.fingerprint = _fingerprint(request, request.path, choice)
+        self.fingerprint = self._fingerprint_at(request.path)
 
-    def conditions(self, now: float) -> Sequence[Operation]:
-        """The operations that take the lease, provided that the record is as this request assumes."""
+    def _fingerprint_at(self, path: str) -> Fingerprint:
+        request = self._request
+        # A header that chooses the case counts as part of the query. No real query has a line break.
+        query = request.query if self._choice is None else b"%b\n%b" % (request.query, self._choice)
+        fingerprint = Fingerprint(request.method, path, query, request.content_type)
+        if self._small_body:
+            fingerprint.update(self._small_body)
+        return fingerprint
+
+    def conditions(self, now: float, is_body_checked: bool) -> Sequence[Operation]:
+        """The operations that take the lease, provided that the record is as this request assumes.
+
+        If the body has been checked, nothing else can stop a first attempt. So they record its start too.
+        """
+        self.has_started = is_body_checked and self.purpose == FIRST_ATTEMPT
         if self.purpose == REPLAY:
             self.lease = None
             return ()
         until = now + self._route_rules.policy.timeouts.lease
         self.lease = Lease(claim_lease_name(self._name), os.urandom(8).hex(), 1, 1, until)
+        if self.has_started:
+            return self.lease, self._recording_start(self.lease, now, whole=True)
         return self.lease, Get(self._name, self._expected)
+
+    def _recording_start(self, lease: Lease, now: float, whole: bool) -> Put:
+        # The record's new tag is the lease's owner, so that only this attempt can finish or release it.
+        return self._put(self._expected, lease.owner, self._new_record(now, whole), _LONGEST_RUN)
 
     def read(self, seen: Sequence[Any], now: float) -> bool:
         """Takes what the store saw for `conditions`. Returns False if the request must be decided again."""
@@ -147,7 +171,7 @@ class Claim:
         if self.record and self.record.head != self.fingerprint.head:
             # A router may have redirected the first attempt from `/orders` to `/orders/`, where it ran. A
             # retry to `/orders` is still the same request.
-            redirected = _fingerprint(self._request, slash_toggled(self._request.path), self._choice)
+            redirected = self._fingerprint_at(slash_toggled(self._request.path))
             if redirected.head == self.record.head:
                 self.fingerprint = redirected
 
@@ -164,8 +188,7 @@ class Claim:
         """Records that the application is about to run. `whole` says whether all of the body has arrived."""
         assert self.lease
         self._require_same_request(whole)
-        # The record's new tag is the lease's owner, so that only this attempt can finish or release it.
-        put = self._put(self._expected, self.lease.owner, self._new_record(now, whole), _LONGEST_RUN)
+        put = self._recording_start(self.lease, now, whole)
         lease, seconds = self.lease, self._route_rules.policy.timeouts.lease
         # The lease is extended only once half of it has passed. Until then, checking it costs no write.
         until = lease.until if lease.until - now > seconds / 2 else now + seconds

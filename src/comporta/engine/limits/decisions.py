@@ -7,6 +7,8 @@ from itertools import compress
 from math import inf
 from typing import Protocol
 
+from msgspec import structs
+
 from comporta.accounts.principals import Principal
 from comporta.engine.limits.meter import Meter, Reading
 from comporta.engine.limits.verdicts import (
@@ -15,7 +17,7 @@ from comporta.engine.limits.verdicts import (
 )
 from comporta.errors import StoreUnavailable
 from comporta.stores.flows import Flow
-from comporta.stores.operations import Advance, Change, Extend, Lease, Operation, Reply, reverse_of
+from comporta.stores.operations import Advance, Change, Lease, Operation, Reply, reverse_of
 
 _NOTHING_ASKED = Reply(True, [])
 
@@ -66,6 +68,19 @@ class Meters:
             self._subsets[applying] = Meters(compress(self.all, applying), self.origin)
         return self._subsets[applying]
 
+    def costing(self, costs: Iterable[tuple[int, int]]) -> "Meters":
+        """A copy in which the meter at each given place has the given cost. No cost may be or have been 0."""
+        meters = list(self.all)
+        for place, cost in costs:
+            cost = min(cost, meters[place].limit.largest_hold)
+            meters[place] = structs.replace(meters[place], cost=cost, step=cost)
+        # Nothing else depends on a cost, and copying the rest is much faster than working it out again.
+        copy = Meters.__new__(Meters)
+        copy.all, copy.origin, copy.shown_limits = tuple(meters), self.origin, self.shown_limits
+        copy.shadows, copy.holds, copy._subsets = self.shadows, self.holds, {}
+        copy.starts_at, copy.ends_at = self.starts_at, self.ends_at
+        return copy
+
 
 def awaits_outcome(meter: Meter) -> bool:
     """Whether what the meter takes must be corrected or given back when the request ends."""
@@ -83,13 +98,14 @@ def decide(
     uncounted_origin: str = "",
     origin: Reading | None = None,
     peek: bool = False,
+    durable: bool = False,
 ) -> Flow[Verdict]:
     """Takes each meter's cost from its subject if all fit and every condition holds. Else it takes nothing.
 
     With a `principal`, the change also checks that the account is still as this worker read it.
     If the request's origin is yet to be counted, pass its subject as `uncounted_origin`. It is counted in the
     same trip, and stays counted even if the rest is refused. If it has been counted, pass its reading as
-    `origin`. A `peek` takes nothing.
+    `origin`. A `peek` takes nothing. A `durable` decision is on disk before it returns.
 
     This runs for every request, so it is one function for speed.
     """
@@ -103,6 +119,7 @@ def decide(
             uncounted_origin=uncounted_origin,
             origin=origin,
             peek=peek,
+            durable=durable,
         )
         return (yield from _decide_with_shadows(enforce, meters, subjects, now, background, conditions, peek))
     # The guard is the condition that the account's revision is still the one that this worker read.
@@ -128,7 +145,7 @@ def decide(
             if local:
                 reply = local(Change(sent, lead, peek))
             else:
-                reply = (yield Change(sent, lead, peek)) if sent else _NOTHING_ASKED
+                reply = (yield Change(sent, lead, peek, durable)) if sent else _NOTHING_ASKED
         except BaseException:  # After an outage or a cancellation, the store may still apply the change.
             _give_back_leases(meters, subjects, sent[lead:], now, background)
             raise
@@ -222,6 +239,7 @@ def _give_back_leases(
         last = sent[place - 1]  # a meter's lease is its last operation
         if isinstance(last, Lease) and last.amount:
             background.retry(Change(meter.settle(subject, last, 0, now)))
-    for condition in sent[place:]:  # The claim on an idempotency key is a lease too.
-        if isinstance(condition, Lease):
-            background.retry(Change([Extend(condition.name, condition.owner, 0)]))
+    # The claim on an idempotency key is a lease too. Any record of its start goes in the same change, or a
+    # retry could find that record with no lease, and take the work for lost.
+    if undo := reverse_of(sent[place:]):
+        background.retry(Change(undo))

@@ -181,8 +181,12 @@ class Reservation:
             self._hold(verdict.readings)
         return verdict
 
-    def settle(self, outcome: Outcome, only_units: Collection[str] | None = None) -> Flow[None]:
+    def settle(
+        self, outcome: Outcome, only_units: Collection[str] | None = None, has_ended: bool = False
+    ) -> Flow[None]:
         """Replaces each hold by what the request really cost.
+
+        If the work `has_ended`, the slots that can be freed in the same trip are freed too.
 
         With `only_units`, it settles the holds in those units and keeps the rest, as a WebSocket needs.
         """
@@ -198,19 +202,23 @@ class Reservation:
                     self._background.defer(Change([Extend(lease.name, lease.owner, 0)]))
                     self._background.forget(lease)
         else:
-            yield from self._settle_now(holds, costs, outcome)
+            yield from self._settle_now(holds, costs, outcome, has_ended)
 
         if self._payer and self._books:
             for hold, cost in zip(holds, costs):  # noqa: B905
                 if cost and isinstance(hold.meter, Quota):
                     self._books.report_use(self._payer, hold, outcome.use_of(hold.meter, cost))
 
-    def _settle_now(self, holds: list[Reading], costs: list[int], outcome: Outcome) -> Flow[None]:
+    def _settle_now(
+        self, holds: list[Reading], costs: list[int], outcome: Outcome, has_ended: bool
+    ) -> Flow[None]:
         """Writes the costs while the caller waits, and then locks or clears any failure guard."""
         now = self._now()
         billed, changes = self._settling(holds, costs, outcome, now)
         self._show_costs(holds, costs)
         leases = [hold.lease for hold in holds if hold.lease]
+        if billed and has_ended and self.slots:
+            leases += self._free_slots_with(billed)
         replies = yield from self.apply(changes, leases, billed=billed)
 
         for hold, cost in zip(holds, costs):  # noqa: B905
@@ -221,6 +229,15 @@ class Reservation:
                     yield from self._lock_if_spent(guard, hold.subject, seen, now)
                 elif not cost and (forgiving := guard.forgive(hold.subject, seen, now)):
                     yield from self.apply([Change(forgiving)])
+
+    def _free_slots_with(self, billed: BilledUse) -> list[Lease]:
+        """Frees the account's own slots in the bill's change. Other slots may be on other shards."""
+        assert self._payer
+        own = self._payer.subject
+        leases = [slot.lease for slot in self.slots if slot.lease and slot.subject == own]
+        self.slots = [slot for slot in self.slots if slot.subject != own]
+        billed.take_along([Extend(lease.name, lease.owner, 0) for lease in leases])
+        return leases
 
     def _settling(
         self, holds: list[Reading], costs: list[int], outcome: Outcome, now: float

@@ -56,6 +56,11 @@ class RouteRules:
     refusal: Refusal | None = None
     checks_headers: bool = False  # whether headers alone can refuse a request that has no idempotency key
     resizes: bool = False  # whether there is more to decide once the body has been read
+    # If there is, these are the rules for a request whose body is read first. Their `demands` include those
+    # that otherwise wait for the body, and `sized` has the place of each whose cost the body decides.
+    once_read: "RouteRules | None" = None
+    sized: tuple[tuple[int, Demand], ...] = ()
+    has_slots: bool = False  # whether any limit is a concurrency limit
     bills_work: bool = False  # whether a request pays only if its work is done
     cache: "RulesCache | None" = None  # the cache that made these rules, if the route has cases
     _meters: dict[str, Meters] = field(default_factory=dict)  # a cache, with an entry for each purpose
@@ -138,17 +143,13 @@ def rules_for(
     fields = _fields_read(route, demands, vendor_cost)
     body = _body_rules(route, entitlements, needs_cap=any(_fields_counted(each.limit) for each in demands))
     refusal = certain_refusal(demands)
-    return RouteRules(
+    rules = RouteRules(
         policy=policy,
         route=route,
         entitlements=entitlements,
         demands=before_body,
         demands_by_body=by_body,
-        varying=tuple(
-            (place, demand.limit)
-            for place, demand in enumerate(before_body)
-            if not is_counted_for_caller(demand.limit, entitlements)
-        ),
+        varying=_varying(before_body, entitlements),
         scopes=scopes,
         body=body,
         fields=fields,
@@ -156,9 +157,32 @@ def rules_for(
         refusal=refusal,
         checks_headers=bool(scopes or route.idempotency == "required" or body or fields or refusal),
         resizes=bool(by_body or fields or known_early is not None) or any(each.sized_by for each in demands),
+        has_slots=any(each.limit.is_concurrency for each in demands),
         bills_work=any(
             each.limit.unit or (each.limit.is_quota and not each.limit.counts) for each in demands
         ),
+    )
+    return replace(rules, once_read=_once_read(rules)) if rules.resizes else rules
+
+
+def _once_read(rules: RouteRules) -> RouteRules:
+    # A meter with a cost of 0 only reads, so each gets at least 1 until the body's cost replaces that.
+    demands = tuple(each._replace(cost=each.cost or 1) for each in demands_of(rules))
+    return replace(
+        rules,
+        demands=demands,
+        demands_by_body=(),
+        varying=_varying(demands, rules.entitlements),
+        sized=tuple((place, demand) for place, demand in enumerate(demands) if demand.sized_by),
+        _meters={},
+    )
+
+
+def _varying(demands: Iterable[Demand], entitlements: Entitlements | None) -> tuple[tuple[int, Limit], ...]:
+    return tuple(
+        (place, demand.limit)
+        for place, demand in enumerate(demands)
+        if not is_counted_for_caller(demand.limit, entitlements)
     )
 
 

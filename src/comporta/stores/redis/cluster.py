@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from comporta.errors import StoreUnavailable
 from comporta.stores.base import PING
 from comporta.stores.flows import Flow, Sleep, run, run_async
-from comporta.stores.operations import Advance, Change, Extend, Get, Put, Reply, reverse_of
+from comporta.stores.operations import Advance, Change, Extend, Get, Lease, Put, Reply, reverse_of
 from comporta.stores.redis.protocol import SlotUnavailable
 from comporta.stores.redis.server import RedisServer
 from comporta.stores.redis.store import RedisStore
@@ -107,7 +107,7 @@ class ClusterStore(RedisStore):
         Until they are given back, those units look spent. So a Cluster may briefly refuse a request that
         would have fitted, but it never admits too much.
 
-        Nothing of a durable change is given back. `_split` says why that is safe.
+        Nothing of an ordered change is given back. `_is_ordered` says why that is safe.
         """
         operations = change.operations
         lead = change.lead
@@ -138,11 +138,11 @@ class ClusterStore(RedisStore):
                 if conditions_hold and not peek:
                     written.append(part)
         except StoreUnavailable as error:
-            if change.durable and written:
+            if _is_ordered(change) and written:
                 raise StoreUnavailable(f"Part of the change was written, and then: {error}") from error
             yield from self._give_back(written)
             raise
-        if not conditions_hold and not change.durable:
+        if not conditions_hold and not _is_ordered(change):
             yield from self._give_back(written)
         return Reply(conditions_hold, [seen[index] for index in range(len(operations))])
 
@@ -188,6 +188,15 @@ class ClusterStore(RedisStore):
         raise StoreUnavailable("The Redis Cluster slot that holds this partition is moving or has no server.")
 
 
+def _is_ordered(change: Change) -> bool:
+    """Whether the change's author has ordered its operations so that stopping after any of them is safe.
+
+    That is so for a durable change, which writes records that cannot be given back. But one that takes a
+    lease is a request's decision, and must take all or nothing.
+    """
+    return change.durable and not any(isinstance(each, Lease) for each in change.operations)
+
+
 def _split(change: Change) -> list[list[int]]:
     """Split the operations after the lead into parts, in the order in which to apply them.
 
@@ -195,9 +204,7 @@ def _split(change: Change) -> list[list[int]]:
     """
     indexes = range(change.lead, len(change.operations))
     partitions = [operation.name[:PARTITION_LENGTH] for operation in change.operations]
-    if change.durable:
-        # A durable change writes records, which cannot be given back. Its author has ordered the operations
-        # so that stopping after any of them is safe. We keep that order, and group only neighbours.
+    if _is_ordered(change):  # We keep its order, and group only neighbours.
         return [list(part) for _, part in groupby(indexes, key=lambda index: partitions[index])]
 
     parts: dict[str, list[int]] = {}
