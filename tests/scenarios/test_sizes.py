@@ -127,11 +127,11 @@ def test_one_accounts_slow_bodies_do_not_hold_up_anothers(make_api, monkeypatch,
     api, released, entered = make_api(READS_A_FIELD, edge), threading.Event(), []
     read = bodies.field_values
 
-    def read_slowly(file, *others):
-        if file.seek(0, 2) > 50_000:
+    def read_slowly(body, *others):
+        if body.size > 50_000:
             entered.append(None)
             assert released.wait(60)
-        return read(file, *others)
+        return read(body, *others)
 
     def post(size, secret):
         return api.call(

@@ -102,6 +102,14 @@ def test_a_refused_caller_need_not_send_a_large_body(start_on_edge, head):
         assert read_until(caller, b"\r\n").startswith(b"HTTP/1.1 429")
 
 
+def test_a_caller_that_floods_past_its_limit_has_its_bodies_left_unread(start_on_edge):
+    api = start_on_edge(METERED)
+    api.gate.accounts.set("acme", limit="1/minute")
+    assert api.statuses(2, CHAT, json=chat()) == [200, 429]
+    with api.connect(CHAT, JSON, "content-length: 9") as caller:
+        assert read_until(caller, b"\r\n").startswith(b"HTTP/1.1 429")
+
+
 def test_a_stranger_need_not_send_even_a_small_body(start_on_edge):
     api = start_on_edge(METERED)
     api.secret = "wrong"

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 # The bytes that are read at a time. A call into C holds the interpreter's lock, so a chunk is kept small and
 # other threads never wait long for the lock.
@@ -14,16 +14,19 @@ _LONGEST_SPELLING = 1024  # The longest match, in bytes, that `spells` is sure t
 class ByteRange:
     """The `size` bytes of `file` that begin at `start`. The methods count their offsets from `start`."""
 
-    __slots__ = ("file", "size", "start")
+    __slots__ = ("file", "parsed", "size", "start")
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
         self.file = file
         self.start = start
         self.size = size
+        self.parsed: Any = None  # `outermost_members` keeps its result here, since several readers need it.
 
     @classmethod
-    def of(cls, source: BinaryIO | bytes) -> "ByteRange":
+    def of(cls, source: "BinaryIO | bytes | ByteRange") -> "ByteRange":
         """Returns the range that covers all of `source`."""
+        if isinstance(source, ByteRange):
+            return source
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         return cls(file, 0, file.seek(0, io.SEEK_END))
 

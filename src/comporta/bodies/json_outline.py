@@ -20,6 +20,8 @@ WantedMembers = Mapping[FieldPath, Collection[str]]
 # For the path of each list that is counted, the function to call with the number of newly found items.
 ItemCounters = Mapping[FieldPath, Callable[[int], None]]
 
+_MAX_READ_AT_ONCE = 256 * 1024  # Larger JSON is read in windows, so that memory stays flat.
+
 # Half of a surrogate pair is valid JSON, but msgspec refuses it. These find a lone first or second half.
 _HALF_PAIRS = (
     re.compile(rb"\\u[dD][89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])"),
@@ -55,6 +57,25 @@ def members_leading_to(paths: Collection[FieldPath]) -> WantedMembers:
 
 def field_repeated(path: FieldPath) -> BodyRefused:
     return BodyRefused("field_repeated", field=".".join(path))
+
+
+def outermost_members(document: ByteRange) -> list[tuple[str, Raw]]:
+    """Returns each member of an ordinary JSON object, repeats included, with its value still as JSON.
+
+    This is several times faster than `outline`. The list is empty if the document is large, is not in UTF-8,
+    is no object, or is anything else that msgspec refuses. Only a slower reader can then tell what it holds.
+    """
+    if document.parsed is None:
+        document.parsed = []
+        if document.size <= _MAX_READ_AT_ONCE:
+            text = document.read(0, document.size)
+            try:
+                text.decode()  # msgspec does not check the encoding of the strings that it skips.
+                document.parsed = list(_decode_members_with_repeats(text).items())
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                pass
+    members: list[tuple[str, Raw]] = document.parsed
+    return members
 
 
 def outline(

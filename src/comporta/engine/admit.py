@@ -31,7 +31,7 @@ from comporta.engine.origin.addresses import Origins
 from comporta.engine.origin.origin_limit import OriginLimit, OriginRefused
 from comporta.engine.request import Refusal, Request
 from comporta.engine.routing import find_route
-from comporta.engine.small_bodies import check_small_body, peek_at_small_body
+from comporta.engine.small_bodies import SmallBodies
 from comporta.errors import StoreUnavailable
 from comporta.policy import Policy
 from comporta.stores.base import PING, Store
@@ -69,6 +69,7 @@ class Engine:
         self._origin_of_actions = origin_of_actions(policy)
         self.authenticator = Authenticator(policy, verifier, self.close_books_later)
         self.rules = RulesCache(policy)
+        self._small_bodies = SmallBodies(spool)
         self._outage_logged_at = -inf
 
     def admit(self, request: Request, identify: Identify | None) -> Flow[Admission]:
@@ -166,7 +167,7 @@ class Engine:
         A refusal that takes nothing from the caller's limits, such as a 429, is raised. A refusal for the
         request's headers, such as a missing scope, is returned, because that request has still been counted.
         """
-        route, origin = admission.route, admission.origin
+        request, route, origin = admission.request, admission.route, admission.origin
         # `recall` looks only in this worker's memory. If it finds nobody, the loop asks the store.
         principal = None if route.public else self.authenticator.recall(credentials, now)
         claim: Claim | None = None
@@ -177,20 +178,20 @@ class Engine:
                 principal = yield from self._look_up_caller(admission, credentials, now)
             rules = self.rules[route, principal.entitlements if principal else None, None]
             if route.cases:
-                rules = rules_by_head(rules, admission.request)
-            elif type(admission.request) is ActionRequest:
-                rules = admission.request.with_own_costs(rules)
+                rules = rules_by_head(rules, request)
+            elif type(request) is ActionRequest:
+                rules = request.with_own_costs(rules)
             admission.rules, admission.principal = rules, principal
 
-            if principal and (rules.resizes or b"idempotency-key" in admission.request.headers):
+            if principal and (rules.resizes or b"idempotency-key" in request.headers):
                 if not has_peeked:
                     has_peeked = True
-                    admission.small_body = yield from peek_at_small_body(admission.request, rules)
+                    admission.small_body = yield from self._small_bodies.peek(request, principal, rules, now)
                     now = self.now()
                     if now >= principal.until:  # Its terms ended while the body was on its way.
                         principal = admission.principal = None
                         continue
-                body = yield from check_small_body(admission, rules, self.spool)
+                body = yield from self._small_bodies.check(admission, rules)
 
             meters, subjects, claim, claiming, refusal = what_to_decide(admission, rules, claim, body, now)
             origin_verdict = admission.verdict  # There is one if the origin has been counted already.
@@ -214,6 +215,8 @@ class Engine:
         if verdict.origin and not verdict.origin.remaining:
             self.origin_limit.note_spent(origin, verdict)
         if not verdict.allowed:
+            if has_peeked and principal:
+                self._small_bodies.note_refusal(principal, now)
             raise verdict.refusal()
         admission.admitted = refusal is None
         if meters.shadows:

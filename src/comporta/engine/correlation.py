@@ -26,10 +26,10 @@ def given_request_id(request: Request) -> bytes | None:
 
 def request_id_of(request: Request) -> bytes:
     """The caller's request id if it is safe to use. Otherwise a new id, which is kept in the headers."""
-    request_id = request.headers.get(REQUEST_ID)
-    if not (request_id and _is_sane(request_id)):
-        request_id = request.headers[REQUEST_ID] = _random.getrandbits(96).to_bytes(12).hex().encode()
-    return request_id
+    if not request.id:
+        request.id = given_request_id(request) or b"%024x" % _random.getrandbits(96)
+        request.headers[REQUEST_ID] = request.id
+    return request.id
 
 
 class Tracing:

@@ -71,6 +71,7 @@ class Request:
         "add_cors",
         "from_proxy",
         "headers",
+        "id",
         "is_http2_or_later",
         "method",
         "mounted_at",
@@ -102,6 +103,7 @@ class Request:
         self.peer, self.mounted_at, self.scheme = peer, mounted_at, scheme
         self.from_proxy = False  # The engine sets this if the peer is a trusted proxy.
         self.is_http2_or_later, self.add_cors = is_http2_or_later, add_cors
+        self.id = b""  # `request_id_of` sets it.
         self.removal: Removal | None = None
         # An edge may set this. It gives, or awaits, the whole of a small body, or None if that breaks off.
         # It uses nothing up: whoever reads the body afterwards gets all of it.

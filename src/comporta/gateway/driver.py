@@ -94,7 +94,8 @@ class Driver:
                     result = command.function()
                     if result is NOT_YET:
                         break
-                    if not isawaitable(result):  # The result is ready, so the flow resumes with it at once.
+                    # If the result is ready, the flow resumes with it at once. `isawaitable` is slow.
+                    if type(result) in (bytes, tuple) or not isawaitable(result):
                         command = None
                         failure = None
                         continue

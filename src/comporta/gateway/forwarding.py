@@ -234,7 +234,7 @@ class Forwarding:
     def _next_chunk(self) -> Steps[tuple[bytes, bool]]:
         """Returns the next chunk of the request's body, and whether more will follow."""
         if self._exchange:
-            return (yield from self._exchange.next_chunk())
+            return self._exchange.chunk_at_hand() or (yield from self._exchange.next_chunk())
         chunk_and_has_more: tuple[bytes, bool] = yield Call(self._caller.read_body)
         return chunk_and_has_more
 

@@ -22,10 +22,11 @@ _decode = json.Decoder(Holders).decode
 class LeaseRows:
     """The leases of one name, and the row that each is stored in."""
 
-    __slots__ = ("_rows", "holders")
+    __slots__ = ("_rows", "holders", "kept_until")
 
     def __init__(self) -> None:
         self.holders: Holders = {}  # This has the leases of all rows. A transaction changes it in place.
+        self.kept_until = 0  # SQLite notes here when a first row expires that it keeps even while empty.
         # `_rows` maps each suffix to what its row holds in the database. It is None while the first row is
         # the only one, which is the usual case and needs no bookkeeping.
         self._rows: dict[str, Holders] | None = None

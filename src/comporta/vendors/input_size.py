@@ -7,9 +7,9 @@ from typing import Any, Literal
 import msgspec
 
 from comporta.bodies.body_refused import BodyRefused
-from comporta.bodies.byte_range import CHUNK, ByteRange
+from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.fields.forms import multipart_fields
-from comporta.bodies.json_outline import checked_window
+from comporta.bodies.json_outline import checked_window, outermost_members
 from comporta.bodies.json_windows import CONTINUED, bytes_left_out, windows
 from comporta.vendors.vendor import BYTES_PER_TOKEN, InputRules
 
@@ -38,6 +38,7 @@ class InputSize:
         self._bytes = 0  # The input that is known by its size.
         self._tokens = 0  # The input that is counted in tokens: files and token ids.
         self._values_walked = 0
+        self._may_have_fillers = False
         self.members: set[str] = set()  # The body's top-level names that are in `rules.texts` or are `noted`.
         # The kind of the latest member at each depth. A large body is cut into windows (`json_windows.py`),
         # and a member that continues in the next window has lost its name there, so its kind is kept here.
@@ -62,40 +63,38 @@ class InputSize:
     def read_json(self, body: ByteRange, noted: str = "") -> None:
         """Counts the input in a JSON body. `noted` is one more name to record in `members`, if present."""
         rules = self._rules
-        for window in self._decoded_windows(body):
-            if type(window) is not dict:
-                continue
-            for spelling, value in window.items():
+        for spelling, value in outermost_members(body) or self._members_in_windows(body):
+            # A member that continues from the previous window keeps the kind that it had there.
+            if spelling != CONTINUED:
                 name = spelling.casefold()  # Servers written in Go ignore letter case.
-                # A member that continues from the previous window keeps the kind that it had there.
-                if spelling != CONTINUED:
-                    is_text = name in rules.texts
-                    if is_text:
-                        self._open_kinds[0] = "text"
-                    else:
-                        self._open_kinds[0] = "json" if name in rules.schemas else "nothing"
-                    if is_text or name == noted:
-                        self.members.add(name)
-                self._add(value, self._open_kinds[0], depth=1)
+                is_text = name in rules.texts
+                if is_text:
+                    self._open_kinds[0] = "text"
+                else:
+                    self._open_kinds[0] = "json" if name in rules.schemas else "nothing"
+                if is_text or name == noted:
+                    self.members.add(name)
+            if (kind := self._open_kinds[0]) != "nothing":
+                self._add(self._decoded(value), kind, depth=1)
 
-    def _decoded_windows(self, body: ByteRange) -> Iterator[Any]:
-        """Decodes the body a window at a time. Stops at malformed JSON, for the application to reject."""
-        if body.size <= CHUNK:
-            try:
-                yield _decode(body.read(0, CHUNK))
-                return
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                pass  # `windows` tries next, since it knows more encodings than UTF-8.
+    def _members_in_windows(self, body: ByteRange) -> Iterator[tuple[str, msgspec.Raw]]:
+        """Stops at malformed JSON, for the application to reject."""
+        self._may_have_fillers = True
         with suppress(BodyRefused, msgspec.DecodeError, ValueError):
             for window in windows(body, _MAX_DEPTH):
-                # `_decode_outermost` leaves the members' values as raw JSON, which counts by its bytes.
-                decode = _decode if self._values_walked < _MOST_VALUES_WALKED else _decode_outermost
-                yield decode(checked_window(window))
+                yield from _decode_outermost(checked_window(window)).items()
+
+    def _decoded(self, value: msgspec.Raw) -> Any:
+        """A value that is left as raw JSON counts by its bytes."""
+        try:
+            return _decode(value) if self._values_walked < _MOST_VALUES_WALKED else value
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return value
 
     def _add(self, value: Any, kind: _Kind, depth: int) -> None:
         """Counts a value: by its strings if `kind` is "text", or by its whole size if it is "json"."""
         self._values_walked += 1
-        if kind == "nothing" or not value:
+        if not value:
             return
         if kind == "json" or type(value) is msgspec.Raw or depth > _DEEPEST_WALKED:
             self._add_bytes(msgspec.json.encode(value))
@@ -125,8 +124,11 @@ class InputSize:
             elif name in rules.arguments:
                 kind = "json"
             self._open_kinds[depth] = kind
-            self._add(value, kind, depth + 1)
+            if kind == "nothing":
+                self._values_walked += 1
+            else:
+                self._add(value, kind, depth + 1)
 
     def _add_bytes(self, text: bytes) -> None:
         # A window shortens a very long string, so the bytes that it left out are added back.
-        self._bytes += len(text) + bytes_left_out(text)
+        self._bytes += len(text) + bytes_left_out(text) if self._may_have_fillers else len(text)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+from msgspec import Struct
 
 from comporta.bodies.body_refused import BodyRefused
 from comporta.bodies.byte_range import ByteRange
@@ -16,36 +18,42 @@ _TRUE = ("true", "1", "1.0", "yes", "on", "t", "y")  # Servers built on pydantic
 _MAX_CHOICES = 10**6
 
 
-class ModelRequest(NamedTuple):
+class ModelRequest(Struct, frozen=True, gc=False):
     input_tokens: int = 0  # an estimate
     choices: int = 1
     streams: bool = False
     asking_for_usage: JsonEdit | None = None  # the change to its body that makes its stream report usage
 
 
-def is_upload(file: BinaryIO, content_type: str) -> bool:
+def is_upload(body: ByteRange, content_type: str) -> bool:
     """Whether the body is a bare file, such as an audio clip, rather than JSON or a multipart form."""
     if content_type == "application/json" or is_multipart(content_type):
         return False
-    return not _JSON_OBJECT_START.match(ByteRange.of(file).read(0, 64))
+    return not _JSON_OBJECT_START.match(body.read(0, 64))
 
 
 def read_model_request(
-    vendor: Vendor, file: BinaryIO, content_type: str, path: str, fields: Mapping[str, object], may_ask: bool
+    vendor: Vendor,
+    source: BinaryIO | ByteRange,
+    content_type: str,
+    path: str,
+    fields: Mapping[str, object],
+    may_ask: bool,
 ) -> ModelRequest:
-    """Reads the request's body from `file`, which is left rewound.
+    """Reads the request's body from `source`, which is left rewound.
 
     `fields` has the request's values for `vendor.fields`. `may_ask` says whether the policy lets Comporta
     edit the body to ask for usage in a stream.
     """
     # A background request's answer is fetched later, so its cost would never be seen.
-    if vendor.background_field and str(fields.get(vendor.background_field)).strip().lower() in _TRUE:
-        raise BodyRefused("background_request", field=vendor.background_field)
+    background = vendor.background_field
+    if background and background in fields and str(fields[background]).strip().lower() in _TRUE:
+        raise BodyRefused("background_request", field=background)
 
-    body = ByteRange.of(file)
+    body = ByteRange.of(source)
     size = InputSize(vendor.input)
     option = vendor.usage_option
-    if is_upload(file, content_type):
+    if is_upload(body, content_type):
         size.add_file()
     elif content_type != "application/json" and is_multipart(content_type):
         size.read_multipart(body, content_type)
@@ -59,10 +67,13 @@ def read_model_request(
         caller_has_asked = fields.get(f"{option.member}.{option.name}") is True
         if not caller_has_asked:
             edit = turning_on(body, option.member, option.name, has_member=option.member in size.members)
-    file.seek(0)
+    body.file.seek(0)
 
     # Several fields may ask for more than one answer, as `n` and `best_of` do. The largest counts.
-    choices = max([_count_in(fields[name]) for name in vendor.choice_fields if name in fields], default=1)
+    choices = 1
+    for name in vendor.choice_fields:
+        if name in fields:
+            choices = max(choices, _count_in(fields[name]))
     streams = stream is not None and str(stream).lower() in _TRUE
     return ModelRequest(size.tokens, choices, streams, edit)
 

@@ -5,7 +5,6 @@ The case sets the price, so the application must read the same value as we do. A
 must be given in a way that all of them read alike, and any other way is refused.
 """
 
-import io
 import re
 from typing import Any, BinaryIO
 
@@ -31,13 +30,15 @@ def choice_in_query(query: bytes, field: str) -> str | None:
     return reader.choice
 
 
-def choice_in_body(file: BinaryIO, content_type: str, field: str, query: bytes, max_json: int) -> str | None:
+def choice_in_body(
+    source: BinaryIO | ByteRange, content_type: str, field: str, query: bytes, max_json: int
+) -> str | None:
     """The value of the body's dotted `field`, or None if there is none. It may raise `BodyRefused`."""
     reader = _ChoiceReader(field)
-    body = ByteRange(file, 0, file.seek(0, io.SEEK_END))
+    body = ByteRange.of(source)
     if body.size:
         reader.read_body(body, content_type, max_json)
-    file.seek(0)
+    body.file.seek(0)
     # Some frameworks merge the query into the body's fields, and others ignore it.
     if choice_in_query(query, field) not in (None, reader.choice):
         raise reader.unclear()

@@ -1,16 +1,17 @@
 """Gets the values of a few named fields, such as the model that a request asks for."""
 
-import io
 import json
 import re
 from functools import lru_cache
 from typing import Any, BinaryIO
 
+from msgspec import Raw
+
 from comporta.bodies.body_refused import BodyRefused
 from comporta.bodies.byte_range import ByteRange
 from comporta.bodies.fields.forms import FormField, urlencoded_pieces
 from comporta.bodies.fields.reader import FieldReader, WantedFields, path_of
-from comporta.bodies.json_outline import FieldPath, field_repeated, outline
+from comporta.bodies.json_outline import FieldPath, field_repeated, outermost_members, outline
 from comporta.bodies.json_windows import MAX_VALUE
 from comporta.bodies.media import FORM, media_type, require_known_charset
 from comporta.bodies.rules import MAX_JSON_FOR_A_FIELD
@@ -26,15 +27,15 @@ _ESCAPED_ASCII = re.compile(rb"\\u00[2-7][0-9a-f]")
 OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*(?:\{|$)")
 SNIFFED_BYTES = 64
 _MAX_DEPTH = 500
-_MAX_PARSED_WHOLE = 32 * 1024  # Larger JSON is read in windows, so that memory stays flat.
+_MAX_PARSED_WHOLE = 32 * 1024  # It makes an object of every value, which is slow for more.
 
 # This parser keeps both members of a repeated name. msgspec makes only dicts, which would hide the repeat.
-_parse_as_pairs = json.JSONDecoder(object_pairs_hook=tuple).decode
+_pairs_parser = json.JSONDecoder(object_pairs_hook=tuple)
 wanted_fields = lru_cache(maxsize=4096)(WantedFields)
 
 
 def field_values(
-    file: BinaryIO,
+    source: BinaryIO | ByteRange,
     content_type: str,
     fields: tuple[str, ...],
     query: bytes = b"",
@@ -49,12 +50,12 @@ def field_values(
     """
     wanted = wanted_fields(fields)
     reader = ScalarReader(wanted)
-    body = ByteRange(file, 0, file.seek(0, io.SEEK_END))
+    body = ByteRange.of(source)
     if query:
         reader.read_urlencoded([query])
     if body.size:
         reader.read_body(body, content_type, max_json)
-        file.seek(0)
+        body.file.seek(0)
     values = reader.values
     return {name: values[path] for name, path in wanted.path_by_name.items() if path in values}
 
@@ -102,18 +103,25 @@ class ScalarReader(FieldReader):
 
     def _read_json(self, document: ByteRange, path: FieldPath) -> None:
         """`path` is empty for a whole body. Otherwise it names the form field that holds the document."""
-        value = None
-        if document.size <= _MAX_PARSED_WHOLE:
-            try:  # noqa: SIM105 (`suppress` is slower, and this runs for each request)
-                value = _parse_as_pairs(document.read(0, _MAX_PARSED_WHOLE).decode())
-            except (ValueError, RecursionError):
-                pass  # `outline` tries next. It knows more encodings than UTF-8, and it names the fault.
+        try:
+            value = self._parse_quickly(document, path)
+        except (ValueError, RecursionError):
+            value = None  # `outline` tries next. It knows more encodings than UTF-8, and it names the fault.
         if value is None:
             value = outline(document, self._wanted.members, max_depth=_MAX_DEPTH, path=path)
         if type(value) is tuple:  # Both parsers give an object as a tuple of (name, value) pairs.
             self._walk_json_object(path, value)
         elif value is not None:
             self._take_non_object(path, value)
+
+    def _parse_quickly(self, document: ByteRange, path: FieldPath) -> Any:
+        """Returns None for a large document that only `outline` can read."""
+        if members := outermost_members(document):
+            names = self._wanted.members.get(path, ())
+            return tuple([(str(name), _value_of(raw)) for name, raw in members if name.casefold() in names])
+        if document.size <= _MAX_PARSED_WHOLE:  # Python's own parser also takes NaN, which its clients send.
+            return _pairs_parser.decode(document.read(0, _MAX_PARSED_WHOLE).decode())
+        return None
 
     def _path_in_form(self, name: str) -> FieldPath | None:
         for path in _paths_that_frameworks_read(name):
@@ -154,6 +162,11 @@ class ScalarReader(FieldReader):
         if path in self.values and str(self.values[path]) != str(value):
             raise field_repeated(path)
         self.values[path] = value
+
+
+def _value_of(raw: Raw) -> Any:
+    value, _ = _pairs_parser.raw_decode(str(raw, "utf-8"))
+    return value
 
 
 def _paths_that_frameworks_read(name: str) -> tuple[FieldPath, ...]:

@@ -48,7 +48,11 @@ def _readable_codings(accepted: bytes) -> bytes:
 
 def _api_key_id(context: Context) -> bytes | None:
     api_key_id = context.principal.caller.api_key_id if context.principal else None
-    return quote(str(api_key_id), errors="replace").encode() if api_key_id else None
+    if not api_key_id:
+        return None
+    text = str(api_key_id)
+    # Our own ids need no escaping, and `quote` is slow.
+    return (text if text.isascii() and text.isidentifier() else quote(text, errors="replace")).encode()
 
 
 def for_filtered_answer(headers: list[Header]) -> list[Header]:

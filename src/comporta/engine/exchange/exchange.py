@@ -15,6 +15,8 @@ from contextlib import suppress
 from fractions import Fraction
 from math import inf
 
+from msgspec import structs
+
 from comporta.bodies import BodyRefused, Spool
 from comporta.dialects.causes import CAUSES
 from comporta.dialects.writing import Header
@@ -246,7 +248,7 @@ class Exchange:
         """Rewinds to the caller's own body, so that the gateway can send the request again."""
         assert self._body and self.metering and self.metering.model_request
         self._body.undo_edit()
-        self.metering.model_request = self.metering.model_request._replace(asking_for_usage=None)
+        self.metering.model_request = structs.replace(self.metering.model_request, asking_for_usage=None)
 
     # The application's answer
 

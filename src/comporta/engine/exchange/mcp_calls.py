@@ -6,10 +6,10 @@ which fails that call alone.
 """
 
 import json
-from typing import BinaryIO
 
 from comporta import bodies
 from comporta.bodies import BodyRefused
+from comporta.bodies.byte_range import ByteRange
 from comporta.engine.context import Answer, Context
 from comporta.engine.request import Refusal, Request
 from comporta.policy.routes.cases import Chooser
@@ -38,10 +38,10 @@ def may_be_small_call(context: Context) -> bool:
         return False
 
 
-def id_of_call(file: BinaryIO, content_type: str, max_json: int) -> CallId | None:
+def id_of_call(body: ByteRange, content_type: str, max_json: int) -> CallId | None:
     """The id of the JSON-RPC call in the body. It is None for a notification, a reply or any other body."""
     try:
-        members = bodies.field_values(file, content_type, ("jsonrpc", "id", "method"), max_json=max_json)
+        members = bodies.field_values(body, content_type, ("jsonrpc", "id", "method"), max_json=max_json)
     except BodyRefused:
         return None
     call_id = members.get("id")

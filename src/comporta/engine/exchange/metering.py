@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
 from fractions import Fraction
+from functools import cache
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -102,9 +103,7 @@ class Metering:
                 if text and (amount := self._amount_in(text, cost.header)) is not None:
                     self._in_headers[cost.unit] = amount
             elif (cost.vendor or cost.paths) and self.answer_figures is None:
-                from comporta.engine.exchange.answer_figures import AnswerFigures  # It is slow to load.
-
-                self.answer_figures = AnswerFigures(self._route.costs, self.model_request, status, headers)
+                self.answer_figures = _figures_class()(self._route.costs, self.model_request, status, headers)
 
     def _read_stated(self, header: bytes) -> None:
         """Reads a Comporta-Cost header, such as `tokens=142, images=2`."""
@@ -242,6 +241,14 @@ class Metering:
             cached=figure.cached,
             output=figure.output,
         )
+
+
+@cache
+def _figures_class() -> "type[AnswerFigures]":
+    """The class is slow to load, and even repeating its import for each request would take a while."""
+    from comporta.engine.exchange.answer_figures import AnswerFigures
+
+    return AnswerFigures
 
 
 def _is_paid(ending: Ending) -> bool:

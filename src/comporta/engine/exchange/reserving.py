@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from fractions import Fraction
 from math import ceil
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from comporta.engine.request import Refusal
 from comporta.policy.costs import Cost
@@ -15,7 +17,7 @@ _NO_MAXIMUM = (0, -1)  # Callers of model servers send these to ask for no maxim
 _LARGEST = 10**100  # A larger maximum is cut to this, which fits no limit but can still be printed.
 
 
-class BodyFacts(NamedTuple):
+class BodyFacts(Struct, frozen=True, gc=False):
     """What has been read from a whole body."""
 
     size: int
@@ -46,11 +48,13 @@ def _maximum(cost: Cost, fields: Mapping[str, object]) -> int:
     If it names two, the larger counts, because the application may obey either.
     """
     named = [_number_in(cost, name, fields[name]) for name in cost.fields if name in fields]
-    return max(named, default=cost.amount)
+    return max(named) if named else cost.amount
 
 
 def _number_in(cost: Cost, name: str, value: object) -> int:
     """The maximum that the field `name` gives. Raises a Refusal unless it is a whole number from 0 up."""
+    if type(value) is int and 0 < value < _LARGEST:  # The usual value is tried first, for speed.
+        return value
     # A number given as text may come from the query, which a model server ignores. So such a number can
     # raise the reservation above the policy's default amount, but never lower it.
     if isinstance(value, str) and cost.reserves_input and value.isascii() and value.isdigit():

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
-from comporta import bodies
+from comporta import bodies, vendors
 from comporta.bodies import BodyRules, Spool
+from comporta.bodies.byte_range import ByteRange
 from comporta.engine.choosing import rules_by_value
 from comporta.engine.context import Context
 from comporta.engine.exchange.declared_body import content_encoding, max_json
@@ -33,7 +34,7 @@ class WholeBody:
     def __init__(self, context: Context, rules: RouteRules, file: BinaryIO, size: int) -> None:
         self.rules = rules  # `check` replaces them with the rules of the body's case.
         self._context, self._request = context, context.request
-        self._file, self._size = file, size
+        self._body, self._size = ByteRange(file, 0, size), size
         self._content_type = context.request.content_type
 
     def check(self, spool: Spool) -> Flow[None]:
@@ -70,7 +71,7 @@ class WholeBody:
         if rules.zip and not self._size and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
             rules = replace(rules, zip=None)  # A GET or the like with no body need not bring a ZIP.
         return bodies.inspect(
-            self._file,
+            self._body.file,
             rules,
             self._content_type,
             request.query,
@@ -94,7 +95,7 @@ class WholeBody:
             raise Refusal(rules.refusal.cause, None, **rules.refusal.figures)
 
     def find_mcp_call_id(self) -> None:
-        self.mcp_call_id = id_of_call(self._file, self._content_type, max_json(self.rules.body))
+        self.mcp_call_id = id_of_call(self._body, self._content_type, max_json(self.rules.body))
 
     def _choice(self, field: str) -> str | None:
         request = self._request
@@ -104,30 +105,29 @@ class WholeBody:
                 raise Refusal("unclear_case", field=field)
             return bodies.choice_in_query(request.query, field)
         most = max_json(self.rules.body)
-        return bodies.choice_in_body(self._file, self._content_type, field, request.query, most)
+        return bodies.choice_in_body(self._body, self._content_type, field, request.query, most)
 
     def _read_facts(self, batch_size: int) -> BodyFacts:
         """Reads the fields that the rules name. If a cost names a vendor, it reads the model request too."""
-        rules, file, content_type = self.rules, self._file, self._content_type
+        rules, body, content_type = self.rules, self._body, self._content_type
         if not (rules.vendor_cost and (vendor := rules.vendor_cost.vendor)):
             return BodyFacts(self._size, batch_size, self._values_of(rules.fields), model_request=None)
 
-        from comporta.vendors.model_request import is_upload, read_model_request  # It is slow to load.
-
         wanted = rules.fields
         # A bare file, such as an audio clip, has none of the vendor's fields, so they are not looked for.
-        if is_upload(file, content_type):
+        if vendors.is_upload(body, content_type):
             wanted = tuple(name for name in wanted if name not in vendor.fields)
         fields = self._values_of(wanted)
         may_ask = rules.vendor_cost.asks_for_usage  # Comporta may edit the body to ask for a stream's usage.
-        model_request = read_model_request(vendor, file, content_type, self._request.path, fields, may_ask)
+        path = self._request.path
+        model_request = vendors.read_model_request(vendor, body, content_type, path, fields, may_ask)
         return BodyFacts(self._size, batch_size, fields, model_request)
 
     def _values_of(self, fields: tuple[str, ...]) -> Mapping[str, object]:
         if not fields:
             return {}
         most = max_json(self.rules.body)
-        return bodies.field_values(self._file, self._content_type, fields, self._request.query, most)
+        return bodies.field_values(self._body, self._content_type, fields, self._request.query, most)
 
 
 def needs_inspection(rules: RouteRules, request: Request) -> bool:

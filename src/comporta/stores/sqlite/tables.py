@@ -8,6 +8,7 @@ from msgspec import json
 
 from comporta.stores.lease_rows import AFTER_ROW_MARK, ROW_MARK, LeaseRows
 from comporta.stores.operations import ABSENT, Advance, Change, Extend, Get, Lease, Names, Put
+from comporta.stores.stored_names import HELD
 from comporta.stores.tables import UNSET, Holders, Tables, holders_expire_at
 
 TABLES = {
@@ -19,6 +20,7 @@ TABLES = {
 # The cache is emptied when it holds more names than this. A larger one costs more to refill than it saves.
 MAX_REMEMBERED = 16_384
 _MAX_NAMES_PER_SELECT = 512
+_QUOTA_ROW_SPARE = 600  # seconds
 
 
 def create_tables(database: sqlite3.Connection) -> None:
@@ -123,8 +125,10 @@ class SQLiteTables(Tables):
 
     def _load_leases(self, names: list[str]) -> None:
         rows_by_name: dict[str, dict[str, bytes]] = {}
-        for name, row_name, holders in self._read("name, holders", "leases", names):
+        for name, row_name, holders, expires_at in self._read("name, holders, expires_at", "leases", names):
             suffix = row_name.removeprefix(name)
+            if not suffix and name.endswith(HELD):
+                self._leases[name].kept_until = expires_at
             rows_by_name.setdefault(name, {})[suffix] = holders
         for name, rows in rows_by_name.items():
             self._leases[name].load(rows)
@@ -192,21 +196,29 @@ class SQLiteTables(Tables):
 
     def _flush_leases(self) -> None:
         """Write each row of leases that has changed, and delete each that has become empty."""
-        held = []
-        released = []
+        updated, replaced, released = [], [], []
         for name in self._changed_leases:
             leases = self._leases[name]
             for suffix, holders in leases.changed_rows().items():
-                if holders:
-                    held.append((name + suffix, json.encode(holders), holders_expire_at(holders)))
-                else:
-                    released.append((name + suffix,))
-            if not leases.holders:
-                # A name with no leases left is not cached. Most belong to an idempotency key, and are never
-                # used again.
+                ends_at = holders_expire_at(holders) if holders else 0
+                if suffix or not name.endswith(HELD):
+                    if holders:
+                        replaced.append((name + suffix, json.encode(holders), ends_at))
+                    else:
+                        released.append((name + suffix,))
+                # A quota's first row stays when it is empty, since the account's next request needs it again.
+                # It is given time to spare, so that most writes are a cheap UPDATE that skips the index.
+                elif leases.kept_until and ends_at <= leases.kept_until:
+                    updated.append((json.encode(holders), name))
+                elif holders:
+                    leases.kept_until = ends_at + _QUOTA_ROW_SPARE
+                    replaced.append((name, json.encode(holders), leases.kept_until))
+            if not (leases.holders or leases.kept_until):
+                # Such a name is not cached. Most belong to an idempotency key, and are never used again.
                 del self._leases[name]
         self._write_rows("DELETE FROM leases WHERE name = ?", released)
-        self._write_rows("REPLACE INTO leases VALUES (?, ?, ?)", held)
+        self._write_rows("UPDATE leases SET holders = ? WHERE name = ?", updated)
+        self._write_rows("REPLACE INTO leases VALUES (?, ?, ?)", replaced)
 
     def _flush_records(self) -> None:
         """Write the waiting Puts. One whose tag is ABSENT deletes its record."""
