@@ -114,8 +114,9 @@ def test_a_call_past_the_plans_limit_is_an_error_of_that_call_and_spends_nothing
     api.gate.hooks.refused.append(lambda context, refusal: refusals.append(refusal))
     refused, plain = rpc(api, "search"), rpc(api, "search", headers={})
     assert (refused.status_code, refused.json()["id"], refused.json()["error"]["code"]) == (200, 7, 429)
-    for name in ("ratelimit", "retry-after"):
-        assert refused.headers[name] == plain.headers[name]
+    for answer in (refused, plain):
+        assert answer.headers["ratelimit"].startswith('"default";r=0;t=60')
+        assert answer.headers["retry-after"] == "60"
     for members in ({"id": None}, {"padding": "x" * 40_000}):
         assert rpc(api, "search", **members).status_code == 429
     assert (len(refusals), len(api.app.calls), api.used("searches")) == (4, 1, 0)
