@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from comporta.engine.usage import Usage
     from comporta.frameworks.handlers import caller_of, charge, found_by_identify
     from comporta.gate import Gate
+    from comporta.management.review import Preview, StateChanged
     from comporta.policy import Policy
 
 __all__ = [
@@ -37,8 +38,10 @@ __all__ = [
     "NotFound",
     "Policy",
     "PolicyError",
+    "Preview",
     "Refused",
     "RequestInfo",
+    "StateChanged",
     "StoreUnavailable",
     "StoreUnfit",
     "Usage",
@@ -56,7 +59,9 @@ _HOMES = {
     "Decision": "engine.calls",
     "Gate": "gate",
     "Policy": "policy",
+    "Preview": "management.review",
     "RequestInfo": "engine.subjects",
+    "StateChanged": "management.review",
     "Usage": "engine.usage",
     "caller_of": "frameworks.handlers",
     "charge": "frameworks.handlers",

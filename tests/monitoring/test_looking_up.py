@@ -113,7 +113,11 @@ def test_yesterdays_refusal_is_found(get, printed, clock):
     assert "GET /private" in table
     assert "2030-01-15T12:00:00+00:00" in table
     assert "in the last 7 days" in message
-    assert printed("why", "acme", "--json").out == "[]\n"
+    of_last_hour = printed("why", "acme", "--json")
+    assert of_last_hour.out == "[]\n"
+    assert "add --span yesterday" in of_last_hour.err
+    (row,) = json.loads(printed("why", "acme", "--span", "yesterday", "--json").out)
+    assert (row["route"], row["count"]) == ("GET /private", 1)
     found = get("refusals", of="acme", span="yesterday", timezone="Asia/Calcutta")
     assert (found["span"], found["refused"], found["days"][0]) == ("2030-01-15", 1, "2030-01-16")
     assert "try the caller's address" in get("refusals", of="acme", span="today")["hint"]

@@ -268,8 +268,12 @@ def _add_history_commands(commands: Any) -> None:
     option("account", nargs="?")
     option("--last", type=_between(1, 10**9), default=100, metavar="COUNT", help="default 100")
 
-    option = _command(commands, "why", "why:why", "Show a caller's refusals of the last hour.")
+    option = _command(commands, "why", "why:why", "Show a caller's refusals of the last seven days.")
     option("asked", nargs="?", metavar="ACCOUNT|ADDRESS|REQUEST_ID", help="default: the most refused callers")
+    option(
+        "--span",
+        help="1h, 24h, 7d, today, yesterday or a date; default 1h, or 7d if that hour has none",
+    )
 
 
 def _add_block_commands(commands: Any) -> None:

@@ -4,7 +4,6 @@ from argparse import Namespace
 
 from comporta.cli.common import iso, open_gate, print_documents, print_table, tell
 from comporta.documents.refusals import RefusalsDocument, refusals_document
-from comporta.monitoring import why as asking
 from comporta.monitoring.refusal_search import RefusalSummary
 from comporta.monitoring.refusal_spans import span_in_words
 
@@ -18,9 +17,9 @@ _INCOMPLETE = "There were so many refusals that some were left out. These counts
 def why(arguments: Namespace) -> None:
     asked = arguments.asked or ""
     # The JSON does not name its span, so a script always gets the same one.
-    span = "1h" if arguments.json else "auto"
+    span = arguments.span or ("1h" if arguments.json else "auto")
     with open_gate(arguments, only_reads=True) as gate:
-        report = asking.why(gate.store, gate.policy, asked, span=span)
+        report = gate.why(asked, span=span)
         # An address may also be blocked. The origin "unknown" stands for the callers that had no address.
         is_address = report.kind == "origin" and report.name != "unknown"
         blocks = gate.blocks.covering(report.name) if is_address else []
@@ -41,6 +40,8 @@ def why(arguments: Namespace) -> None:
 
     if not documents:
         tell(f"No refusals {span_in_words(report.span)}. {report.hint or ''}".strip())
+    if report.span == "1h" and report.kind != "request" and not arguments.span:
+        tell("This covers the last hour. For earlier refusals, add --span yesterday or --span 7d.")
     if len(shown) < report.total:
         tell(f"These are the {len(shown)} largest of {report.total:,} counts. Name a caller to see its own.")
     if not report.complete:

@@ -352,13 +352,14 @@ class Gate:
         """The usage records of those days, summed by "api_key", "user", "route", "case" or "day"."""
         return usage_reports.record_reader(self.store, account, first, last, sandbox).sums(by)
 
-    def why(self, asked: str = "", *, limit: int | None = None) -> Why:
-        """Explains the last hour's refusals of an account, an address or a request id.
+    def why(self, asked: str = "", *, limit: int | None = None, span: str = "1h") -> Why:
+        """Explains the refusals of an account, an address or a request id.
 
         With nothing `asked`, it lists the callers that were refused most.
+        `span` is "1h", "24h", "7d", "today", "yesterday" or a date, in the policy's time zone.
         """
         self.monitor.flush()
-        return why(self.store, self.policy, asked, limit)
+        return why(self.store, self.policy, asked, limit, span=span)
 
     @cached_property
     def aio(self) -> AsyncGate:

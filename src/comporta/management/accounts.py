@@ -21,7 +21,7 @@ from comporta.management.api_keys import ApiKeys
 from comporta.management.audit_log import read_audit_log
 from comporta.management.credits import Credits, unspent
 from comporta.management.effects import accounts as effects
-from comporta.management.lookup import read_account
+from comporta.management.lookup import matching_names, read_account
 from comporta.management.registry import Registry, checked
 from comporta.management.review import BadValue, State, instant_text
 from comporta.policy import Policy, values
@@ -343,9 +343,7 @@ class Accounts(Registry):
         return list(islice(alike, _MOST_LOOK_ALIKES))
 
     def _names(self, search: str, after: str = "", page: int = _NAMES_AT_ONCE) -> Iterator[str]:
-        names = self._store.names(ACCOUNT_INDEX, after, page)
-        wanted = folded(search)
-        return (name for name in names if wanted in folded(name)) if wanted else names
+        return matching_names(self._store.names(ACCOUNT_INDEX, after, page), search)
 
     def _read(self, names: Iterable[str]) -> list[Account]:
         records = self._store.values([account_record_name(name) for name in names])
