@@ -391,3 +391,38 @@ def test_a_warning_about_cases_actions_or_access(check, policy, words):
 )
 def test_cases_actions_and_access_that_can_work_get_no_warning(check, policy):
     assert check(policy, "--json")["warnings"] == []
+
+
+def counted_per(per, route="", limit=""):
+    return f'[routes."POST /p/{{id}}"]\n{route}\nlimits.each = {{ limit = "5/hour", per = {per}{limit} }}'
+
+
+@pytest.mark.parametrize(
+    ("policy", "fix"),
+    [
+        (counted_per('["path.id"]'), 'per = ["account", "path.id"]'),
+        (counted_per('["header.X-Team", "query.q"]'), 'per = ["account", "header.x-team", "query.q"]'),
+        (counted_per('["body.to"]', limit=', lock_for = "1h"'), 'per = ["account", "body.to"]'),
+        (CHOOSES + 'cases.a.limits.each = { concurrency = 1, per = ["query.q"] }', '["account", "query.q"]'),
+        (CHOOSES + 'cases.a = {}\nlimits.each = { concurrency = 1, per = ["query.q"] }', '"query.q"]'),
+    ],
+)
+def test_a_count_that_all_accounts_share_by_mistake_is_pointed_out(check, policy, fix):
+    (warning,) = check(policy, "--json")["warnings"]
+    assert "one account can spend another's" in warning and fix in warning and "shared_limits" in warning
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        *(counted_per(f'["path.id", "{who}"]') for who in ("account", "user", "api_key", "origin")),
+        counted_per("[]"),
+        counted_per('["path.id"]', route="public = true"),
+        counted_per('["path.id"]', route='anonymous = "default"'),
+        counted_per('["path.id"]', route='on_unidentified = "pass"'),
+        counted_per('["body.email"]', limit=", counts = [401]"),
+        'limits.each = { limit = "5/hour", per = ["path.id"] }\nroutes."POST /{id}".shared_limits = ["each"]',
+    ],
+)
+def test_a_count_that_is_shared_on_purpose_or_not_at_all_gets_no_warning(check, policy):
+    assert check(policy, "--json")["warnings"] == []

@@ -1,5 +1,6 @@
 """Finds settings that are valid but cannot work as written. `comporta check` prints these warnings."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from comporta.describe.text.dropped_rules import dropped_rule_warnings
 from comporta.engine.limits.verdicts import never_fitting
 from comporta.policy import Policy
 from comporta.policy.costs import Cost
-from comporta.policy.limits import Limit
-from comporta.policy.routes.route import Route
+from comporta.policy.limits import PER_CALLER, Limit
+from comporta.policy.routes.route import Openness, Route
 
 _DEFAULT_CHECKS = BodyRules()
 
@@ -32,6 +33,7 @@ def warnings_of(policy: Policy) -> Iterator[str]:
             yield from _route_warnings(of_one_case)
         yield from _free_case_warnings(route)
         yield from _unpaid_warnings(route)
+        yield from _shared_count_warnings(policy, route)
     yield from dict.fromkeys(dropped_rule_warnings(policy))
     if any(network.prefixlen == 0 for network in policy.origin.trusted_proxies):
         yield "trusted_proxies holds every address, so any caller can choose its own origin."
@@ -103,6 +105,33 @@ def _unpaid_warnings(route: Route) -> Iterator[str]:
             f"{route.name} passes on unidentified callers, who pay none of its costs and quotas."
             ' Make sure that the application refuses them, or set on_unidentified = "refuse" on the route.'
         )
+
+
+def _shared_count_warnings(policy: Policy, route: Route) -> Iterator[str]:
+    """Warn of a limit whose `per` seems to have left out "account" by mistake."""
+    if route.openness != Openness.NEEDS_CREDENTIALS:
+        return
+    titled = [(route.name, limit) for limit in route.limits]
+    titled += [
+        (f"{route.name}, case {case.name}", limit) for case in route.cases or () for limit in case.limits
+    ]
+    shared_counters = {limit.counter for limit in policy.limits.values()}
+    for title, limit in titled:
+        # A failure guard protects the name that is guessed at, whoever guesses.
+        is_shared_on_purpose = limit.cause == "failure_limit" or limit.counter in shared_counters
+        if _counts_only_by_request(limit) and not is_shared_on_purpose:
+            per = json.dumps(["account", *(limit.per or ())], ensure_ascii=False)
+            yield (
+                f"{title} counts {limit.name} for all accounts together, so one account can spend another's."
+                f" Write per = {per}. If you mean them to share the limit, move it under [limits] and name it"
+                " in `shared_limits`."
+            )
+
+
+def _counts_only_by_request(limit: Limit) -> bool:
+    """Whether the limit counts by values such as "path.id", and by nothing that says who is calling."""
+    # A function in `per` may return the account.
+    return bool(limit.per) and all(isinstance(per, str) and per not in PER_CALLER for per in limit.per or ())
 
 
 def _route_warnings(descriptions: Sequence[RouteDescription]) -> Iterator[str]:
