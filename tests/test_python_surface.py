@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 MODULES, GATE, _ = re.split("## `Gate`|## Errors", (ROOT / "docs/python.md").read_text())
 # Its `__all__` also serves the engine, so only a part of it is public.
 PARTLY_PUBLIC = "comporta.bodies"
-FOR_THE_EDGES = {"follow", "identifying", "principal"}
+FOR_THE_EDGES = {"follow", "identifying", "principal", "takes_api_keys"}
 
 
 def rows(text):

@@ -213,3 +213,11 @@ def test_a_caller_with_no_credentials(rules, file):
 def test_a_method_in_the_query_brings_its_rules(explain, file):
     file.write_text('routes."DELETE /items/{id}".scope = "delete"')
     assert explain("POST /items/1?_method=DELETE", "--json")["route"] == "DELETE /items/{id}"
+
+
+def test_an_account_that_identify_may_have_named_is_not_said_to_need_an_api_key(file, rules):
+    with Gate.from_file(file, reload=False, identify=lambda headers: "globex") as gate:
+        gate.record_rejection("globex", "bad_file")
+    explained = rules(REPORT, account="globex")
+    assert explained["access"][0] == "needs what `identify` accepts (an API key, if you have no `identify`)"
+    assert explained["write"][0] == "must be among the caller's scopes"

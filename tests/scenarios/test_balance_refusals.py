@@ -2,7 +2,10 @@
 
 import pytest
 
+from comporta import Refused
 from comporta.client import read_error
+from comporta.describe.page import as_markdown
+from comporta.dialects.writing import DIALECTS
 
 POLICY = """
 quotas.spend = { limit = "0/month", unit = "cents" }
@@ -74,3 +77,33 @@ def test_rewording_the_cause_wins_over_rewording_its_code(make_api):
     errors = '[errors]\nnot_in_plan = { code = "pay", message = "No." }\nbalance_empty.message = "Top up."'
     api = make_api(POLICY + errors)
     assert (told(api), told(api, "POST /images")) == ((403, "pay", "Top up."), (403, "pay", "No."))
+
+
+NOT_IN_SANDBOX = {
+    "en": "The sandbox does not include {}.",
+    "pt": "O sandbox não inclui {}.",
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_sandbox_caller_is_not_told_to_add_credits(make_api, dialect):
+    api = make_api(f'dialect = "{dialect}"\nsandbox = {{}}\n{POLICY}')
+    api.gate.credits.add("acme", "spend", 5000)
+    assert api.call("POST /fixed").status_code == 200
+    api.secret = api.gate.keys.create("acme", sandbox=True).secret
+    wording = api.gate.policy.dialect.wordings["not_in_plan"]
+    message = NOT_IN_SANDBOX[api.gate.policy.dialect.language]
+    for line, quota in (("POST /sized", "spend"), ("POST /fixed", "spend"), ("POST /images", "images")):
+        assert told(api, line) == (403, wording.code, message.format(quota))
+    assert message.format("spend") in as_markdown(api.gate.policy)
+
+
+def test_nor_is_a_sandbox_job_on_a_plan_that_pays_as_it_goes(make_api):
+    policy = """
+    sandbox = {}
+    quotas.spend = { limit = "0/month", unit = "cents", overage = "unlimited" }
+    actions.job.costs.cents = 5
+    """
+    with pytest.raises(Refused) as refused, make_api(policy).gate.action("job", "acme", sandbox=True):
+        pass
+    assert refused.value.message == NOT_IN_SANDBOX["en"].format("spend")

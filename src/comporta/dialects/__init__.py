@@ -9,6 +9,7 @@ of the body raises it. Every dialect and the client take its status, code and wo
 |---|---|
 | `causes.py`, `body_causes.py`, `wording.py` | the causes, and the functions that build a cause |
 | `writing.py` | the server's half |
+| `vendor_headers.py` | the headers of a relayed answer that callers must not see |
 | `styles/` | a file for each dialect's headers and error body |
 | `reading.py`, `reading_times.py`, `reading_errors.py` | the client's half |
 """

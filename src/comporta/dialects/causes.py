@@ -19,9 +19,10 @@ cause. A cause that only a certain rule brings about goes beside that rule in `d
 from comporta.dialects.body_causes import BODY_CAUSES
 from comporta.dialects.wording import Advice, Cause, cause, invalid, rate_limited
 
+_DO_NOT_WAIT = Advice("Waiting will not help.", "Esperar não resolve.")
 _GET_A_PLAN_OR_CREDITS = Advice(
-    "Move to a plan that includes it, or ask for credits. Waiting will not help.",
-    "Mude para um plano que inclua o recurso ou solicite créditos. Esperar não resolve.",
+    "Move to a plan that includes it, or ask for credits.",
+    "Mude para um plano que inclua o recurso ou solicite créditos.",
 )
 _NEED_LESS_OR_GET_MORE = Advice(
     "Split the work into smaller requests, reserve less, or ask for a higher limit.",
@@ -124,13 +125,29 @@ CAUSES: dict[str, Cause] = {
         403,
         "not_in_plan | Not in the plan | This plan does not include {name}.",
         "fora_do_plano | Fora do plano | Este plano não inclui {name}.",
-        advice=_GET_A_PLAN_OR_CREDITS,
+        advice=_DO_NOT_WAIT,
+        tip=_GET_A_PLAN_OR_CREDITS,
     ),
     "balance_empty": cause(
         403,
         "not_in_plan | Balance empty | The balance of {name} is empty. Add credits to continue.",
         "fora_do_plano | Saldo esgotado | O saldo de {name} está esgotado. Adicione créditos para continuar.",
-        advice=_GET_A_PLAN_OR_CREDITS,
+        advice=_DO_NOT_WAIT,
+        tip=_GET_A_PLAN_OR_CREDITS,
+    ),
+    "not_in_sandbox": cause(
+        403,
+        "not_in_plan | Not in the sandbox | The sandbox does not include {name}.",
+        "fora_do_plano | Fora do sandbox | O sandbox não inclui {name}.",
+        advice=_DO_NOT_WAIT,
+        tip=Advice("Credits pay only for live requests.", "Os créditos só valem em produção."),
+    ),
+    "not_for_anonymous": cause(
+        403,
+        "not_in_plan | Account needed | A caller with no credentials cannot use {name}.",
+        "fora_do_plano | Conta necessária | Não é possível usar {name} sem credenciais.",
+        advice=_DO_NOT_WAIT,
+        tip=Advice("Call with the credentials of an account.", "Use as credenciais de uma conta."),
     ),
     "invalid_cost": invalid(
         "The field {field} must be a whole number of 0 or more.",
@@ -462,3 +479,7 @@ PARTLY_SPENT = {
         " neste mês.",
     },
 }
+
+# The message of a 401 if the application's `identify` reads the credentials. Comporta does not know where
+# those go.
+UNAUTHENTICATED_WITH_IDENTIFY = {"en": "Send valid credentials.", "pt": "Envie credenciais válidas."}

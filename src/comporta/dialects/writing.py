@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from comporta.dialects.causes import CAUSES, PARTLY_SPENT
+from comporta.dialects.causes import CAUSES, PARTLY_SPENT, UNAUTHENTICATED_WITH_IDENTIFY
 from comporta.dialects.styles import STYLES
 from comporta.dialects.styles.ietf import Ietf
 from comporta.dialects.styles.style import Header as Header
@@ -55,7 +55,7 @@ class Dialect:
         # These headers are the exception, because they hold lists. If the application's value is a list of
         # named limits too, it is kept, after Comporta's.
         self.list_headers = self.limit_header_names if style.headers_hold_lists else ()
-        self.hidden_prefixes = style.hidden_prefixes
+        self.hides_sellers_headers = style.hides_sellers_headers
         # These are the dialect's headers that a browser's scripts are allowed to read.
         on_refusals = (header.encode() for header in style.refusal_header_descriptions)
         self.exposed_headers = (*self.limit_header_names, *on_refusals)
@@ -91,10 +91,13 @@ class Dialect:
         if "message" in figures:  # The application's `identify` has worded this refusal itself.
             return str(figures["message"])
         template = self.wordings[cause].message
-        # `left` means that part of the allowance is left, which has a message of its own. But if the policy
-        # has reworded the cause's message, the policy's words are kept.
-        if "left" in figures and template == self.style.wording(cause).message:
-            template = PARTLY_SPENT[cause][self.language]
+        # Two figures call for a message of their own. But if the policy has reworded the cause's message,
+        # the policy's words are kept.
+        if template == self.style.wording(cause).message:
+            if "left" in figures:  # Part of the allowance is left.
+                template = PARTLY_SPENT[cause][self.language]
+            elif "with_identify" in figures:
+                template = UNAUTHENTICATED_WITH_IDENTIFY[self.language]
         return PLACEHOLDER.sub(fill, template)
 
     def _error_body(self, cause: str, figures: tuple[tuple[str, Any], ...], status: int = 0) -> bytes:

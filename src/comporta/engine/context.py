@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from comporta.accounts.principals import Principal
+from comporta.dialects.vendor_headers import SELLERS_HEADERS
 from comporta.dialects.writing import REPORT_HEADERS, Header
 from comporta.engine import cors
 from comporta.engine.auth.identifying import Identity, Rejection
@@ -102,12 +103,15 @@ class Context(Struct):
         if self.idempotency_key is not None:
             ours.append((b"idempotency-key", self.idempotency_key))
             dropped |= {b"idempotency-key"}
-        if (self.route.costs or self.route.cases) and self.admitted:  # A usage record has the same id.
-            ours.append((REQUEST_ID, request_id_of(self.request)))
-            dropped |= {REQUEST_ID}
+        may_be_from_vendor = dialect.hides_sellers_headers
+        if self.route.costs or self.route.cases:
+            may_be_from_vendor = may_be_from_vendor or self.route.names_vendor
+            if self.admitted:  # A usage record has the same id.
+                ours.append((REQUEST_ID, request_id_of(self.request)))
+                dropped |= {REQUEST_ID}
 
-        if hidden := dialect.hidden_prefixes:  # A relayed answer may state the seller's own limits.
-            given = [header for header in given if not header[0].lower().startswith(hidden)]
+        if may_be_from_vendor:
+            given = _without_sellers_headers(given)
         headers = []
         for header in given:
             name = header[0].lower()
@@ -130,6 +134,8 @@ class Context(Struct):
 
     def refuse(self, refusal: Refusal, headers: Iterable[Header] = ()) -> Answer:
         """Tells the hooks of a refusal, and writes its answer in the policy's dialect."""
+        if self.identity is not None and refusal.cause == "unauthenticated":
+            refusal.figures["with_identify"] = True  # The usual message names headers that it may not read.
         if not isinstance(refusal, CallerGone):
             for hook in self.on_refusal:
                 hook(self, refusal)
@@ -180,6 +186,10 @@ class Context(Struct):
         if refusal.cause == "unauthenticated":
             return b'Bearer error="invalid_token"' if self.request.secret else b"Bearer"
         return None
+
+
+def _without_sellers_headers(headers: Iterable[Header]) -> list[Header]:
+    return [header for header in headers if not header[0].lower().startswith(SELLERS_HEADERS)]
 
 
 def _headers_kept_from(rejection: Rejection) -> dict[bytes, bytes]:

@@ -34,7 +34,14 @@ from comporta.gate import isolation
 from comporta.gate.actions import Action
 from comporta.gate.aio import AsyncGate
 from comporta.gate.responders import responders_for
-from comporta.gate.starting import PolicyRecord, first_contact, locate_store, migrate_late, open_store_of
+from comporta.gate.starting import (
+    DurabilityCheck,
+    PolicyRecord,
+    first_contact,
+    locate_store,
+    migrate_late,
+    open_store_of,
+)
 from comporta.management import lookup, statements, usage_reports
 from comporta.management.accounts import Accounts
 from comporta.management.admin_tokens import AdminTokens
@@ -70,6 +77,7 @@ class Gate:
     engine: Engine
     # Whether to verify tokens even if the gate is not `serving`. Only the gate for tests does that.
     _always_checks_tokens = False
+    _only_decides = False  # The gate of `comporta serve --decide` sets this.
 
     def __init__(
         self,
@@ -105,6 +113,7 @@ class Gate:
         self.identify = identify
         # `identifying` also sets this, if a middleware brings an `identify` of its own.
         self.has_identify = identify is not None
+        self._has_middleware_without_identify = False
         # Whether the application keeps accounts of its own, which the store may lack.
         self.has_own_accounts = identify is not None
         self.responders = dict(RESPONDERS)
@@ -138,6 +147,8 @@ class Gate:
     def _start_on(self, store: Store, policy: Policy) -> None:
         """Makes every part that remembers anything of the store. `clear` makes them all again."""
         store, has_answered = first_contact(store, policy, self._serving, self._only_reads)
+        self._durability = DurabilityCheck(store, self._serving)
+        self._durability.require(policy, store_is_down=not has_answered)
         self.store = store
         self.housekeeper = Housekeeper(store)
         self.hooks = Hooks(book_late=self._book_late, read_again=self._read_again)
@@ -172,7 +183,19 @@ class Gate:
         """Notes that a middleware has an `identify`. Returns that function, or the gate's if it has none."""
         self.has_identify |= identify is not None
         self.has_own_accounts |= identify is not None
-        return identify or self.identify
+        identify = identify or self.identify
+        self._has_middleware_without_identify |= identify is None
+        with self._adopting:  # The callers' page says which credentials to send, so it may have changed.
+            self._served.maps[0] = self._responders_for(self._written_policy)
+        return identify
+
+    @property
+    def takes_api_keys(self) -> bool:
+        """Whether a caller can get in with an API key or a JWT. `identify` takes the place of both."""
+        return self._has_middleware_without_identify or not self.has_identify
+
+    def _responders_for(self, policy: Policy) -> dict[str, Responder]:
+        return responders_for(policy, self._serving, not self.takes_api_keys, self._only_decides)
 
     def follow(self, file: Path, text: str) -> None:
         """Reloads the policy whenever the file changes. `text` is what the file holds now."""
@@ -188,13 +211,17 @@ class Gate:
             policy = Policy(**policy)
         if policy.store != self.policy.store:
             raise PolicyError("store: changing the store takes a restart.")
+        try:
+            self._durability.require(policy)
+        except StoreUnfit as error:  # As with any other policy that is refused, the running one stays.
+            raise PolicyError(f"store: {error}") from None
         with self._adopting:
             self._adopt(policy)
 
     def _adopt(self, policy: Policy) -> None:
         """Puts a policy in force, at the start and at each reload."""
         # These four steps may refuse the policy, so they come before any change.
-        responders = ChainMap(responders_for(policy, self._serving), self.responders)
+        responders = ChainMap(self._responders_for(policy), self.responders)
         verifier = self._verifier_for(policy)
         units = self._record.check(policy)
         self._adopt_alerts(policy)
@@ -202,7 +229,7 @@ class Gate:
         self._written_policy = policy  # Unlike `self.policy`, it has learnt nothing from the store.
         # If the time zone has changed, this gives a policy whose calendar knows of the change.
         policy = self.policy = self._record.adopt(policy, units)
-        self._verifier = verifier
+        self._served, self._verifier = responders, verifier
         self.has_own_accounts |= policy.jwt is not None
         # The spool holds the bodies of running requests, so it gets the new settings and is not replaced.
         self.spool.directory = policy.spool.directory
@@ -236,6 +263,7 @@ class Gate:
         if self._may_need_migrating:
             migrate_late(self.store, self.policy)
             self._may_need_migrating = False
+        self._durability.catch_up(self.policy)
         if not self._record.is_behind:  # The store already has this policy's units and time zone.
             return
         with self._adopting:  # Without the lock, this could bring back a policy that a reload has replaced.

@@ -9,13 +9,17 @@ from comporta.policy import Policy
 
 # `Gate.clear` adopts the same policy again before each test, and rendering the page takes a while.
 @lru_cache(maxsize=8)
-def responders_for(policy: Policy, serving: bool) -> dict[str, Responder]:
+def responders_for(
+    policy: Policy, serving: bool, with_identify: bool, only_deciding: bool
+) -> dict[str, Responder]:
     """The responders that this policy needs, by `Route.serves`. Each is imported only if it is needed."""
     responders: dict[str, Responder] = {}
     if policy.docs.path is not None:
         from comporta.describe.page.serving import ServedPage
+        from comporta.describe.setup import Setup
 
-        page = responders["docs"] = responders["error_entry"] = ServedPage(policy)
+        page = ServedPage(policy, Setup(with_identify, only_deciding))
+        responders["docs"] = responders["error_entry"] = page
         if serving:
             # The page is rendered now, so that a missing library stops the start and does not fail a request.
             _ = page.as_html

@@ -1,4 +1,4 @@
-"""As a gate starts or reloads, this checks the store's format, and records the units and the time zone."""
+"""As a gate starts or reloads, this checks the store, and records the units and the time zone."""
 
 import logging
 import os
@@ -71,6 +71,39 @@ def migrate_late(store: Store, policy: Policy) -> None:
         store.apply(Change([Get(FORMAT_RECORD)]))
     except StoreOutdated:
         up_to_date(store, policy, only_reads=False)
+
+
+class DurabilityCheck:
+    """Keeps a server whose policy can bill off a store that would lose its use in a restart.
+
+    Creating an account makes the same check, but `identify` and tokens need no account to be created.
+    """
+
+    def __init__(self, store: Store, serving: bool) -> None:
+        self._store, self._serving = store, serving
+        self._is_put_off = False  # The store was down when a policy that can bill was to be checked.
+
+    def require(self, policy: Policy, store_is_down: bool = False) -> None:
+        """Raises StoreUnfit. If the store is down, `catch_up` makes the check later."""
+        if not (self._serving and policy.can_bill):
+            return
+        if not store_is_down:
+            try:
+                self._store.require_durability()
+            except StoreUnfit:
+                raise
+            except StoreUnavailable:
+                store_is_down = True
+        self._is_put_off = store_is_down
+
+    def catch_up(self, policy: Policy) -> None:
+        """The server is running already, so this only logs. The store's replica may be about to connect."""
+        if self._is_put_off:
+            self._is_put_off = False
+            try:
+                self.require(policy)
+            except StoreUnfit as error:
+                _log.error("Use that will be billed is at risk. %s", error)
 
 
 class PolicyRecord:

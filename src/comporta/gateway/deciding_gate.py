@@ -16,6 +16,8 @@ from comporta.policy.routes.route import Route
 class DecidingGate(Gate):
     """Raises PolicyError for a policy that `--decide` cannot enforce, at the start and at each reload."""
 
+    _only_decides = True
+
     def _adopt(self, policy: Policy) -> None:
         problems = list(_unenforceable_parts(policy))
         if problems:

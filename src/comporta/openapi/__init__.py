@@ -19,15 +19,26 @@ __all__ = ["describe", "install"]
 def install(app: Any, gate: Gate, *, api_keys: bool | None = None, prefix: str = "") -> None:
     """Add the gate's policy to a FastAPI application's document. The document follows reloads of the policy.
 
-    `describe` explains the options. By default, `api_keys` is true unless the gate has `identify`.
+    `describe` explains the options. By default, `api_keys` is true unless the gate or its middleware has
+    `identify`.
     """
     declared_document = app.openapi
-    with_api_keys = gate.identify is None if api_keys is None else api_keys
 
     def openapi() -> Json:
+        # This is decided each time, because the middleware may be made after this call.
+        with_api_keys = _takes_api_keys(app, gate) if api_keys is None else api_keys
         return describe(declared_document(), gate.policy, api_keys=with_api_keys, prefix=prefix)
 
     app.openapi = openapi
+
+
+def _takes_api_keys(app: Any, gate: Gate) -> bool:
+    # Starlette makes what `add_middleware` names only at the first request, so the gate may not know of it.
+    for added in getattr(app, "user_middleware", ()):
+        options = getattr(added, "kwargs", {})
+        if options.get("gate") is gate:
+            return not (options.get("identify") or gate.identify)
+    return gate.takes_api_keys
 
 
 def describe(document: Mapping[str, Any], policy: Policy, *, api_keys: bool = True, prefix: str = "") -> Json:

@@ -71,6 +71,7 @@ class Policy:
         plan_quotas = [quota for plan in self.plans.values() for quota in plan.quotas.values()]
         # Overage is use beyond a quota that is billed and not refused. A quota or a plan may allow it.
         self.has_overage = any(quota.overage for quota in (*self.quotas.values(), *plan_quotas))
+        self.can_bill = self.has_overage or self.keeps_records  # An invoice may be made from the store.
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Policy":

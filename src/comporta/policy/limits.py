@@ -15,7 +15,7 @@ must differ from that of every name in `ALGORITHMS`, and from the `c` of "concur
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import ceil
-from typing import Any
+from typing import Any, Literal
 
 from comporta.dialects.writing import Span
 from comporta.policy import values
@@ -65,6 +65,8 @@ class Limit:
     keep_records: int = 0  # for how many seconds a quota keeps a record of each charge
     low_balance: int | None = None  # an alert is sent when a quota's credits fall below this
     extra: int = 0  # what one account may spend beyond `count` in this period: its overage and its credits
+    # Whose quota this is. Credits pay only for that of a live account.
+    holder: Literal["account", "sandbox", "anonymous"] = "account"
     capped: str = ""  # For an API key's cap, the name of what it narrows. See `accounts/caps.py`.
 
     # The fields below follow from those above. They are worked out once, because requests read them.

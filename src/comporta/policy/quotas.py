@@ -48,6 +48,7 @@ def _read_quota(table: Table, name: str) -> Limit:
         all_routes=table.get("all_routes", values.flag, False),
         keep_records=ceil(table.get("keep_records", values.duration, 0)),
         low_balance=table.get("low_balance", values.whole(), None),
+        holder="sandbox" if table.is_sandbox else "account",
     )
     return with_stated_terms(quota, table)
 

@@ -14,6 +14,7 @@ from comporta.describe.page.sections import (
     routes,
     sizes,
 )
+from comporta.describe.setup import PLAIN_SETUP, Setup
 from comporta.policy import Policy
 
 # A section that has nothing to say about a policy yields no blocks.
@@ -32,8 +33,8 @@ _SECTIONS = (
 )
 
 
-def page_of(policy: Policy) -> Page:
-    facts = PageFacts(policy)
-    say = Translator(policy)
+def page_of(policy: Policy, setup: Setup = PLAIN_SETUP) -> Page:
+    facts = PageFacts(policy, setup)
+    say = Translator(policy, setup)
     blocks = [block for section in _SECTIONS for block in section(facts, say)]
     return Page(say.phrases["language"], policy.docs.title or say.phrases["title"], blocks)

@@ -6,6 +6,9 @@ The phrases are in `en.toml` and `pt.toml`, except for the advice about refusals
 - `text` in backticks is shown as code.
 - {name} is replaced by the figure of that name.
 - [cause] becomes a link to the entry of that cause's error code.
+
+A phrase may have a version for one kind of `Setup`. For example, `quotas.about_only_deciding` takes the place
+of `quotas.about` under `comporta serve --decide`.
 """
 
 import re
@@ -17,6 +20,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from comporta.describe.page.document import Bullets, Code, ErrorLink, Heading, PageTable, Paragraph, Text
+from comporta.describe.setup import PLAIN_SETUP, Setup
 from comporta.dialects.causes import CAUSES
 from comporta.policy import Policy, values
 from comporta.policy.limits import EVERY_STATUS, Limit
@@ -57,19 +61,27 @@ def phrases_in(language: str) -> dict[str, Any]:
 class Translator:
     """Builds the page's text and blocks from the names of phrases, such as "limits.account"."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, setup: Setup = PLAIN_SETUP) -> None:
         self._dialect = policy.dialect
         self._has_sandbox = policy.sandbox is not None
         self.phrases = phrases_in(policy.dialect.language)
+        self._endings = [f"_{kind}" for kind, applies in setup._asdict().items() if applies]
         # Any phrase may use the figure {credentials} without being given it.
-        self._credentials = self.phrases["units"]["api_key_or_token" if policy.jwt else "api_key"]
+        credentials = "api_key_or_token" if policy.jwt else "api_key"
+        self._credentials = self.phrases["units"]["own_credentials" if setup.with_identify else credentials]
+
+    def _words_of(self, phrase: str) -> str:
+        """The phrase's version for this setup, or else the phrase itself."""
+        version = next((phrase + ending for ending in self._endings if self.has(phrase + ending)), phrase)
+        section, name = version.split(".")
+        words: str = self.phrases[section][name]
+        return words
 
     def __call__(self, phrase: str, /, **figures: Figure) -> Text:
         """Fill in a phrase. Only the phrase is read for markup, so a figure may hold any characters."""
-        section, name = phrase.split(".")
         text: list[str | Code | ErrorLink] = []
         # Each piece sets one of the four: `code`, {figure_name}, [cause], or plain words.
-        for code, figure_name, cause, words in _PIECES.findall(self.phrases[section][name]):
+        for code, figure_name, cause, words in _PIECES.findall(self._words_of(phrase)):
             if figure_name == "credentials":
                 text.append(self._credentials)
             elif figure_name:

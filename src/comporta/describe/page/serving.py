@@ -9,6 +9,7 @@ from comporta.describe.page import html, markdown
 from comporta.describe.page.contents import page_of
 from comporta.describe.page.document import Code, ErrorEntry, Page
 from comporta.describe.page.phrases import Translator
+from comporta.describe.setup import Setup
 from comporta.engine.admission import Admission, Answer
 from comporta.policy import Policy
 from comporta.stores.flows import Flow
@@ -44,8 +45,8 @@ class _Formats:
 class ServedPage(_Formats):
     """One policy's page."""
 
-    def __init__(self, policy: Policy) -> None:
-        page = page_of(policy)
+    def __init__(self, policy: Policy, setup: Setup) -> None:
+        page = page_of(policy, setup)
         super().__init__(page)
         self._path = policy.docs.path or "/"
         codes = [block.code for block in page.blocks if isinstance(block, ErrorEntry)]

@@ -64,6 +64,9 @@ class Explanation:
         self._policy = policy
         self._method = method
         self._caller = caller
+        # A command cannot see the application's `identify`. An account that no operator created hints at one,
+        # unless tokens explain it.
+        self._may_have_identify = bool(caller.account and caller.account.external and not policy.jwt)
         self._description = describe_route(policy, route, caller.entitlements)
         self._live_description = describe_route(policy, route, caller.live_entitlements)
         self.route_name = None if route is policy.routes.fallback else route.name
@@ -164,7 +167,7 @@ class Explanation:
             if not description.is_action:
                 yield from self._access()
             yield from self._choice()
-            yield from _case_rules(description)
+            yield from self._case_rules(description)
             limits_and_quotas = list(self._limits_and_quotas(description, self._live_description))
             yield from (rule for rule in limits_and_quotas if rule.kind == "limit")
             yield from self._idempotency()
@@ -189,7 +192,7 @@ class Explanation:
         listed_quotas = {entry.limit.name for entry in self._description.limits if entry.limit.is_quota}
         for of_case, live in zip(self._description.cases, self._live_description.cases, strict=True):
             for rule in (
-                *_case_rules(of_case),
+                *self._case_rules(of_case),
                 *self._limits_and_quotas(of_case, live),
                 *_unit_costs(of_case),
             ):
@@ -206,6 +209,8 @@ class Explanation:
 
         access = self._description.access
         credentials = credentials_words(self._policy)
+        if self._may_have_identify:
+            credentials = f"what `identify` accepts ({credentials}, if you have no `identify`)"
         if access.anonymous_plan:
             words = f"takes {credentials}, or no credentials on the plan {access.anonymous_plan}"
         elif access.public:
@@ -217,7 +222,27 @@ class Explanation:
         yield ExplainedRule("access", "", words, access.source)
 
         if access.scope:
-            yield _scope_rule(self._policy, access.scope)
+            yield self._scope_rule(access.scope)
+
+    def _scope_rule(self, scope: str) -> ExplainedRule:
+        holder = "API key or JWT" if self._policy.jwt else "API key"
+        words = "must be among the caller's scopes" if self._may_have_identify else f"must be on the {holder}"
+        return ExplainedRule("scope", scope, words, "policy")
+
+    def _case_rules(self, description: RouteDescription) -> Iterator[ExplainedRule]:
+        """A row that says which values choose the described case, and one for any scope that it needs."""
+        case = description.case
+        if case is None:
+            return
+        if case.name == "*":
+            words = "any other value"
+        elif case.name.endswith("*"):
+            words = f"values that start with {case.name[:-1]}, in any letter case"
+        else:
+            words = "that value, in any letter case"
+        yield ExplainedRule("case", case.name, words, "policy", case=case.name)
+        if case.scope:
+            yield self._scope_rule(case.scope)._replace(case=case.name)
 
     def _limits_and_quotas(
         self, description: RouteDescription, live: RouteDescription
@@ -320,27 +345,6 @@ class Explanation:
             if upstream.chosen_by == "default":
                 words += ", unless --upstream is given"
             yield ExplainedRule("upstream", upstream.name, words, upstream.source)
-
-
-def _scope_rule(policy: Policy, scope: str) -> ExplainedRule:
-    holder = "API key or JWT" if policy.jwt else "API key"
-    return ExplainedRule("scope", scope, f"must be on the {holder}", "policy")
-
-
-def _case_rules(description: RouteDescription) -> Iterator[ExplainedRule]:
-    """A row that says which values choose the described case, and one for any scope that the case needs."""
-    case = description.case
-    if case is None:
-        return
-    if case.name == "*":
-        words = "any other value"
-    elif case.name.endswith("*"):
-        words = f"values that start with {case.name[:-1]}, in any letter case"
-    else:
-        words = "that value, in any letter case"
-    yield ExplainedRule("case", case.name, words, "policy", case=case.name)
-    if case.scope:
-        yield _scope_rule(description.policy, case.scope)._replace(case=case.name)
 
 
 def _unit_costs(description: RouteDescription) -> Iterator[ExplainedRule]:

@@ -44,8 +44,7 @@ def described_headers(template: str, reset: str) -> dict[str, LimitHeader]:
 class ModelVendor(Style):
     header_template: ClassVar[str]  # a header's name, with places for {counted} and {figure}
 
-    # The application may relay a real vendor's answer. These headers then state the seller's own limits.
-    hidden_prefixes = (b"x-ratelimit-", b"anthropic-ratelimit-", b"anthropic-priority-", b"anthropic-fast-")
+    hides_sellers_headers = True  # Any route of such an API may relay a real vendor's answer.
     refusal_header_descriptions: ClassVar[Mapping[str, str]] = {
         "x-should-retry": "`false` if a retry within a minute cannot help."
     }

@@ -60,8 +60,7 @@ class Style(ABC):
     code_path: ClassVar[tuple[str, ...]]  # the members that lead to the code in an error's body
     headers: ClassVar[Mapping[str, LimitHeader]]  # by name, with the capitals that documents show
     headers_hold_lists: ClassVar[bool] = False  # An application's own limits can then follow Comporta's.
-    # No header of the application's that starts with one of these reaches the caller.
-    hidden_prefixes: ClassVar[tuple[bytes, ...]] = ()
+    hides_sellers_headers: ClassVar[bool] = False  # `SELLERS_HEADERS` are then hidden on every route.
     # The headers that only this dialect adds to a refusal, each with its description.
     refusal_header_descriptions: ClassVar[Mapping[str, str]] = {}
     request_id_header: ClassVar[bytes | None] = None  # A refusal repeats its X-Request-Id in this header.

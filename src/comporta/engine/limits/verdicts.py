@@ -66,12 +66,16 @@ def is_prepaid(limit: Limit) -> bool:
     A quota of 0 requests may just keep a feature out of a plan. It is taken as prepaid only if the account
     has credits in this period, or if the policy watches its balance.
     """
-    if not limit.is_quota or limit.count or limit.overage:
+    if not limit.is_quota or limit.count or limit.overage or limit.holder != "account":
         return False
     return bool(limit.unit or limit.extra) or limit.low_balance is not None
 
 
 def cause_when_zero(limit: Limit) -> str:
+    if limit.holder == "sandbox":
+        return "not_in_sandbox"
+    if limit.holder == "anonymous":
+        return "not_for_anonymous"
     return "balance_empty" if is_prepaid(limit) else "not_in_plan"
 
 

@@ -25,7 +25,7 @@ RouteOrBody = TypeVar("RouteOrBody", Route, BodyRules)
 # The fields that `_stated_rules` skips. Some only describe a route. Others, such as `public`, are handled
 # separately in `adds_rules` and `combined`.
 _NOT_RULES = (
-    *("name", "methods", "template", "serves", "in_sandbox"),
+    *("name", "methods", "template", "serves", "in_sandbox", "names_vendor"),
     *("public", "exempt", "waives_scope", "passes_unidentified"),
 )
 # The fields that a request never gains from `other`, because they relax a rule or change the upstream.

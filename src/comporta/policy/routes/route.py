@@ -1,7 +1,7 @@
 """One route of a policy, with the rules that it states."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from comporta.bodies import BodyRules
@@ -55,6 +55,13 @@ class Route:
     is_action: bool = False  # It comes from `[actions]`, and no HTTP request matches it.
     # The same route, compiled with the sandbox's values. The sandbox's routes and the fallback have none.
     in_sandbox: "Route | None" = None
+
+    # A cost of the route, or of one of its cases, names a vendor. Each answer reads this, so it is stored.
+    names_vendor: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        costs = (*self.costs, *(cost for case in self.cases or () for cost in case.costs))
+        object.__setattr__(self, "names_vendor", any(cost.vendor for cost in costs))
 
     def for_environment(self, sandbox: bool) -> "Route":
         """This route as it applies to a sandbox caller, or else to a live one."""

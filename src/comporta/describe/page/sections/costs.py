@@ -20,7 +20,13 @@ def section(facts: PageFacts, say: Translator) -> Iterator[Block]:
     if rows := [row for description in routes for row in _rows(description, say)]:
         yield say.table(["route", "unit", "reserved", "settled"], rows)
     # Each note names a phrase, such as "costs.fits". Some apply only with, or only without, a vendor.
-    notes = ["fits", "whole"] if any(limit.unit for limit in facts.limits) else []
+    is_limited = any(limit.unit for limit in facts.limits)
+    notes = ["fits"] if is_limited else []
+    if facts.setup.only_deciding:  # The other notes are about answers, which such a gate never sees.
+        yield say.bullets("costs", [*notes, "request_id"])
+        return
+    if is_limited:
+        notes.append("whole")
     if any(cost.vendor for cost in costs):
         notes += ["estimate", "no_output"]
     if any(not cost.vendor for cost in costs):

@@ -131,6 +131,8 @@ def _example_message(facts: PageFacts, cause: str) -> str:
     policy = facts.policy
     blanks = PLACEHOLDER.findall(policy.dialect.wordings[cause].message)
     figures: dict[str, object] = {name: "N" if name in _NUMERIC_BLANKS else "…" for name in blanks}
+    if cause == "unauthenticated" and facts.setup.with_identify:
+        figures["with_identify"] = True
     for description in facts.descriptions:
         if description.chooser and cause in causes_of_choosing(description.chooser):
             return policy.dialect.message(cause, {**figures, "field": description.chooser.name})

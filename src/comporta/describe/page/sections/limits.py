@@ -36,7 +36,8 @@ def _plans(facts: PageFacts, say: Translator) -> Iterator[Block]:
         return
     yield say.paragraph("limits.account", "limits.window")
     yield say.table_by_environment(["plan"], rows)
-    yield say.paragraph("limits.caps")
+    if not facts.setup.with_identify:
+        yield say.paragraph("limits.caps")
     if any("user" in (limit.per or ()) for limit in facts.limits):
         yield say.paragraph("limits.users")
     if policy.sandbox:

@@ -20,14 +20,15 @@ def section(facts: PageFacts, say: Translator) -> Iterator[Block]:
             yield say.paragraph("routes.all_passed", "routes.send_if_any")
         else:
             yield say.paragraph("routes.open" if access.public else "routes.closed", "routes.send")
-        yield from _other_credentials(facts.policy, say)
+        if not facts.setup.with_identify:
+            yield from _other_credentials(facts.policy, say)
     else:
         yield say.paragraph("routes.all_open")
 
     rule_rows: list[list[Figure]] = []
     for route_name, descriptions in facts.listed_routes.items():
         # These rules are the same on every plan, so any description will do.
-        rules = list(_rules(descriptions[0], facts.fallback, say))
+        rules = list(_rules(descriptions[0], facts, say))
         if rules:
             rule_rows.append([Code(route_name), say.joined(rules, "; ")])
     if rule_rows:
@@ -54,13 +55,15 @@ def _other_credentials(policy: Policy, say: Translator) -> Iterator[Block]:
         yield say.paragraph("routes.also_in", places=say.joined(texts, "; "))
 
 
-def _rules(description: RouteDescription, fallback: RouteDescription, say: Translator) -> Iterator[Text]:
+def _rules(description: RouteDescription, facts: PageFacts, say: Translator) -> Iterator[Text]:
     """State a route's rules, apart from its limits, its costs in units and its size caps."""
+    fallback = facts.fallback
     yield from _access_rules(description, fallback, say)
     yield from _spending_rules(description, say)
     if description.chooser:
         yield say("routes.cases", field=Code(description.chooser.name))
-    if description.idempotency.mode != "optional":
+    # A gate that only decides leaves every idempotency key to the API, which may honour it or not.
+    if description.idempotency.mode != "optional" and not facts.setup.only_deciding:
         yield say(f"routes.idempotency_{description.idempotency.mode}")
     if description.idempotency.reruns:
         yield say("routes.rerun")
