@@ -5,6 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import UTC
 from itertools import count
 from pathlib import Path
 
@@ -12,9 +13,12 @@ import pytest
 
 from comporta import Gate, StoreUnavailable, migrations
 from comporta.backup import load_backup, write_backup
+from comporta.migrations.convert_accounts import convert_zone
 from comporta.stores import open_store
+from comporta.stores.flows import run
 from comporta.stores.sqlite.store import SQLiteStore
 from comporta.testing import FakeClock
+from tests.stores import moved_west
 from tests.stores.hundred_days import LAST_AT, POLICY, go_on, observe
 from tests.support.processes import comporta_command
 
@@ -139,3 +143,17 @@ def test_an_old_backup(old_store, clock, empty_store, into):
             go_on(gate, clock)
         load_backup(gate.store, io.BytesIO(file.getvalue()), merge=not is_empty)
         assert observe(gate) == (SEEN if is_empty else SEEN_LATER)
+
+
+@pytest.mark.parametrize("was_cut_short", [False, True])
+def test_a_credit_that_is_valid_outlasts_an_earlier_move_of_the_time_zone(tmp_path, was_cut_short):
+    sample, clock = SAMPLE.with_name("moved-west-2"), FakeClock(moved_west.LAST_AT)
+    url = f"sqlite:///{shutil.copy(sample / 'store.sqlite', tmp_path / 'old.db')}"
+    if was_cut_short:  # An earlier migration stopped after its first step.
+        with closing(open_store(url, clock).of_any_format()) as old:
+            run(convert_zone(UTC), old)
+    before, after = json.loads((sample / "seen.json").read_text())
+    with Gate(moved_west.POLICY, store=url, clock=clock) as gate:
+        assert moved_west.observe(gate) == before
+        moved_west.go_on(gate)
+        assert moved_west.observe(gate) == after

@@ -63,9 +63,11 @@ def convert(store: Store, zone: tzinfo) -> None:
     """Converts the store's entries, whichever format the store says that it has."""
     survey = take_survey(store.dump())
     now = store.now()
-    zone = run(convert_zone(zone), store)
+    calendar = run(convert_zone(zone), store)
     _run_all(store, (convert_account(name, survey.plans_set) for name in survey.account_records))
-    _run_all(store, (convert_books(subject, each, zone, now) for subject, each in survey.subjects.items()))
+    _run_all(
+        store, (convert_books(subject, each, calendar, now) for subject, each in survey.subjects.items())
+    )
 
 
 def _run_all(store: Store, flows: Iterable[StoreFlow[None]]) -> None:

@@ -22,18 +22,19 @@ from comporta.stores.operations import Change, Get, Operation, Put, as_record_va
 from comporta.stores.stored_names import ZONE_RECORD
 
 
-def convert_zone(policy_zone: tzinfo) -> StoreFlow[tzinfo]:
-    """Converts the zone's record. Returns the zone that it names, or `policy_zone` if there is no record."""
+def convert_zone(policy_zone: tzinfo) -> StoreFlow[Calendar]:
+    """Converts the zone's record, and returns its calendar. With no record, that is in `policy_zone`."""
     (record,) = (yield Change([Get(ZONE_RECORD)])).seen
     if not record:
-        return policy_zone
+        return Calendar(policy_zone)
     tag, value = record
     old = json.decode(value)
     zone = values.zone(old["name"])
+    new = convert(old, PolicyZone)
     if "earliest" in old:  # Only the old formats have this member.
-        new = PolicyZone(old["name"], _zone_change(old["earliest"], zone) or ZoneChange())
+        new.moved = _zone_change(old["earliest"], zone) or ZoneChange()
         yield Change([Put(ZONE_RECORD, expected=tag, tag=new_tag(), value=as_record_value(new))])
-    return zone
+    return Calendar(zone, moved=new.moved)
 
 
 def _zone_change(earliest_day: str | None, zone: tzinfo) -> ZoneChange | None:

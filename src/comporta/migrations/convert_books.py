@@ -5,7 +5,7 @@ be worked out again. Each old bill is stored as a *closing* instead: a month's f
 after it. Later use is billed starting from the last closing.
 """
 
-from datetime import date, tzinfo
+from datetime import date
 
 from msgspec import json
 
@@ -23,9 +23,9 @@ from comporta.stores.operations import ABSENT, Advance, Change, Get, Operation, 
 from comporta.stores.stored_names import ledgers_name, quota_counters_of, split_name
 
 
-def convert_books(subject: str, survey: SubjectSurvey, zone: tzinfo, now: float) -> StoreFlow[None]:
+def convert_books(subject: str, survey: SubjectSurvey, of_policy: Calendar, now: float) -> StoreFlow[None]:
     """Converts all of the subject's quotas in one change. Starts over if another process writes first."""
-    calendar = yield from _calendar_of(subject, zone)
+    calendar = yield from _calendar_of(subject, of_policy)
     receipts = [json.decode(value, type=OldCredit) for value in survey.credit_receipts]
     old_name = subject + "ledger"
     while True:
@@ -65,15 +65,16 @@ def convert_books(subject: str, survey: SubjectSurvey, zone: tzinfo, now: float)
             return
 
 
-def _calendar_of(subject: str, zone: tzinfo) -> StoreFlow[Calendar]:
-    """Returns the calendar of the subject's account, living or deleted. `zone` is the default time zone."""
+def _calendar_of(subject: str, of_policy: Calendar) -> StoreFlow[Calendar]:
+    """Returns the calendar of the subject's account, living or deleted."""
     name = split_name(subject)[0] or ""
     stored = yield from loading.read_stored(name)
     account = yield from loading.account_or_deleted(name, stored)
     if account is None:
-        return Calendar(zone)
-    zone = values.zone(account.timezone) if account.timezone else zone
-    return Calendar(zone, account.billing_day, account.billing_changes)
+        return of_policy
+    base = Calendar(values.zone(account.timezone)) if account.timezone else of_policy
+    moved = base.moved.under(account.zone_change) if account.zone_change else base.moved
+    return Calendar(base.zone, account.billing_day, account.billing_changes, moved)
 
 
 def _read_counts(

@@ -82,8 +82,8 @@ def _convert_credits(
 
     grants: list[Grant] = []
     for credit in sorted(credits.values(), key=lambda each: each.added_at):
-        first_day = calendar.date_at(credit.added_at)
-        last_day = calendar.date_at(credit.expires_at) if credit.expires_at else None
+        first_day = _day_of(credit.added_at, calendar, now)
+        last_day = _day_of(credit.expires_at, calendar, now) if credit.expires_at else None
         left = unspent.get(credit.id, 0)
         # In format 3 a credit lasts to the end of its last day. A credit that expired earlier today is
         # written off here, or it would come back for the rest of the day.
@@ -108,6 +108,15 @@ def _convert_credits(
         )
         grants.append(grant)
     return grants
+
+
+def _day_of(instant: float, calendar: Calendar, now: float) -> date:
+    """The account's date at an instant, which may be from before its time zone changed.
+
+    After a move to the west, the account stays on a day that the new zone has yet to reach. A credit that
+    is still valid must last through that day. But `date_at` would put every past instant on that day too.
+    """
+    return (calendar if instant > now else Calendar(calendar.zone)).date_at(instant)
 
 
 def _record_forgotten_losses(old: OldLedger, grants: list[Grant], opening: Bill, now: float) -> None:
