@@ -5,6 +5,7 @@ Nothing here reads the store. Start at `principal_for`, and see `choose_plan` fo
 
 from dataclasses import replace
 from math import inf
+from sys import intern
 from typing import Literal
 
 from msgspec import structs
@@ -67,7 +68,7 @@ def principal_for(
         suspended=account.suspended,
         until=from_operator.change_at or inf,  # The principal is out of date once an override ends.
         stated=caller if via == "identity" else None,
-        operators_plan=account.plan,
+        operators_plan=account.plan and intern(account.plan),  # Many remembered principals share one copy.
     )
 
 

@@ -217,7 +217,9 @@ class Authenticator:
             return None
         self._require_environment(api_key.sandbox)
 
-        caller = Caller(account_name, scopes=api_key.scopes, sandbox=api_key.sandbox, api_key_id=api_key.id)
+        caller = Caller(
+            api_key.account, scopes=api_key.scopes, sandbox=api_key.sandbox, api_key_id=api_key.id
+        )
         principal = yield from self._build_principal(stored, stored.account, caller, "api key", now, api_key)
         if api_key.expires_at is None:
             return principal
