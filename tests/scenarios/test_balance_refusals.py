@@ -107,3 +107,22 @@ def test_nor_is_a_sandbox_job_on_a_plan_that_pays_as_it_goes(make_api):
     with pytest.raises(Refused) as refused, make_api(policy).gate.action("job", "acme", sandbox=True):
         pass
     assert refused.value.message == NOT_IN_SANDBOX["en"].format("spend")
+
+
+NOT_FOR_ANONYMOUS = {
+    "en": "A caller with no credentials cannot use spend.",
+    "pt": "Não é possível usar spend sem credenciais.",
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("overage", ["", ', overage = "unlimited"'])
+def test_nor_is_an_anonymous_caller(make_api, dialect, overage):
+    policy = POLICY.replace('unit = "cents"', f'unit = "cents"{overage}')
+    policy += 'routes."POST /sized".anonymous = "default"\nroutes."POST /fixed".anonymous = "default"'
+    api = make_api(f'dialect = "{dialect}"\n{policy}')
+    api.secret = None
+    spelling = api.gate.policy.dialect
+    message = NOT_FOR_ANONYMOUS[spelling.language]
+    assert told(api) == told(api, "POST /fixed") == (403, spelling.wordings["not_in_plan"].code, message)
+    assert message in as_markdown(api.gate.policy)

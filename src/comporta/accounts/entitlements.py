@@ -132,5 +132,8 @@ def anonymous_entitlements(policy: Policy, plan: str) -> Entitlements:
     of_account = entitlements_of(policy, policy.plan(plan), False, policy.calendar)
     account_limit, *named_limits = of_account.limits
     limits = (replace(account_limit, cause="origin_limit"), *named_limits)
-    quotas = {name: replace(quota, overage=0, extra=0) for name, quota in of_account.quotas.items()}
+    quotas = {
+        name: replace(quota, overage=0, extra=0, holder="anonymous")
+        for name, quota in of_account.quotas.items()
+    }
     return replace(of_account, limits=limits, quotas=quotas, anonymous=True)
