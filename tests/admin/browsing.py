@@ -23,3 +23,18 @@ def open_account(page, console, query="", token=TOKEN):
     page.goto(f"{console}#token={token}")
     page.goto(f"{console}#account?name=acme{query}")
     expect(page.get_by_role("heading", level=1)).to_have_text("acme")
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def fits(page):
+    return page.locator("html").evaluate("root => root.scrollWidth <= root.clientWidth")
+
+
+def download_csv(page):
+    """Returns the name and the bytes of the file that the Billing page saves."""
+    with page.expect_download() as started:
+        press(page, "Download CSV")
+    return started.value.suggested_filename, started.value.path().read_bytes()

@@ -122,5 +122,8 @@ def test_the_openapi_document_is_valid_and_describes_the_answers(api, admin):
             target = path.format(api_key_id=api.gate.keys.get(api.secret).id) + "?name=acme" * named
             if path.endswith("/idempotency"):
                 target = f"{path}?name=other&idempotency_key=k"
-            schema = operations["get"]["responses"]["200"]["content"]["application/json"]["schema"]
-            OAS31Validator(schema | {"components": document["components"]}).validate(admin.get(target).json())
+            answer = admin.get(target)
+            media_type = answer.headers["content-type"].partition(";")[0]
+            schema = operations["get"]["responses"]["200"]["content"][media_type]["schema"]
+            body = answer.text if path.endswith(".csv") else answer.json()
+            OAS31Validator(schema | {"components": document["components"]}).validate(body)

@@ -7,9 +7,9 @@ from playwright.sync_api import expect
 
 from comporta.engine.origin.proxy_notices import ProxyNotice
 from comporta.monitoring.notices import Notices
-from tests.admin.browsing import confirm, open_account, press, refresh
+from tests.admin.browsing import confirm, fits, open_account, press, refresh
 from tests.admin.setting import AWKWARD_NAMES, TOKEN
-from tests.support.processes import redis_server
+from tests.support.processes import eventually, redis_server
 
 
 @pytest.fixture
@@ -36,10 +36,6 @@ def override(page, name, rate, ends=""):
     page.get_by_label("Rate", exact=True).fill(rate)
     page.get_by_label("Ends").fill(ends)
     confirm(page, "Override")
-
-
-def fits(page):
-    return page.locator("html").evaluate("root => root.scrollWidth <= root.clientWidth")
 
 
 def total(page, card, outcome):
@@ -128,9 +124,12 @@ def test_names_stay_text_and_pages_fit_a_phone(api, console, page):
     page.goto(f"{console}#token={TOKEN}")
     expect(page.get_by_role("heading", name="Traffic")).to_be_visible()
     assert fits(page)
-    for name in names:
-        page.get_by_role("link", name="Accounts").click()
-        page.get_by_role("link", name=name, exact=True).dispatch_event("click")
+    page.get_by_role("link", name="Accounts").click()
+    addresses = {
+        name: page.get_by_role("link", name=name, exact=True).get_attribute("href") for name in names
+    }
+    for name, address in addresses.items():
+        page.goto(console + address)
         expect(page.get_by_role("heading", level=1)).to_have_text(name)
         assert fits(page)
     page.get_by_role("link", name="Audit log").click()
@@ -237,6 +236,8 @@ def test_an_outage_is_said_plainly_and_ends_by_itself(own_redis, api, console, p
     page.get_by_role("link", name="Accounts").click()
     expect(page.get_by_role("heading", name="This page could not be loaded")).to_be_visible()
     own_redis.start()
+    # Nobody presses Retry. The page's own timer is only made to fire sooner.
+    eventually(lambda: page.clock.run_for(2000) or page.get_by_role("link", name="acme").is_visible())
     expect(page.get_by_role("link", name="acme")).to_be_visible()
     expect(alert).to_be_hidden()
 
@@ -335,10 +336,9 @@ def test_credits_and_a_billing_day(api, console, page):
     expect(page.get_by_role("region", name="Settings")).to_contain_text("from 1 Jan 2030 to 16 Feb 2030")
     expect(page.get_by_role("status").filter(has_text="That month will have 47 days")).to_be_visible()
     press(page, "Save anyway")
-    billing = page.get_by_role("region", name="Billing")
-    expect(billing.get_by_role("cell")).to_contain_text(
-        ["1 Jan to 16 Feb", "3", "2", "1", "0", "999 of 1,000"]
-    )
+    statement = page.get_by_role("region", name="Statement")
+    expect(statement.get_by_role("cell")).to_contain_text(["1 Jan to 16 Feb", "3", "2", "1", "0"])
+    expect(page.get_by_role("region", name="Credits").locator(".amount")).to_have_text(["1,000", "1", "999"])
     expect(page.locator(".parts > *")).to_have_text(["Included", "2 of 2", "Credits", "1 used, 999 left"])
     expect(page.get_by_text("999 left in all")).to_be_visible()
     page.get_by_role("link", name="Its changes").click()
@@ -353,10 +353,14 @@ def test_voiding_a_credit_and_restoring_an_account(api, console, page):
     expect(page.get_by_role("dialog")).to_contain_text(
         "“acme” will lose the 499,999 of reports that “<b>typo</b>” has left."
     )
-    page.get_by_label("Reason").fill("meant 50,000")
+    page.get_by_label("Reason (optional)").fill("meant 50,000")
     confirm(page, "Void")
-    cells = page.get_by_role("region", name="Billing").get_by_role("cell")
-    expect(cells).to_contain_text(["0 of 500,000", "voided499,999 lost", "<i>invoice</i>meant 50,000"])
+    cells = page.get_by_role("region", name="Credits").get_by_role("cell")
+    history = (
+        "Added 15 Jan 2030, 09:00<i>invoice</i>Voided 15 Jan 2030, 09:00, with 499,999 unspentmeant 50,000"
+    )
+    voided = ["<b>typo</b>reports", "voided", "500,000", "1", "0", history, ""]
+    expect(cells).to_have_text(voided)
     assert api.call("POST /reports").status_code == 429
 
     api.gate.accounts.delete("acme")
@@ -364,4 +368,4 @@ def test_voiding_a_credit_and_restoring_an_account(api, console, page):
     press(page, "Restore")
     page.get_by_label("Name of the deleted account").fill("acme")
     confirm(page, "Restore")
-    expect(cells).to_contain_text(["0 of 500,000"])
+    expect(cells).to_have_text(voided)

@@ -211,6 +211,9 @@ def test_credits_and_a_statement_in_pages(api, admin):
         "estimated": 0,
         "final": False,
         "id": next(api.gate.statement("acme")).id,
+        "final_at": "2030-02-01T01:00:00Z",
+        "timezone": "UTC",
+        "deleted": False,
     }
     voiding = {"id": "invoice-42", "reason": "refunded"}
     voided = admin.post("/api/account/credits/void", params=ACME, json=voiding).json()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +13,12 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from comporta.admin.access import Access, Bearer
 from comporta.admin.api import ENDPOINTS
-from comporta.admin.endpoint import AdminEndpoint
+from comporta.admin.endpoint import AdminEndpoint, CsvFile
 from comporta.admin.openapi import openapi_document
 from comporta.admin.operator import Operator
 from comporta.admin.problems import EXPECTED_ERRORS, bad_input, problem_response
@@ -89,9 +90,11 @@ def _guarded_route(gate: Gate, access: Access, path: str, handlers: Mapping[str,
 
 def _console_route(file: Path) -> Route:
     """Return the route of one of the console's files. The files hold no data, so they need no token."""
+    # A page loads some thirty small files. From memory, none of them needs a thread.
+    content = file.read_bytes()
 
     async def send(request: Request) -> Response:
-        return FileResponse(file, headers=_SECURITY_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+        return Response(content, headers=_SECURITY_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
     return Route("/" if file.name == "index.html" else f"/console/{file.name}", send)
 
@@ -136,7 +139,17 @@ async def _call_endpoint(gate: Gate, endpoint: AdminEndpoint, request: Request, 
         result = await run_in_threadpool(endpoint.function, gate, **arguments)
     except Previewed as stopped:
         result = stopped.preview
+    if isinstance(result, CsvFile):
+        return await _stream(result)
     return Response(msgspec.json.encode(result), endpoint.status, media_type="application/json")
+
+
+async def _stream(file: CsvFile) -> Response:
+    """Send a file as it is read. An error half way breaks the connection, so no part passes for the whole."""
+    # The first chunk is read before the status is sent, so that most errors still get a proper answer.
+    first_chunk = await run_in_threadpool(lambda: next(file.chunks))
+    headers = {"content-disposition": f'attachment; filename="{file.name}"'}
+    return StreamingResponse(chain([first_chunk], file.chunks), headers=headers, media_type="text/csv")
 
 
 def _read_seen(text: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Declares an endpoint of the admin API.
 
-An endpoint is a blocking function that takes the gate and returns a struct. The names of its other
-parameters say what it needs from the request:
+An endpoint is a blocking function that takes the gate and returns a struct or a `CsvFile`. The names of its
+other parameters say what it needs from the request:
 
 | Parameter    | Receives                                                   |
 |--------------|------------------------------------------------------------|
@@ -17,13 +17,20 @@ An endpoint that takes `operator` also accepts `if_unchanged` in its query. It g
 `/api/preview/`, which runs the same function and stops just before the change would be written.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from comporta.management.review import Preview
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class CsvFile(NamedTuple):
+    """A download. Each of its `chunks` is worked out in a thread, and sent before the next one is read."""
+
+    name: str
+    chunks: Iterator[str]
 
 
 class AdminEndpoint:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import json
 
-from comporta.admin.endpoint import AdminEndpoint
+from comporta.admin.endpoint import AdminEndpoint, CsvFile
 from comporta.admin.problems import PROBLEM_MEDIA_TYPE, AdminProblem
 
 JsonObject = dict[str, Any]
@@ -39,7 +39,8 @@ def openapi_document(endpoints: list[AdminEndpoint], mounted_at: str) -> JsonObj
     for endpoint in endpoints:
         if endpoint.body_type:
             structs.append(endpoint.body_type)
-        structs.append(endpoint.result_type)
+        if endpoint.result_type is not CsvFile:
+            structs.append(endpoint.result_type)
     # msgspec returns a `$ref` for each struct, in the same order, and the schemas that those point to.
     references, schemas = json.schema_components(structs, ref_template="#/components/schemas/{name}")
     reference_to = dict(zip(structs, references, strict=True))
@@ -62,6 +63,8 @@ def _operation(endpoint: AdminEndpoint, reference_to: dict[Any, JsonObject]) -> 
     """Describe one endpoint. `reference_to` maps each struct to the `$ref` of its schema."""
 
     def content(struct: Any, media_type: str = "application/json") -> JsonObject:
+        if struct is CsvFile:
+            return {"text/csv": {"schema": {"type": "string"}}}
         return {media_type: {"schema": reference_to[struct]}}
 
     success = {"description": HTTPStatus(endpoint.status).phrase, "content": content(endpoint.result_type)}

@@ -321,6 +321,7 @@ def _add_usage_commands(commands: Any) -> None:
     option("account", nargs="?", help="default: all")
     option("--previous", action="store_true", help="the month before")
     option("--on", metavar="DATE", help="the month that holds this day; default today")
+    option("--month", metavar="2030-01", help="each account's months that end in this calendar month")
     option("--csv", action="store_true")
 
 

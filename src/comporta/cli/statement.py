@@ -2,18 +2,21 @@
 
 from argparse import Namespace
 
-from msgspec import structs, to_builtins
-
 from comporta.cli.common import open_gate
-from comporta.cli.option_values import read_day
-from comporta.cli.spreadsheets import print_rows, require_one_format
-from comporta.documents.statements import StatementRowDocument, statement_row_document
+from comporta.cli.option_values import read_day, read_month
+from comporta.cli.spreadsheets import print_csv, print_rows, require_one_format
+from comporta.documents.statements import STATEMENT_COLUMNS, statement_csv, statement_members
+from comporta.management import lookup, statements
 
 
 def statement(arguments: Namespace) -> None:
     require_one_format(arguments)
     day = read_day("--on", arguments.on)
-    titles = [field.encode_name for field in structs.fields(StatementRowDocument)]
+    month = None if arguments.month is None else read_month("--month", arguments.month)
     with open_gate(arguments, only_reads=True) as gate:
-        rows = gate.statement(arguments.account, previous=arguments.previous, on=day)
-        print_rows(titles, (to_builtins(statement_row_document(row)) for row in rows), arguments)
+        accounts = lookup.billed_accounts(gate.store, arguments.account)
+        rows = statements.statement(gate.store, gate.policy, accounts, arguments.previous, day, month)
+        if arguments.csv:
+            print_csv(statement_csv(rows))
+        else:
+            print_rows(STATEMENT_COLUMNS, map(statement_members, rows), arguments)

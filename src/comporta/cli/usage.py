@@ -1,6 +1,5 @@
 """`comporta usage`, which shows an account's quotas, its usage records, or every account's use by the day."""
 
-import calendar
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from datetime import date, datetime
@@ -14,9 +13,11 @@ from comporta.billing.record_reading import UsageRecord
 from comporta.cli.common import open_gate, print_json, print_table, tell
 from comporta.cli.option_values import read_day, read_month
 from comporta.cli.spreadsheets import print_csv, print_rows, require_one_format
+from comporta.documents.spreadsheets import csv_chunks
 from comporta.errors import ComportaError
 from comporta.management import lookup, usage_reports
 from comporta.management.accounts import with_last_stated
+from comporta.management.statements import last_day_of
 from comporta.policy.calendar import DAY
 from comporta.stores.flows import run
 
@@ -122,7 +123,7 @@ def _export_daily_use(arguments: Namespace) -> None:
             ]
             for principal, quota, day, used in daily_use
         )
-        print_csv(_DAILY_COLUMNS, rows)
+        print_csv(csv_chunks(_DAILY_COLUMNS, rows))
 
 
 def _given_days(arguments: Namespace) -> tuple[date | None, date | None]:
@@ -165,5 +166,4 @@ def _days_to_export(arguments: Namespace, today: date) -> tuple[date, date]:
 
 
 def _first_and_last_of_month(day: date) -> tuple[date, date]:
-    _, days_in_month = calendar.monthrange(day.year, day.month)
-    return day.replace(day=1), day.replace(day=days_in_month)
+    return day.replace(day=1), last_day_of(day)

@@ -1,9 +1,11 @@
-"""A row of a statement as JSON."""
+"""A row of a statement as JSON and as CSV."""
 
+from collections.abc import Iterable, Iterator
 from datetime import date
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs, to_builtins
 
+from comporta.documents.spreadsheets import cells_of, csv_chunks
 from comporta.management.statements import StatementRow
 
 
@@ -44,3 +46,17 @@ def statement_row_document(row: StatementRow) -> StatementRowDocument:
         final=row.final,
         id=row.id,
     )
+
+
+STATEMENT_COLUMNS = [each.encode_name for each in structs.fields(StatementRowDocument)]
+
+
+def statement_members(row: StatementRow) -> dict[str, object]:
+    """Return the row's document as a dict, in the order of `STATEMENT_COLUMNS`."""
+    members: dict[str, object] = to_builtins(statement_row_document(row))
+    return members
+
+
+def statement_csv(rows: Iterable[StatementRow]) -> Iterator[str]:
+    """Yield the file that `comporta statement --csv` prints and that the console downloads."""
+    return csv_chunks(STATEMENT_COLUMNS, (cells_of(statement_members(row)) for row in rows))

@@ -72,15 +72,15 @@ def quoted_names(names: list[str]) -> str:
 
 
 def billed_accounts(
-    store: Store, name: str | None = None, after: str = "", at_once: int = _ACCOUNTS_AT_ONCE
+    store: Store, name: str | None = None, after: str = "", at_once: int = _ACCOUNTS_AT_ONCE, search: str = ""
 ) -> Iterator[Account]:
     """The accounts that can have a bill, which include deleted ones.
 
-    With `name`, it gives that account alone. Otherwise it gives all whose names come after `after`, in byte
-    order, and reads `at_once` of them in each trip.
+    With `name`, it gives that account alone. Otherwise it gives all whose names hold `search` and come after
+    `after`, in byte order. It reads `at_once` of them in each trip.
     """
     if name is None:
-        return _all_billed_accounts(store, after, at_once)
+        return _all_billed_accounts(store, after, at_once, search)
     return iter([billed_account(store, name)])
 
 
@@ -94,11 +94,11 @@ def billed_account(store: Store, name: str) -> Account:
     return decode_account(records[0])
 
 
-def _all_billed_accounts(store: Store, after: str, at_once: int) -> Iterator[Account]:
+def _all_billed_accounts(store: Store, after: str, at_once: int, search: str) -> Iterator[Account]:
     listed = heapq.merge(store.names(ACCOUNT_INDEX, after), store.names(DELETED_ACCOUNTS, after))
     # An account that was deleted and came back is in both lists.
     distinct_names = (name for name, _ in groupby(listed))
-    for names in in_batches(distinct_names, at_once):
+    for names in in_batches(matching_names(distinct_names, search), at_once):
         records = store.apply(Change([Get(account_record_name(name)) for name in names])).seen
         for name, record in zip(names, records, strict=True):
             if record:

@@ -1,9 +1,11 @@
 """Statements: what each account used of each quota in a month, and what paid for it."""
 
+from calendar import monthrange
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from comporta.accounts.model import Account
@@ -15,7 +17,7 @@ from comporta.billing.months import read_month
 from comporta.billing.quota_index import Units, read_units
 from comporta.errors import AccountError
 from comporta.policy import Policy
-from comporta.policy.calendar import DAY, Calendar
+from comporta.policy.calendar import DAY, FINAL_AFTER, Calendar
 from comporta.runtime.batches import in_batches
 from comporta.stores import Store
 from comporta.stores.flows import read_together, run
@@ -61,29 +63,76 @@ class _StatementMonth(NamedTuple):
 
 
 def statement(
-    store: Store, policy: Policy, accounts: Iterable[Account], previous: bool = False, on: date | None = None
+    store: Store,
+    policy: Policy,
+    accounts: Iterable[Account],
+    previous: bool = False,
+    on: date | None = None,
+    month: date | None = None,
 ) -> Iterator[StatementRow]:
     """A row for each account and quota. It reads the store as the rows are iterated, and writes nothing.
 
     A row covers the account's month that holds `on`, which is today by default. With `previous`, it covers
     the month before that one.
+
+    `month` is any day of a calendar month, and gives the account's months that end in it. A change of billing
+    day can leave an account with two of those, or none. But each of its months ends in exactly one calendar
+    month, so billing by `month` skips none and repeats none.
     """
     units, _ = run(read_units(policy.quota_units), store)
     now = store.now()
-    _require_kept(on, previous, policy.calendar.date_at(now))
+    if month is None:
+        _require_kept(on, previous, policy.calendar.date_at(now))
+    elif previous or on:
+        raise AccountError("Choose `month` alone, without `previous` or `on`.")
+    else:
+        _require_month_kept(month, policy.calendar.date_at(now))
 
     @cache  # Most accounts share a calendar.
-    def month_in(calendar: Calendar) -> _StatementMonth:
+    def months_in(calendar: Calendar) -> list[_StatementMonth]:
         today = calendar.date_at(now)
-        first, following = calendar.month_of(on or today)
-        if previous:
-            first, following = calendar.month_of(first - DAY)
-        return _StatementMonth(first, following, today, final=calendar.is_final(following, now))
+        spans = _ending_in(calendar, month) if month else [_holding(calendar, on or today, previous)]
+        return [
+            _StatementMonth(first, following, today, final=calendar.is_final(following, now))
+            for first, following in spans
+        ]
 
     # An account has one row for each quota.
     accounts_at_once = max(_ROWS_AT_ONCE // max(len(units), 1), 1)
     batches = in_batches(accounts, accounts_at_once)
-    return (row for batch in batches for row in _read_rows(store, policy, batch, units, month_in))
+    return (row for batch in batches for row in _read_rows(store, policy, batch, units, months_in))
+
+
+def kept_months(today: date) -> list[date]:
+    """The first day of each calendar month whose statement is kept, newest first."""
+    months = []
+    first = today.replace(day=1)
+    while first >= today - KEPT_DAYS * DAY:
+        months.append(first)
+        first = (first - DAY).replace(day=1)
+    return months
+
+
+def last_day_of(month: date) -> date:
+    """The last day of the calendar month that holds this day."""
+    _, days_in_month = monthrange(month.year, month.month)
+    return month.replace(day=days_in_month)
+
+
+def final_at(calendar: Calendar, last_day: date) -> float:
+    """When the month that ends on `last_day` becomes final."""
+    return calendar.start_of(last_day + DAY) + FINAL_AFTER
+
+
+def _holding(calendar: Calendar, day: date, previous: bool) -> tuple[date, date]:
+    first, following = calendar.month_of(day)
+    return calendar.month_of(first - DAY) if previous else (first, following)
+
+
+def _ending_in(calendar: Calendar, month: date) -> list[tuple[date, date]]:
+    last_day = last_day_of(month)
+    overlapping = calendar.months(month.replace(day=1), last_day)
+    return [(first, following) for first, following in overlapping if following - DAY <= last_day]
 
 
 def _read_rows(
@@ -91,7 +140,7 @@ def _read_rows(
     policy: Policy,
     accounts: list[Account],
     units: Units,
-    month_in: Callable[[Calendar], _StatementMonth],
+    months_in: Callable[[Calendar], list[_StatementMonth]],
 ) -> Iterator[StatementRow]:
     """The rows of a batch of accounts, whose reads share their trips to the store."""
     subjects = [account_subject(account.name) for account in accounts]
@@ -101,8 +150,7 @@ def _read_rows(
     for account, subject, record in zip(accounts, subjects, ledger_records, strict=True):
         calendar = calendar_of(policy, account)
         _, ledgers = ledgers_in(record)
-        month = month_in(calendar)
-        for quota in units:
+        for month, quota in product(months_in(calendar), units):
             book = Book(subject, quota, calendar, ledgers.get(quota, _NO_LEDGER))
             wanted.append((account, quota, month))
             reads.append(read_month(book, month.first, month.following, month.today))
@@ -143,3 +191,11 @@ def _require_kept(on: date | None, previous: bool, today: date) -> None:
         oldest += LONGEST_MONTH_DAYS * DAY
     if on is not None and not oldest <= on <= today + MOST_AHEAD:
         raise AccountError(f"Usage is kept for {KEPT_DAYS} days. Choose a day from {oldest} to {today}.")
+
+
+def _require_month_kept(month: date, today: date) -> None:
+    kept = kept_months(today)
+    # A month may have begun already in an account's own time zone.
+    if not kept[-1] <= month.replace(day=1) <= today + MOST_AHEAD:
+        choices = f"from {kept[-1]:%Y-%m} to {kept[0]:%Y-%m}"
+        raise AccountError(f"Usage is kept for {KEPT_DAYS} days. Choose a month {choices}.")

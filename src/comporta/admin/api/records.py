@@ -2,14 +2,17 @@
 
 from datetime import date
 from itertools import islice
+from typing import Annotated
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from comporta.admin.endpoint import EndpointGroup
 from comporta.admin.inputs import AccountEnvironmentQuery, Cursor, PageSize
+from comporta.admin.pacing import PacedStore
 from comporta.billing.record_reading import Grouping, RecordReader, UsageRecord, UsageSum
 from comporta.gate import Gate
 from comporta.management import usage_reports
+from comporta.management.review import BadValue
 
 endpoints = EndpointGroup()
 
@@ -28,6 +31,10 @@ class RecordPageQuery(RecordDaysQuery):
 
 class RecordSumsQuery(RecordDaysQuery):
     by: Grouping = "day"
+    at_most: (
+        Annotated[int, Meta(ge=1, le=100_000, description="If the days have more records, answer 422.")]
+        | None
+    ) = None
 
 
 class RecordPage(Struct):
@@ -61,10 +68,13 @@ def list_records(gate: Gate, query: RecordPageQuery) -> RecordPage:
 @endpoints.route("GET /api/account/records/sums")
 def sum_records(gate: Gate, query: RecordSumsQuery) -> RecordSums:
     """Sum an account's usage records by API key, user, route, case or day."""
-    return RecordSums(_record_reader(gate, query).sums(query.by))
+    reader = _record_reader(gate, query)
+    if query.at_most and next(islice(reader.records(), query.at_most, None), None):
+        raise BadValue(f"Those days have more than {query.at_most:,} records.", "at_most")
+    return RecordSums(reader.sums(query.by))
 
 
 def _record_reader(gate: Gate, query: RecordDaysQuery) -> RecordReader:
     return usage_reports.record_reader(
-        gate.store, query.name, query.first_day, query.last_day, query.is_sandbox
+        PacedStore(gate.store), query.name, query.first_day, query.last_day, query.is_sandbox
     )

@@ -60,6 +60,7 @@ class AllowanceDocument(Struct):
     `capacity` is all that the account may use in this period. For a quota, that is the plan's amount, its
     credits, the overage that the plan allows, and whatever an operator has given back by resetting it.
     `remaining` is null if the limit or quota is unlimited. Only a quota has `parts`.
+    `credits` is the balance, which is below zero if the account owes. `low_balance` is the policy's setting.
     """
 
     name: str
@@ -73,6 +74,7 @@ class AllowanceDocument(Struct):
     credits: int | None = None
     overage: int | None = None
     parts: QuotaParts | None = None
+    low_balance: int | None = None
 
 
 class UsageDocument(Struct):
@@ -299,6 +301,7 @@ def _read_allowances(gate: Gate, principal: Principal) -> list[AllowanceDocument
                 reset_after=reading.resets_at - int(now),
                 remaining=None if limit.unlimited else reading.remaining,
                 unit=limit.unit,
+                low_balance=limit.low_balance,
             )
         )
     return allowances

@@ -1,19 +1,20 @@
-// The page of one account: what it has used, its traffic, its settings and its API keys.
+// The page of one account: what it has used, its traffic, its settings, its bills and its API keys.
 
+import { statementCard } from "./account_statement.js";
 import { stateBadge } from "./accounts.js";
 import { get, refresher } from "./api.js";
 import { apiKeysCard } from "./api_keys.js";
-import { billingCard } from "./billing.js";
 import { allowanceName, daysChart, gauge, trafficChart } from "./charts.js";
+import { balanceWarnings, creditsCard } from "./credits.js";
 import { dialogButton } from "./dialogs.js";
-import { address, card, fill, h, note, tabs } from "./elements.js";
+import { address, card, fill, h, note, redraw, tabs } from "./elements.js";
 import { duration, number } from "./format.js";
 import { checkbox, field, fieldError, input } from "./forms.js";
 import { idempotencyCard } from "./idempotency_keys.js";
 import { otherLimitsCard } from "./other_limits.js";
 import { overridesCard } from "./overrides.js";
 import { pricesCard } from "./prices.js";
-import { recordsCard } from "./records.js";
+import { recordsCard, recordsOffCard } from "./records.js";
 import { refusalsCard } from "./refusals.js";
 import { settingsForm } from "./settings.js";
 
@@ -26,6 +27,7 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
 
   // Each refresh draws into these elements.
   const summary = h("div.summary");
+  const warnings = h("div.warnings");
   const allowances = h("div");
   const hourChart = h("div");
   const monthChart = h("div");
@@ -37,8 +39,12 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
   const overrides = overridesCard(policy.plans, refresh);
   const prices = pricesCard(query);
   const apiKeys = apiKeysCard(query, policy);
+  const records = policy.keeps_records ? recordsCard(query, policy) : null;
   // The sandbox is not billed.
-  const billing = environment === "live" ? billingCard(name, policy, refresh) : null;
+  const statement = environment === "live" ? statementCard(name, records?.showDays) : null;
+  const credits = environment === "live" ? creditsCard(name, policy.sold_quotas, refresh) : null;
+  const daysNote = h("p.note");
+  const daysCard = card("Use by day", null, quotaCharts, daysNote);
   const settings = settingsForm(name, policy.plans, refresh);
 
   // The first five results go to `draw`. The cards after them draw themselves.
@@ -50,7 +56,8 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
       get("account/traffic", { ...query, span: "30d" }),
       get("account/limits", query),
       apiKeys.refresh(),
-      billing?.refresh(),
+      statement?.refresh(),
+      credits?.refresh(),
       refusals.refresh(),
     ]);
   }
@@ -67,6 +74,10 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
     fill(hourChart, trafficChart(hourTraffic));
     fill(monthChart, trafficChart(monthTraffic));
     fill(quotaCharts, Object.entries(usage.days).map(([quota, counts]) => daysChart(quota, counts)));
+    redraw(daysNote, new Text(`These are the last 30 days, in the account's time zone (${usage.timezone}).`));
+    daysCard.hidden = !quotaCharts.childElementCount;
+    redraw(warnings, balanceWarnings(usage.allowances));
+    credits?.showBalances(usage.allowances);
     otherLimits.show(limits);
     overrides.show(account, limits);
     settings.show(account);
@@ -100,6 +111,7 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
     refresh,
     content: [
       h("div.heading", {}, heading, environmentTabs),
+      warnings,
       h("div.grid", {}, [
         card("Limits and quotas", resetButton, allowances),
         card("Last hour", null, hourChart),
@@ -109,11 +121,13 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
       card("Settings", settingsActions, externalNote, settings.element),
       overrides.element,
       prices.element,
-      billing?.element,
-      policy.keeps_records && recordsCard(query),
+      statement?.element,
+      credits?.element,
+      daysCard,
+      records?.element ?? recordsOffCard(policy),
       apiKeys.element,
       idempotencyCard(query),
-      card("Last 30 days", null, monthChart, quotaCharts),
+      card("Last 30 days", null, monthChart),
     ],
   };
 }

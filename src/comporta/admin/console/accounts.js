@@ -3,11 +3,8 @@
 import { get, refresher, session } from "./api.js";
 import { accountLink, address, badge, card, fill, h, pager, table } from "./elements.js";
 import { moment } from "./format.js";
-import { input } from "./forms.js";
+import { searchBox } from "./forms.js";
 import { newAccountCard } from "./new_account.js";
-
-// The search starts once the operator has stopped typing for this long.
-const TYPING_PAUSE_MS = 200;
 
 export const stateBadge = ({ suspended }) =>
   suspended ? badge("suspended", "bad") : badge("active", "good");
@@ -16,33 +13,19 @@ export async function accountsPage({ search = "", after = "", before = "" }) {
   const { plans } = await get("plans");
   const list = h("div");
   let query = { search, after, before };
-  let typingTimer;
 
   const refresh = refresher(
     () => get("accounts", { ...query, order: "natural" }),
     (page) => fill(list, accountsTable(page, query), accountsPager(page, query)),
   );
 
-  function runSearch() {
-    // The operator may have gone to another page during the pause.
-    if (!searchBox.isConnected) return;
-    query = { search: searchBox.value };
+  const nameSearch = searchBox(search, (text) => {
+    query = { search: text };
     history.replaceState(null, "", address("accounts", query));
     refresh().catch((error) => fill(list, h("p.error", {}, error.message)));
-  }
-
-  const searchBox = input("search", {
-    type: "search",
-    value: search,
-    placeholder: "Search by name",
-    ariaLabel: "Search by name",
-    oninput() {
-      clearTimeout(typingTimer);
-      typingTimer = setTimeout(runSearch, TYPING_PAUSE_MS);
-    },
   });
 
-  const content = [session.mayChange && newAccountCard(plans), card("Accounts", searchBox, list)];
+  const content = [session.mayChange && newAccountCard(plans), card("Accounts", nameSearch, list)];
   return { title: "Accounts", refresh, content };
 }
 

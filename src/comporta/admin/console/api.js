@@ -3,6 +3,8 @@
 
 const TOKEN_STORAGE_NAME = "comporta.token";
 const READ_TIMEOUT_MS = 10000;
+// A browser may read a download only after it has asked where to save it.
+const FILE_KEPT_MS = 600000;
 const WRONG_TOKEN = "That is not the admin token.";
 const PRINTABLE_ASCII = /^[!-~]+$/;
 
@@ -34,9 +36,9 @@ function unauthorized(message) {
   return error;
 }
 
-// Returns the JSON of the answer, or throws an error whose message can be shown to the operator.
+// Returns the answer, or throws an error whose message can be shown to the operator.
 // A read times out, unless it is `patient`. A change never times out.
-export async function call(method, path, query = {}, body = undefined, { patient = false } = {}) {
+async function send(method, path, query = {}, body = undefined, { patient = false } = {}) {
   const isRead = method === "GET" || path.startsWith("preview/");
   const { token } = session;
   // A change may have been applied although its answer never came, so its message says so.
@@ -56,7 +58,7 @@ export async function call(method, path, query = {}, body = undefined, { patient
     const timedOut = error.name === "TimeoutError";
     throw outage(timedOut ? "Comporta is not answering." : "Comporta cannot be reached.");
   }
-  if (response.ok) return response.json();
+  if (response.ok) return response;
 
   // The error may come from a proxy in front of Comporta, so its body need not be JSON.
   const { detail, field, code } = await response.json().catch(() => ({}));
@@ -73,7 +75,33 @@ export async function call(method, path, query = {}, body = undefined, { patient
   throw Object.assign(error, { status: response.status, field, code });
 }
 
+// Takes the arguments of `send`, and returns the JSON of the answer.
+export const call = async (...request) => (await send(...request)).json();
+
 export const get = (path, query, options) => call("GET", path, query, undefined, options);
+
+// Saves an answer as a file. A plain link cannot do that, because it would not send the admin token.
+// Nothing is saved unless the whole answer arrives. `onProgress` gets the number of bytes so far.
+export async function download(path, query, fileName, onProgress) {
+  const response = await send("GET", path, query, undefined, { patient: true });
+  const reader = response.body.getReader();
+  const chunks = [];
+  let bytes = 0;
+  try {
+    for (let step = await reader.read(); !step.done; step = await reader.read()) {
+      chunks.push(step.value);
+      bytes += step.value.length;
+      onProgress(bytes);
+    }
+  } catch {
+    throw new Error("The download broke off, so no file was saved. Try again.");
+  }
+  const file = new Blob(chunks, { type: response.headers.get("content-type") });
+  const link = Object.assign(document.createElement("a"), { download: fileName });
+  link.href = URL.createObjectURL(file);
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), FILE_KEPT_MS);
+}
 
 // Returns a `refresh` function, which calls `read` and passes the result to `draw`.
 // Answers can arrive out of order. If a later refresh has already drawn, the older answer is dropped.

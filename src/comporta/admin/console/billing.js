@@ -1,109 +1,100 @@
-// The card with an account's statement and its credits.
+// The page on which an operator closes a month: all accounts' statements, their totals and their CSV file.
 
-import { get, refresher } from "./api.js";
-import { dialogButton } from "./dialogs.js";
-import { badge, card, h, note, redraw, table } from "./elements.js";
-import { day, moment, number } from "./format.js";
-import { endField, endOf, field, fieldError, input, select, wholeNumberOf } from "./forms.js";
+import { download, get } from "./api.js";
+import { address, card, fill, h, note } from "./elements.js";
+import { monthName, number } from "./format.js";
+import { form, searchBox, select } from "./forms.js";
+import { AMOUNTS_NOTE } from "./statement_cells.js";
+import { statementList } from "./statement_list.js";
+import { statementTotals } from "./statement_totals.js";
 
-const STATEMENT_TITLES = ["Quota", "Month", "Used", "Included", "Credits", "Overage", "Estimated"];
-const CREDIT_TITLES = ["Credit", "Quota", "Left", "State", "Added", "Expires", "Reason", "Actions"];
+const BYTES_IN_A_MEGABYTE = 1e6;
 
-// A credit also changes what is left of a quota, so each change here calls `refreshPage`.
-export function billingCard(name, policy, refreshPage) {
-  const statementPlace = h("div");
-  const creditsPlace = h("div");
+// `leaving` is an AbortSignal, which fires when the operator leaves the page.
+export async function billingPage({ month = "", search = "" }, leaving) {
+  const [{ months, timezone }, policy] = await Promise.all([get("statement/months"), get("plans")]);
+  const totals = statementTotals(leaving);
+  const list = statementList(timezone, leaving);
+  const monthNote = h("p.note");
+  const downloadPlace = h("div");
 
-  function read() {
-    return Promise.all([
-      get("statement", { account: name }),
-      get("statement", { account: name, previous: true }),
-      get("account/credits", { name }),
-    ]);
+  // With no month, the admin API gives each account's current one.
+  const monthQuery = () => (month ? { month } : {});
+
+  function showMonth() {
+    fill(monthNote, describeMonth(month), policy.sandbox && " Sandbox use is never billed.");
+    fill(downloadPlace, downloadForm(month, monthQuery()));
+    totals.show(monthQuery());
+    list.show({ ...monthQuery(), search });
   }
 
-  function draw([thisMonth, lastMonth, { credits }]) {
-    const statementRows = [...thisMonth.rows, ...lastMonth.rows].map(statementRow);
-    redraw(statementPlace, table(STATEMENT_TITLES, statementRows, "The policy has no quotas."));
-    const creditRows = credits.map((credit) => creditRow(credit, name, refreshPage));
-    redraw(creditsPlace, table(CREDIT_TITLES, creditRows, "This account has no credits."));
+  function rememberChoice() {
+    history.replaceState(null, "", address("billing", { month, search }));
   }
 
-  const add = policy.sold_quotas.length > 0 && addButton(name, policy.sold_quotas, refreshPage);
-  return { element: card("Billing", add, statementPlace, creditsPlace), refresh: refresher(read, draw) };
-}
-
-function statementRow({ quota, unit, from, to, final, used, included, credits, overage, estimated }) {
-  return [
-    [quota, unit && unit !== quota && note(`in ${unit}`)],
-    [`${day(from)} to ${day(to)} `, final ? badge("final", "good") : badge("open")],
-    ...[used, included, credits, overage, estimated].map(number),
-  ];
-}
-
-function creditRow(credit, name, refresh) {
-  const isActive = credit.state === "active";
-  const lostNote = credit.lost > 0 && note(`${number(credit.lost)} lost`);
-  const reasons = [credit.reason, credit.void_reason].filter(Boolean);
-  return [
-    h("bdi", {}, credit.id),
-    credit.quota,
-    `${number(credit.left)} of ${number(credit.amount)}`,
-    [badge(credit.state, isActive ? "good" : "plain"), lostNote],
-    moment(credit.added_at),
-    credit.expires_at ? moment(credit.expires_at) : "never",
-    reasons.map((reason) => h("div", {}, h("bdi", {}, reason))),
-    isActive && voidButton(credit, name, refresh),
-  ];
-}
-
-const reasonField = () => field("Reason (optional)", input("reason", { maxLength: 500 }));
-
-const reasonOf = (values) => values.get("reason").trim() || null;
-
-function voidButton({ id, state }, name, refresh) {
-  return dialogButton({
-    label: "Void",
-    question: `Void the credit “${id}”?`,
-    makeFields: reasonField,
-    request(values) {
-      const body = { id, reason: reasonOf(values) };
-      return { method: "POST", path: "account/credits/void", query: { name }, body, seen: { state } };
-    },
-    refresh,
-  });
-}
-
-function addButton(name, soldQuotas, refresh) {
-  // A credit gets this id if the operator gives none. If an answer is lost and the operator submits the form
-  // again, the same id is sent, so the credit is not added twice.
-  let fallbackId;
-  return dialogButton({
-    label: "Add credits",
-    question: `Add credits to “${name}”.`,
-    makeFields() {
-      fallbackId = `credit_${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
-      return [
-        field("Quota", select("quota", soldQuotas.map((quota) => [quota, quota]))),
-        field("Amount", input("amount", { inputMode: "numeric", required: true })),
-        field("Id, such as an invoice's number (optional)", input("id")),
-        endField("Expires", "expires_at"),
-        reasonField(),
-      ];
-    },
-    request(values) {
-      const body = {
-        quota: values.get("quota"),
-        amount: wholeNumberOf(values, "amount"),
-        expires_at: endOf(values, "expires_at"),
-        id: values.get("id").trim() || fallbackId,
-        reason: reasonOf(values),
-      };
-      return { method: "POST", path: "account/credits", query: { name }, body };
-    },
-    refresh,
-    done({ credit, new: isNew }) {
-      if (!isNew) throw fieldError("id", `“${credit.id}” was added before, so nothing more was added.`);
+  // An old link may name a month that is no longer kept. The cards then say so.
+  const listed = !month || months.includes(month) ? months : [...months, month];
+  const options = [["", "Current months"], ...listed.map((each) => [each, monthName(each)])];
+  const monthChoice = Object.assign(select("month", options, month), {
+    ariaLabel: "Month",
+    onchange() {
+      month = monthChoice.value;
+      rememberChoice();
+      showMonth();
     },
   });
+  const nameSearch = searchBox(search, (text) => {
+    search = text;
+    rememberChoice();
+    list.show({ ...monthQuery(), search });
+  });
+
+  // Both cards can take long, so they read by themselves and the page does not wait for them.
+  function refresh() {
+    if (!downloadPlace.firstChild) return showMonth();
+    totals.refresh();
+    return list.refresh();
+  }
+
+  return {
+    title: "Billing",
+    refresh,
+    content: [
+      h("div.heading", {}, h("h1", {}, "Billing"), monthChoice),
+      card("All accounts", null, totals.element, monthNote, downloadPlace),
+      card("Statements", nameSearch, list.element, note(AMOUNTS_NOTE)),
+    ],
+  };
+}
+
+function describeMonth(month) {
+  if (!month) return "These are the months that are running. To invoice, choose a month that is over.";
+  return `For an account with its own billing day, this is the month that ends in ${monthName(month)}.`;
+}
+
+function downloadForm(month, query) {
+  const fileName = `statement-${month || "current"}.csv`;
+  const command = `comporta statement ${month && `--month ${month} `}--csv`;
+  const progress = h("p.note");
+
+  function showProgress(bytes) {
+    fill(progress, `Reading the statements: ${number(Math.round(bytes / BYTES_IN_A_MEGABYTE))} MB so far.`);
+  }
+
+  async function submit() {
+    showProgress(0);
+    try {
+      await download("statement.csv", query, fileName, showProgress);
+    } finally {
+      fill(progress);
+    }
+    return `Downloaded ${fileName}.`;
+  }
+
+  const element = form("Download CSV", submit);
+  element.dataset.change = `Download ${fileName}`;
+  const sameAs = ["The file has every account, and is what ", h("code", {}, command), " prints."];
+  element.querySelector(".actions").append(progress);
+  element.append(note(sameAs));
+  return element;
 }

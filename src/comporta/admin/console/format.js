@@ -7,21 +7,34 @@ const UNITS = [
 ];
 const MS_IN_A_MINUTE = 60000;
 
-export const number = (value) => value.toLocaleString("en");
+// Building a formatter is slow, and one refresh of a page writes hundreds of times. So each is built once.
+function timeFormatter(options) {
+  const formatter = new Intl.DateTimeFormat("en-GB", options);
+  return (instant) => formatter.format(new Date(instant));
+}
 
-export const compact = (value) => value.toLocaleString("en", { notation: "compact" });
+export const number = new Intl.NumberFormat("en").format;
 
-export const moment = (instant) =>
-  new Date(instant).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
+export const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
 
-export const exactMoment = (instant) =>
-  new Date(instant).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+export const moment = timeFormatter({ dateStyle: "medium", timeStyle: "short" });
 
-export const timeOfDay = (instant, timeStyle) => new Date(instant).toLocaleTimeString("en-GB", { timeStyle });
+export const exactMoment = timeFormatter({ dateStyle: "medium", timeStyle: "medium" });
+
+const TIMES_OF_DAY = {
+  short: timeFormatter({ timeStyle: "short" }),
+  medium: timeFormatter({ timeStyle: "medium" }),
+};
+
+export const timeOfDay = (instant, timeStyle) => TIMES_OF_DAY[timeStyle](instant);
 
 // A date with no time is parsed as midnight in UTC. It is written in UTC too, so that it stays the same day.
-export const day = (date) =>
-  new Date(date).toLocaleDateString("en-GB", { day: "numeric", month: "short", timeZone: "UTC" });
+export const day = timeFormatter({ day: "numeric", month: "short", timeZone: "UTC" });
+
+const monthAndYear = timeFormatter({ month: "long", year: "numeric", timeZone: "UTC" });
+
+// Turns "2030-01" into "January 2030". Any other text stays as it is.
+export const monthName = (month) => (/^\d{4}-(0[1-9]|1[0-2])$/.test(month) ? monthAndYear(month) : month);
 
 // Uses the largest unit that fits at least twice. So 90 seconds are "90 s", and 120 seconds are "2 min".
 export function duration(seconds) {

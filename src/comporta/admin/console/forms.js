@@ -6,6 +6,8 @@ import { localInputValue } from "./format.js";
 
 // With a latest value, a browser takes only four digits for the year.
 const LAST_DAY = "8999-12-31";
+// A search starts once the operator has stopped typing for this long.
+const TYPING_PAUSE_MS = 200;
 const WHOLE_NUMBER = /^(\d+|\d{1,3}(,\d{3})+)$/;
 // A browser's own words for a half-filled date do not say what is missing.
 const ADVICE_BY_TYPE = {
@@ -27,6 +29,19 @@ export const checkbox = (label, properties) =>
 export function select(name, options, chosen) {
   const option = ([value, label]) => h("option", { value, selected: value === chosen }, label);
   return h("select", { name }, options.map(option));
+}
+
+// Returns a box that searches accounts' names. It calls `search` with its text as the operator types.
+export function searchBox(value, search) {
+  let typingTimer;
+  function oninput() {
+    clearTimeout(typingTimer);
+    // The operator may have gone to another page during the pause.
+    typingTimer = setTimeout(() => box.isConnected && search(box.value), TYPING_PAUSE_MS);
+  }
+  const label = "Search by name";
+  const box = input("search", { type: "search", value, placeholder: label, ariaLabel: label, oninput });
+  return box;
 }
 
 export const dayField = (label, name) => field(label, input(name, { type: "date", max: LAST_DAY }));

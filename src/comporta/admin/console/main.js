@@ -5,6 +5,7 @@ import { accountsPage } from "./accounts.js";
 import { Unauthorized, get, session } from "./api.js";
 import { auditPage } from "./audit.js";
 import { clearBanners } from "./banners.js";
+import { billingPage } from "./billing.js";
 import { card, fill, h, note } from "./elements.js";
 import { exactMoment } from "./format.js";
 import { field, fieldError, form, input } from "./forms.js";
@@ -12,12 +13,14 @@ import { overviewPage } from "./overview.js";
 import { refusalsPage } from "./refusals.js";
 import { tokensPage } from "./tokens.js";
 
-// Each function takes the parameters in the address, and returns a page: { title, content, refresh, live }.
+// Each function takes the parameters in the address, and an AbortSignal that fires when the operator leaves.
+// It returns a page: { title, content, refresh, live }.
 // A live page is refreshed on a timer. Any other page is refreshed only when its browser tab is shown again.
 const PAGES = new Map([
   ["overview", overviewPage],
   ["accounts", accountsPage],
   ["account", accountPage],
+  ["billing", billingPage],
   ["refusals", refusalsPage],
   ["audit", auditPage],
   ["tokens", tokensPage],
@@ -32,7 +35,8 @@ const updatedLabel = document.querySelector("#updated");
 const bearerLabel = document.querySelector("#bearer");
 const signOutButton = document.querySelector("#sign-out");
 
-// A visit is one stay on one page: { name, parameters, focusedAtStart, page, busy, timer, updatedAt }.
+// A visit is one stay on one page:
+// { name, parameters, focusedAtStart, leaving, page, busy, timer, updatedAt }.
 // Each change of the address starts a new visit. An answer that arrives for an earlier visit is dropped.
 let currentVisit;
 
@@ -87,7 +91,7 @@ function drawHeader() {
 async function loadPage(visit) {
   session.bearer ??= await get("me");
   const buildPage = PAGES.get(visit.name);
-  const page = await buildPage(visit.parameters);
+  const page = await buildPage(visit.parameters, visit.leaving.signal);
   await page.refresh();
   if (visit !== currentVisit) return;
   visit.page = page;
@@ -182,10 +186,12 @@ function openAddress() {
     history.replaceState(null, "", "#overview");
   }
   const { name, query } = location.hash.match(/^#?(?<name>[^?]*)\??(?<query>.*)$/).groups;
+  currentVisit?.leaving.abort();
   currentVisit = {
     name: PAGES.has(name) ? name : "overview",
     parameters: Object.fromEntries(new URLSearchParams(query)),
     focusedAtStart: document.activeElement,
+    leaving: new AbortController(),
   };
   drawHeader();
   fill(troubleBanner);

@@ -5,6 +5,25 @@ import { number } from "./format.js";
 
 const FOCUSABLE = "a, button";
 
+// Returns the buttons Previous and Next as `element`, and a function `show` that says where the operator is.
+// The buttons call `turnBy` with -1 and 1. They are never replaced, so one that has the focus keeps it.
+export function pageButtons(turnBy) {
+  const previous = h("button.quiet", { type: "button", onclick: () => turnBy(-1) }, "Previous");
+  const next = h("button.quiet", { type: "button", onclick: () => turnBy(1) }, "Next");
+  const position = h("p.note", { role: "status" });
+  const element = h("div.heading", { hidden: true }, position, h("div.actions", {}, previous, next));
+
+  function show(text, { isFirst, isLast }) {
+    element.hidden = isFirst && isLast;
+    // The `disabled` property would take the focus away from a button.
+    previous.ariaDisabled = isFirst ? "true" : null;
+    next.ariaDisabled = isLast ? "true" : null;
+    redraw(position, new Text(text));
+  }
+
+  return { element, show };
+}
+
 // Returns an `element`, and a function `show` that draws a page. `onTurn` is called when the operator turns
 // the page. It must get the `pageSize` rows that start at `offset()`, and pass them to `show`.
 export function pagedTable(titles, pageSize, onTurn) {
@@ -12,11 +31,7 @@ export function pagedTable(titles, pageSize, onTurn) {
   let lastPageIndex = 0;
   let shownIds = [];
 
-  // The buttons are never replaced, so one that has the focus keeps it.
-  const previous = h("button.quiet", { type: "button", onclick: () => turnTo(pageIndex - 1) }, "Previous");
-  const next = h("button.quiet", { type: "button", onclick: () => turnTo(pageIndex + 1) }, "Next");
-  const position = h("p.note", { role: "status" });
-  const pager = h("div.heading", { hidden: true }, position, h("div.actions", {}, previous, next));
+  const buttons = pageButtons((step) => turnTo(pageIndex + step));
   const list = h("div");
 
   function turnTo(wanted) {
@@ -34,12 +49,9 @@ export function pagedTable(titles, pageSize, onTurn) {
       turnTo(lastPageIndex);
       return;
     }
-    pager.hidden = lastPageIndex === 0;
-    // The `disabled` property would take the focus away from a button.
-    previous.ariaDisabled = pageIndex === 0 ? "true" : null;
-    next.ariaDisabled = pageIndex === lastPageIndex ? "true" : null;
     const pages = `page ${number(pageIndex + 1)} of ${number(lastPageIndex + 1)}`;
-    redraw(position, new Text(`Showing ${rows.length} of ${number(total)}, ${pages}`));
+    const ends = { isFirst: pageIndex === 0, isLast: pageIndex === lastPageIndex };
+    buttons.show(`Showing ${rows.length} of ${number(total)}, ${pages}`, ends);
 
     const place = placeOfFocus();
     redraw(list, table(titles, rows.map((row) => row.cells), emptyText));
@@ -67,7 +79,7 @@ export function pagedTable(titles, pageSize, onTurn) {
   }
 
   return {
-    element: h("div.long-table", {}, pager, list),
+    element: h("div.long-table", {}, buttons.element, list),
     show,
     offset: () => pageIndex * pageSize,
     toFirstPage() {

@@ -4,23 +4,42 @@ import { get } from "./api.js";
 import { badge, card, fill, h, note, routeWithCases, table } from "./elements.js";
 import { day, moment, number } from "./format.js";
 import { dayField, field, form, select } from "./forms.js";
+import { longTable } from "./long_table.js";
+import { amount } from "./statement_cells.js";
 
-const GROUP_TITLES = { day: "Day", api_key: "API key", user: "User", route: "Route", case: "Case" };
+const GROUP_TITLES = { day: "Day", api_key: "API key", user: "User", route: "Route", case: "Model or case" };
+// Each value lists the groupings that get a table.
 const CHOICES = [
+  ["api_key case", "By API key and by model"],
   ["day", "By day"],
   ["api_key", "By API key"],
+  ["case", "By model or case"],
   ["user", "By user"],
   ["route", "By route"],
-  ["case", "By case"],
   ["", "Each charge"],
 ];
 const RECORD_TITLES = ["When", "Request", "Route", "API key", "User", "Charge"];
 const NO_RECORDS = "There are no records on those days.";
+const NO_CASES = 'A record names its model only if its route has cases, with choose_by = "body.model".';
+// A large account's records take seconds to sum. With more than this many, the card waits to be asked.
+const MOST_SUMMED_UNASKED = 5000;
 
-// Reading a large account's records takes seconds. So this card reads them only when the operator asks, and
-// the page's refresh leaves it alone.
-export function recordsCard(accountQuery) {
-  const result = h("div");
+export function recordsOffCard({ unrecorded_quotas: quotas }) {
+  const purpose = "Records are off. They show an account's use by API key and by model, and each charge.";
+  return card("Usage records", null, h("p", {}, purpose), howToKeepRecords(quotas));
+}
+
+function howToKeepRecords(quotas) {
+  const setting = h("code", {}, 'keep_records = "35d"');
+  if (!quotas.length) return note(["To turn them on, give a quota a unit and ", setting, " in the policy."]);
+  const tables = h("code", {}, quotas.map((quota) => `[quotas.${quota}]`).join(", "));
+  return note(["To turn them on, add ", setting, " under ", tables, " in the policy. They begin then."]);
+}
+
+// Returns the card as `element`, and a function `showDays(from, to)` that scrolls to those days' sums.
+// The card starts with the account's current month. The page's refresh leaves it alone.
+export function recordsCard(accountQuery, { unrecorded_quotas: unrecorded }) {
+  const result = h("div.long-table");
   // Each read and each edit of the form starts a new turn. An answer from an earlier turn is dropped.
   let latestTurn = 0;
 
@@ -29,20 +48,29 @@ export function recordsCard(accountQuery) {
     return latestTurn;
   }
 
-  async function showSums(query, by) {
+  async function readApiKeyNames() {
+    const { api_keys } = await get("account/keys", { name: accountQuery.name });
+    return new Map(api_keys.map(({ id, name }) => [id, name]));
+  }
+
+  async function showSums(query, groupings) {
     const turn = startTurn();
-    const { rows } = await get("account/records/sums", { ...query, by }, { patient: true });
+    const readSums = (by) => get("account/records/sums", { ...query, by }, { patient: true });
+    const [names, ...sums] = await Promise.all([readApiKeyNames(), ...groupings.map(readSums)]);
     if (turn !== latestTurn) return;
-    const titles = [GROUP_TITLES[by], "Quota", "Amount", "Estimated", "Charges"];
-    fill(result, table(titles, rows.map((sum) => sumRow(sum, by)), NO_RECORDS));
+    const hasRecords = sums.some(({ rows }) => rows.length > 0);
+    const tables = () => groupings.map((by, index) => sumsTable(by, sums[index].rows, names));
+    fill(result, hasRecords ? tables() : note(NO_RECORDS));
   }
 
   async function showRecords(query, after) {
     const turn = startTurn();
-    const { records, next } = await get("account/records", { ...query, after });
+    const readRecords = get("account/records", { ...query, after });
+    const [names, { records, next }] = await Promise.all([readApiKeyNames(), readRecords]);
     if (turn !== latestTurn) return;
     const nextPageForm = next && form("Later charges", () => showRecords(query, next));
-    fill(result, table(RECORD_TITLES, records.map(recordRow), NO_RECORDS), nextPageForm);
+    const rows = records.map((record) => recordRow(record, names));
+    fill(result, table(RECORD_TITLES, rows, NO_RECORDS), nextPageForm);
   }
 
   function submit(values) {
@@ -51,7 +79,34 @@ export function recordsCard(accountQuery) {
       if (values.get(bound)) query[bound] = values.get(bound);
     }
     const by = values.get("by");
-    return by ? showSums(query, by) : showRecords(query, "");
+    fill(result, note("Reading the records…"));
+    const shown = by ? showSums(query, by.split(" ")) : showRecords(query, "");
+    return shown.catch((error) => {
+      fill(result);
+      throw error;
+    });
+  }
+
+  function setDays(from, to) {
+    lookUpForm.elements.from.value = from;
+    lookUpForm.elements.to.value = to;
+  }
+
+  async function showCurrentMonth() {
+    const { rows } = await get("statement", { account: accountQuery.name });
+    // The operator has used the form meanwhile.
+    if (latestTurn > 0) return;
+    const [{ from, to }] = rows;
+    setDays(from, to);
+    const query = { ...accountQuery, from, to, at_most: MOST_SUMMED_UNASKED };
+    await showSums(query, lookUpForm.elements.by.value.split(" "));
+  }
+
+  function showDays(from, to) {
+    setDays(from, to);
+    lookUpForm.requestSubmit();
+    element.focus({ preventScroll: true });
+    element.scrollIntoView();
   }
 
   const lookUpForm = form(
@@ -66,23 +121,49 @@ export function recordsCard(accountQuery) {
     startTurn();
     fill(result);
   });
-  return card("Usage records", null, lookUpForm, result);
+  const gaps = unrecorded.length > 0
+    && [note(`There are no records of ${unrecorded.join(", ")}.`), howToKeepRecords(unrecorded)];
+  const element = card("Usage records", null, lookUpForm, result, gaps);
+  showCurrentMonth().catch((error) => {
+    // Only the card's own first read has started a turn, or the operator has moved on.
+    if (latestTurn <= 1) fill(result, note(`${error.message} Press Show to sum them.`));
+  });
+  return { element, showDays };
 }
 
 const textOrNone = (value) => (value === null ? note("none") : h("bdi", {}, value));
 
-function sumRow(sum, by) {
-  const group = by === "day" ? day(sum.day) : textOrNone(sum[by]);
-  return [group, sum.quota, number(sum.amount), number(sum.estimated), number(sum.charges)];
+function apiKeyCell(id, names) {
+  if (id === null) return note("none");
+  return [names.get(id) && h("div", {}, h("bdi", {}, names.get(id))), h("code", {}, id)];
 }
 
-function recordRow(record) {
+// Days come in their own order. In any other table, the largest amount comes first.
+function sumsTable(by, sums, apiKeyNames) {
+  function groupCell(value) {
+    if (by === "day") return day(value);
+    return by === "api_key" ? apiKeyCell(value, apiKeyNames) : textOrNone(value);
+  }
+
+  const itemOf = (sum) => ({
+    words: [sum[by], by === "day" ? day(sum.day) : apiKeyNames.get(sum.api_key), sum.quota],
+    rank: by === "day" ? 0 : sum.amount,
+    cells: () => [groupCell(sum[by]), sum.quota, ...[sum.amount, sum.estimated, sum.charges].map(amount)],
+  });
+  const title = GROUP_TITLES[by];
+  const list = longTable([title, "Quota", "Amount", "Estimated", "Charges"], `Filter: ${title}`);
+  list.show(sums.map(itemOf).sort((a, b) => b.rank - a.rank));
+  const hasNoCases = by === "case" && sums.every((sum) => sum.case === null);
+  return h("div.sums", { role: "group", ariaLabel: title }, list.element, hasNoCases && note(NO_CASES));
+}
+
+function recordRow(record, apiKeyNames) {
   const charge = `${number(record.amount)} (${record.quota}) `;
   return [
     moment(record.at),
     textOrNone(record.request_id),
     routeWithCases(textOrNone(record.route), record.case ? [record.case] : []),
-    textOrNone(record.api_key_id),
+    apiKeyCell(record.api_key_id, apiKeyNames),
     textOrNone(record.user),
     [charge, record.estimated && badge("estimated"), tokensNote(record)],
   ];
