@@ -163,9 +163,9 @@ def test_accounts_need_an_append_only_file_or_a_replica_or_consent(tmp_path, cle
     volatile = cleanup.enter_context(Gate(store=primary.url + "?volatile=true"))
     assert gate.take("1/day").allowed
     volatile.accounts.create("acme")
-    for write in (gate.accounts.create, gate.keys.create):
+    for write, account in ((gate.accounts.create, "globex"), (gate.keys.create, "acme")):
         with pytest.raises(StoreUnfit, match=r"appendonly yes.*\?volatile=true"):
-            write("acme")
+            write(account)
     assert list(gate.keys.find()) == []
 
     (tmp_path / "replica").mkdir()

@@ -6,7 +6,6 @@ from comporta.cli.common import open_gate
 from comporta.cli.option_values import read_day, read_month
 from comporta.cli.spreadsheets import print_csv, print_rows, require_one_format
 from comporta.documents.statements import STATEMENT_COLUMNS, statement_csv, statement_members
-from comporta.management import lookup, statements
 
 
 def statement(arguments: Namespace) -> None:
@@ -14,8 +13,7 @@ def statement(arguments: Namespace) -> None:
     day = read_day("--on", arguments.on)
     month = None if arguments.month is None else read_month("--month", arguments.month)
     with open_gate(arguments, only_reads=True) as gate:
-        accounts = lookup.billed_accounts(gate.store, arguments.account)
-        rows = statements.statement(gate.store, gate.policy, accounts, arguments.previous, day, month)
+        rows = gate.statement(arguments.account, previous=arguments.previous, on=day, month=month)
         if arguments.csv:
             print_csv(statement_csv(rows))
         else:

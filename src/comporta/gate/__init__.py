@@ -353,14 +353,20 @@ class Gate:
         return self.locks.end(route, values)
 
     def statement(
-        self, account: str | None = None, *, previous: bool = False, on: date | None = None
+        self,
+        account: str | None = None,
+        *,
+        previous: bool = False,
+        on: date | None = None,
+        month: date | None = None,
     ) -> Iterator[statements.StatementRow]:
         """A row for each account and quota, for one of the account's months.
 
         That is the month that contains `on` (today by default). With `previous`, it is the month before.
+        `month` is any day of a calendar month, and gives the account's months that end in that one.
         """
         accounts = lookup.billed_accounts(self.store, account)
-        return statements.statement(self.store, self.policy, accounts, previous, on)
+        return statements.statement(self.store, self.policy, accounts, previous, on, month)
 
     def records(
         self, account: str, *, first: date | None = None, last: date | None = None, sandbox: bool = False
