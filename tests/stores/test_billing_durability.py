@@ -15,6 +15,7 @@ OVERAGE = 'quotas.tokens = { limit = "9/month", unit = "tokens", overage = 5 }\n
 CAN_BILL = [
     OVERAGE,
     'quotas.tokens = { limit = "9/month", unit = "tokens", keep_records = "30d" }',
+    'quotas.tokens = { limit = "unlimited", unit = "tokens" }',
     CANNOT_BILL + 'plans.pro = { limit = "9/minute", quotas.tokens.overage = "unlimited" }',
 ]
 

@@ -71,7 +71,10 @@ class Policy:
         plan_quotas = [quota for plan in self.plans.values() for quota in plan.quotas.values()]
         # Overage is use beyond a quota that is billed and not refused. A quota or a plan may allow it.
         self.has_overage = any(quota.overage for quota in (*self.quotas.values(), *plan_quotas))
-        self.can_bill = self.has_overage or self.keeps_records  # An invoice may be made from the store.
+        # A quota that is itself unlimited refuses nothing, so it is there only to record use.
+        only_records_use = any(quota.count == values.UNLIMITED for quota in self.quotas.values())
+        # Whether an invoice may be made from the store.
+        self.can_bill = self.has_overage or self.keeps_records or only_records_use
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
