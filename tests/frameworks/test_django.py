@@ -1,6 +1,7 @@
 """The Django middleware, on real servers and in Django's own test clients."""
 
 import asyncio
+import io
 import socket
 import threading
 from itertools import count
@@ -554,3 +555,22 @@ def test_a_small_body_is_read_first_and_left_for_the_view(project, connect):
         assert client.post("/jobs", headers=KEYED, content=b"12345").json()["size"] == 5
         upload = client.post("/jobs", headers={"idempotency-key": "two"}, files={"a": b"123"})
     assert (upload.json()["files"], len(changes)) == ({"a": 3}, 4)
+
+
+def test_a_small_body_that_times_out_is_not_waited_for_again(project):
+    class Stalling(io.BytesIO):
+        """Like a socket, it has more to give after a timeout."""
+
+        has_timed_out = False
+
+        def read(self, size):
+            if self.has_timed_out:
+                return super().read(size)
+            self.has_timed_out = True
+            super().read(2)
+            raise TimeoutError
+
+    project()
+    headers = {"cookie": "session=acme.ana", **KEYED}
+    stream = {"wsgi.input": Stalling(b"12345POST /next")}
+    assert Client().post("/jobs", b"12345", "text/plain", headers=headers, **stream).status_code == 408

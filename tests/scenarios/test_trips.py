@@ -1,6 +1,7 @@
 """A small body is read before its request is decided. That saves a trip, and must change nothing else."""
 
 import asyncio
+import io
 import json
 import random
 import time
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from comporta import StoreUnavailable, asgi
+from comporta import StoreUnavailable, asgi, wsgi
 from comporta.engine import small_bodies
+from comporta.engine.exchange.whole_body import WholeBody
 from comporta.engine.request import SMALL_BODY
 from tests.scenarios.test_together import empty_body, scope_of
 from tests.support.edges import code, read_until
@@ -151,6 +153,66 @@ def test_a_small_body_that_ends_in_the_next_month_has_that_months_terms(make_api
 
     headers = {"authorization": f"Bearer {api.secret}", "content_length": str(len(body))}
     assert status_of(api.gate, scope_of(CHAT, **headers), arriving_in_february) == 422
+
+
+def test_a_request_is_decided_at_the_time_when_its_body_has_been_checked(make_api, monkeypatch):
+    api = make_api('routes."POST /a" = { batch = { max_items = 9 }, on_unknown = "rerun" }', "asgi")
+    check = WholeBody.check
+
+    def waiting_for_a_thread(body, spool):
+        monkeypatch.setattr(WholeBody, "check", check)
+        api.clock.advance(60)  # That is longer than a lease lasts.
+        return check(body, spool)
+
+    api.gate.housekeeper.stop()  # It would soon renew the lease.
+    monkeypatch.setattr(api.gate.housekeeper, "start", lambda: None)
+    monkeypatch.setattr(WholeBody, "check", waiting_for_a_thread)
+    with api.holding(1, "POST /a", key="1", json=[1]):
+        api.app.wait_for_calls(1)
+        assert api.call("POST /a", key="1", json=[1]).status_code == 409
+
+
+def test_a_body_is_not_priced_by_the_plan_that_its_account_has_just_left(start_model):
+    policy = """
+        plans.default = { limit = "99/minute", limits.tpm = { limit = "400/minute", unit = "tokens" } }
+        plans.pro = { limit = "99/minute" }
+        routes."POST /v1/chat/completions".costs.tokens = "openai"
+    """
+    api = start_model(policy)
+    api.model.uses(300)
+    assert api.call(CHAT, json=chat()).status_code == 200
+    api.gate.accounts.set("acme", plan="pro")
+    assert api.call(CHAT, json=chat()).status_code == 200
+
+
+@pytest.mark.parametrize("size", [10, SMALL_BODY], ids=["small", "large"])
+def test_a_revoked_api_key_that_is_passed_on_keeps_nothing_of_its_account(make_api, size):
+    api = make_api('on_unidentified = "pass"' + METERED, "asgi")
+    assert api.call(CHAT, key="1", json=chat(size)).json()["call"] == 1
+    api.gate.keys.revoke(api.secret)
+    answer = api.call(CHAT, key="1", json=chat(size))
+    assert answer.json()["call"] == 2
+    assert "idempotency-key" not in answer.headers
+    assert "tokens" not in answer.headers["ratelimit"]
+
+
+def test_a_wsgi_body_with_no_length_reaches_the_application(make_api):
+    """A middleware that decompresses a body takes its length away, and ends the stream instead."""
+    api = make_api("", "wsgi")
+
+    def echo(environ, start_response):
+        start_response("200 OK", [])
+        return [environ["wsgi.input"].read()]
+
+    environ = {
+        "REQUEST_METHOD": "POST",
+        "HTTP_X_API_KEY": api.secret,
+        "HTTP_IDEMPOTENCY_KEY": "1",
+        "wsgi.input": io.BufferedReader(io.BytesIO(b"rice")),
+        "wsgi.input_terminated": True,
+    }
+    answer = wsgi.GateMiddleware(echo, gate=api.gate)(environ, lambda *_: io.BytesIO().write)
+    assert b"".join(answer) == b"rice"
 
 
 def status_of(gate, scope, receive):

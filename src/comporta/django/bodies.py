@@ -16,7 +16,7 @@ from comporta.engine.exchange.request_body import READ_AHEAD
 from comporta.engine.request import Refusal, Request
 from comporta.stores import Store
 from comporta.stores.flows import Flow
-from comporta.wsgi.inputs import CallerInput, CheckedInput
+from comporta.wsgi.inputs import BrokenInput, CallerInput, CheckedInput
 
 _CHUNK = 256 * 1024
 
@@ -27,9 +27,17 @@ def peek_body(request: HttpRequest) -> bytes | None:
         return None
     try:
         body: bytes = request.body
-    except (OSError, RequestDataTooBig):
+    except RequestDataTooBig:
+        return None
+    except OSError as error:  # Some bytes may be lost, so what the stream gives later is not the body.
+        request._stream = BrokenInput(has_timed_out=_is_timeout(error))
         return None
     return body
+
+
+def _is_timeout(error: BaseException | None) -> bool:
+    """Django wraps the server's error in its own, once or twice."""
+    return error is not None and (isinstance(error, TimeoutError) or _is_timeout(error.__cause__))
 
 
 class BodySource:

@@ -175,6 +175,8 @@ class Engine:
         has_peeked = False
         while True:  # It goes round again if the account or the idempotency key was not as assumed.
             if not (principal or route.public or _is_visitor(admission, credentials)):
+                # What an earlier round worked out was for a caller that may now have other terms, or none.
+                claim = body = admission.idempotency_key = None
                 principal = yield from self._look_up_caller(admission, credentials, now)
             rules = self.rules[route, principal.entitlements if principal else None, None]
             if route.cases:
@@ -187,11 +189,12 @@ class Engine:
                 if not has_peeked:
                     has_peeked = True
                     admission.small_body = yield from self._small_bodies.peek(request, principal, rules, now)
-                    now = self.now()
-                    if now >= principal.until:  # Its terms ended while the body was on its way.
-                        principal = admission.principal = None
-                        continue
                 body = yield from self._small_bodies.check(admission, rules)
+                # Both steps may wait for long, and a lease that is dated from before them could have lapsed.
+                began_at, now = now, self.now()
+                if began_at < principal.until <= now:  # Its terms have ended meanwhile.
+                    principal = admission.principal = None
+                    continue
 
             meters, subjects, claim, claiming, refusal = what_to_decide(admission, rules, claim, body, now)
             origin_verdict = admission.verdict  # There is one if the origin has been counted already.

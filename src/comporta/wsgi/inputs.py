@@ -72,29 +72,29 @@ class CallerInput:
 def peek_body(environ: WSGIEnvironment) -> bytes | None:
     """See `Request.peek_body`. The body is put back as a new `wsgi.input`."""
     server_input = environ["wsgi.input"]
-    if isinstance(
-        server_input, io.BytesIO
-    ):  # A test client may count on its own stream being the one in use.
+    # A test client may count on its own stream being the one in use.
+    if isinstance(server_input, io.BytesIO):
         return server_input.getvalue()[server_input.tell() :]
-    if not environ.get("CONTENT_LENGTH"):  # The engine peeks at no body of unknown length, so this has none.
-        return b""
+    # A stream with no length may still hold a body, such as one that middleware has decompressed.
+    if not environ.get("CONTENT_LENGTH"):
+        return None
     caller_input, body, more = CallerInput(environ), b"", True
     try:
         while more:
             chunk, more = caller_input.read()
             body += chunk
     except Refusal as refusal:
-        environ["wsgi.input"] = _BrokenInput(refusal.cause)
+        environ["wsgi.input"] = BrokenInput(has_timed_out=refusal.cause == "caller_too_slow")
         return None
     environ["wsgi.input"] = io.BytesIO(body)
     return body
 
 
-class _BrokenInput(io.RawIOBase):
+class BrokenInput(io.RawIOBase):
     """A body that broke off while it was being peeked at. It fails in the same way for the next reader."""
 
-    def __init__(self, cause: str) -> None:
-        self._error = TimeoutError if cause == "caller_too_slow" else OSError
+    def __init__(self, has_timed_out: bool) -> None:
+        self._error = TimeoutError if has_timed_out else OSError
 
     def readinto(self, buffer: Any) -> int:
         raise self._error("The request's body broke off.")
