@@ -112,6 +112,19 @@ def test_a_caller_that_floods_past_its_limit_has_its_bodies_left_unread(start_on
         assert read_until(caller, b"\r\n").startswith(b"HTTP/1.1 429")
 
 
+def test_a_suspended_account_need_not_send_even_a_small_body(start_on_edge):
+    api = start_on_edge(METERED)
+    api.gate.accounts.set("acme", suspended=True)
+    with api.connect(CHAT, JSON, "content-length: 9") as caller:
+        assert read_until(caller, b"\r\n").startswith(b"HTTP/1.1 403")
+
+
+def test_a_small_body_that_is_declared_to_be_over_its_cap_is_refused_unread(start_on_edge):
+    api = start_on_edge('routes."POST /a".max_body = 100')
+    with api.connect("POST /a", "idempotency-key: 1", "content-length: 101") as caller:
+        assert read_until(caller, b"\r\n").startswith(b"HTTP/1.1 413")
+
+
 def test_a_stranger_need_not_send_even_a_small_body(start_on_edge):
     api = start_on_edge(METERED)
     api.secret = "wrong"

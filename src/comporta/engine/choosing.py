@@ -1,7 +1,7 @@
 """Chooses a request's case, and so the rules that it is decided under.
 
-A header or a query parameter chooses before the request is decided. A field of the body chooses later, in the
-exchange, so that a caller who is refused anyway costs no reading of a body.
+A header or a query parameter chooses before the request is decided. A field of the body chooses when the body
+is checked. Unless the body is small, that is after the decision, so that a refused caller costs no reading.
 """
 
 from dataclasses import replace

@@ -10,6 +10,7 @@ from io import BytesIO
 from comporta.accounts.principals import Principal
 from comporta.bodies import BodyRefused, Spool
 from comporta.engine.context import Context
+from comporta.engine.exchange.declared_body import check_size
 from comporta.engine.exchange.whole_body import WholeBody, is_packed
 from comporta.engine.idempotency.claims import takes_idempotency_key
 from comporta.engine.limits.route_rules import RouteRules
@@ -36,7 +37,8 @@ class SmallBodies:
         self, request: Request, principal: Principal, rules: RouteRules, now: float
     ) -> Flow[bytes | None]:
         """The whole body, or None if it is left for later. The edge can still read it again."""
-        if request.peek_body is None or now < self._distrusted_until.get(principal.subject, 0):
+        is_distrusted = principal.suspended or now < self._distrusted_until.get(principal.subject, 0)
+        if request.peek_body is None or is_distrusted:
             return None
         size = _size_if_worth_reading(request, rules)
         if size is None:
@@ -78,6 +80,8 @@ def _size_if_worth_reading(request: Request, rules: RouteRules) -> int | None:
         return None
     try:
         size = request.declared_length
+        if size and rules.body:  # A body that is over its cap is refused unread.
+            check_size(rules.body, request.content_type, size)
     except Refusal:
         return None
     if size is None:
