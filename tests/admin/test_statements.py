@@ -6,13 +6,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from starlette.testclient import TestClient
 
 from comporta import StoreUnavailable
-from comporta.admin import pacing
+from comporta.admin import admin_app, pacing
 from comporta.admin.api import statements
 from comporta.cli import common, main
 from comporta.documents import spreadsheets
-from tests.admin.setting import AWKWARD_NAMES
+from tests.admin.setting import AUTHORIZED, AWKWARD_NAMES, TOKEN
 
 POLICY = """
 quotas.tokens = { limit = "100/month", unit = "tokens", overage = "unlimited" }
@@ -97,6 +98,28 @@ def test_a_month_is_final_once_it_is_in_every_time_zone(api, admin, clock):
     assert verdict() == (2, 0, True, "2030-02-01T09:00:00Z")
 
 
+def test_a_new_account_in_the_west_cannot_add_use_to_a_final_month(api, admin, clock):
+    gate = api.gate
+    for name, instant in (("in time", "2030-02-01T00:59:59Z"), ("late", "2030-02-01T01:00:00Z")):
+        clock.set(instant)
+        gate.accounts.create(name, timezone="America/Los_Angeles")
+        gate.spend(name, "tokens", 130)
+    assert rows(admin, "account", "used", "final", month="2030-01") == [
+        ("acme", 0, True),
+        ("in time", 130, False),
+        ("late", 0, True),
+    ]
+    assert rows(admin, "used", "final_at", month="2030-02", account="late") == [(130, "2030-03-01T09:00:00Z")]
+
+
+def test_a_month_is_not_final_while_an_account_with_no_rows_could_still_use_it(api, admin, clock):
+    api.gate.accounts.create("west", timezone="America/Los_Angeles")
+    api.gate.accounts.delete("west")
+    clock.set("2030-02-01T02:00:00Z")
+    (totals,) = pages(admin, "statement/totals", month="2030-01")
+    assert (totals["final"], totals["final_at"]) == (False, "2030-02-01T09:00:00Z")
+
+
 def test_pages_pass_over_accounts_with_no_rows_and_miss_none(api, admin, clock, monkeypatch):
     monkeypatch.setattr(statements, "MOST_ACCOUNTS_READ", 3)
     for name in ("Açaí", "gone", "zed"):
@@ -171,6 +194,24 @@ def test_a_store_that_fails_before_the_first_row_gets_a_status_and_no_file(api, 
 
     monkeypatch.setattr(statements.lookup, "_all_billed_accounts", lambda *_: map(fail, [1]))
     assert admin.get("/api/statement.csv").status_code == 503
+
+
+def test_a_download_by_http_1_0_is_whole_or_fails(api, monkeypatch):
+    app = admin_app(api.gate, TOKEN)
+
+    async def behind_a_proxy(scope, receive, send):
+        await app(scope | {"http_version": "1.0"}, receive, send)
+
+    def break_off(_):
+        yield "account,quota\r\n"
+        raise StoreUnavailable("Connection refused")
+
+    proxy = TestClient(behind_a_proxy, headers=AUTHORIZED)
+    whole = proxy.get("/api/statement.csv")
+    assert (whole.text.count("\r\n"), int(whole.headers["content-length"])) == (2, len(whole.content))
+    monkeypatch.setattr(statements, "statement_csv", break_off)
+    broken = proxy.get("/api/statement.csv")
+    assert (broken.status_code, broken.json()["detail"]) == (503, "Connection refused.")
 
 
 def test_a_long_read_rests_for_as_long_as_it_has_worked(api, clock, monkeypatch):

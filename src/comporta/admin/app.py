@@ -140,15 +140,18 @@ async def _call_endpoint(gate: Gate, endpoint: AdminEndpoint, request: Request, 
     except Previewed as stopped:
         result = stopped.preview
     if isinstance(result, CsvFile):
-        return await _stream(result)
+        return await _send_file(request, result)
     return Response(msgspec.json.encode(result), endpoint.status, media_type="application/json")
 
 
-async def _stream(file: CsvFile) -> Response:
+async def _send_file(request: Request, file: CsvFile) -> Response:
     """Send a file as it is read. An error half way breaks the connection, so no part passes for the whole."""
+    headers = {"content-disposition": f'attachment; filename="{file.name}"'}
+    # In HTTP/1.0, which proxies often speak, a broken connection looks like the end of a streamed file.
+    if request.scope.get("http_version") == "1.0":
+        return Response(await run_in_threadpool("".join, file.chunks), headers=headers, media_type="text/csv")
     # The first chunk is read before the status is sent, so that most errors still get a proper answer.
     first_chunk = await run_in_threadpool(lambda: next(file.chunks))
-    headers = {"content-disposition": f'attachment; filename="{file.name}"'}
     return StreamingResponse(chain([first_chunk], file.chunks), headers=headers, media_type="text/csv")
 
 

@@ -49,7 +49,8 @@ def bad_input(place: str, error: ValidationError) -> BadValue:
     """Return the error for a "query" or a "body" whose members are not those that its endpoint takes."""
     located = re.fullmatch(r"(?P<problem>.*) - at `\$\.(?P<field>\w+).*`", str(error), re.DOTALL)
     if not located:
-        return BadValue(f"In the {place}: {error}")
+        named = re.fullmatch(r"Object (?:missing required|contains unknown) field `(.*)`", str(error))
+        return BadValue(f"In the {place}: {error}", named[1] if named else None)
     if advice := _ADVICE.get(located["problem"]):
         return BadValue(f"{located['field']}: {advice}", located["field"])
     return BadValue(f"In the {place}: {error}", located["field"])
@@ -63,6 +64,9 @@ def problem_response(error: Exception, policy: Policy) -> Response:
     detail = str(error)
     if status != HTTPStatus.SERVICE_UNAVAILABLE:
         return _response(error, status, detail)
+    # A driver's message may lack a full stop, and the console writes more sentences after it.
+    if not detail.endswith((".", "?")):
+        detail += "."
     # The store is down. Tell the operator if the policy has workers go on serving requests without it.
     if prometheus.local_routes(policy):
         detail = f"Local limits are in force: workers count requests in their own memory. {detail}"

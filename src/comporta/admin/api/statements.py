@@ -154,9 +154,12 @@ def sum_statement(gate: Gate, query: TotalsQuery) -> StatementTotals:
     rows_by_account = list(reading.rows_by_account())
     all_rows = [row for rows in rows_by_account for row in rows]
     final_times = [reading.final_at(row) for row in all_rows]
-    # Until a calendar month is over, a new account can still add rows to it.
+    # Until a calendar month is over, it can still gain rows. They come from a new account, a restored one or
+    # a change of billing day. So the time zones of accounts with no rows count too.
     if month := _month_of(query):
-        final_times.append(statements.final_at(reading.policy.calendar, statements.last_day_of(month)))
+        calendars = {calendar_of(reading.policy, account) for account in reading.accounts.values()}
+        for calendar in calendars | {reading.policy.calendar}:
+            final_times.append(statements.final_at(calendar, statements.last_day_of(month)))
     return StatementTotals(
         quotas=_totals_by_quota(all_rows),
         accounts=len(rows_by_account),
