@@ -1,6 +1,7 @@
 """The Billing page, and the bills on an account's page, in real Chromium."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -71,6 +72,19 @@ def test_a_viewer_closes_a_month_on_a_phone(api, admin, page, console, clock, mo
     expect(rows).to_contain_text("31 Jan final")
     whole = admin.get("/api/statement.csv?month=2030-01").content
     assert download_csv(page) == ("statement-2030-01.csv", whole)
+
+
+def test_a_total_is_exact_however_large(api, page, console, monkeypatch):
+    monkeypatch.setattr(statements, "MOST_ACCOUNTS_READ", 3)
+    read_rows, most = reading._read_rows, 2**53 - 1
+    monkeypatch.setattr(
+        reading, "_read_rows", lambda *given: (replace(row, used=most) for row in read_rows(*given))
+    )
+    for name in "bcde":
+        api.gate.accounts.create(name)
+    page.goto(f"{console}#token={TOKEN}")
+    page.goto(f"{console}#billing")
+    expect(region(page, "All accounts").locator(".amount").first).to_have_text(f"{5 * most:,}")
 
 
 def test_a_download_that_breaks_off_saves_no_file(api, page, console, monkeypatch):

@@ -243,3 +243,14 @@ def test_looking_at_the_nearest_accounts_changes_none_of_them(make_api, store, c
     assert (nearest(), shown["plan"], shown["plan_source"]) == ([], "business", "application")
     accounts.delete("theirs")
     assert (nearest(), list(accounts.find("theirs"))) == ([], [])
+
+
+def test_an_error_names_a_member_that_is_missing_or_unknown(admin):
+    for body, field in (({}, "name"), ({"name": "new", "plann": "business"}, "plann")):
+        assert admin.post("/api/accounts", json=body).json()["field"] == field
+
+
+def test_a_deleted_account_is_told_apart_from_an_unknown_one(api, admin):
+    api.gate.accounts.delete("acme")
+    assert "It was deleted" in admin.get("/api/account?name=acme").json()["detail"]
+    assert admin.get("/api/account?name=other").json()["detail"] == "There is no account 'other'."

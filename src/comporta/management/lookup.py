@@ -33,6 +33,9 @@ def read_account(store: Store, name: str) -> FoundAccount:
         stored = run(loading.read_stored(spelling), store)
         if stored.account:
             return FoundAccount(stored, stored.account)
+    # The audit log and old refusals still name a deleted account, so operators do ask for one.
+    if store.values([DELETED_ACCOUNTS + spelling for spelling in spellings(name)]):
+        raise NotFound(f"There is no account {name!r}. It was deleted, and you can restore it.")
     raise _no_account(name)
 
 

@@ -31,6 +31,7 @@ class PlanList(Struct):
     sandbox: bool
     sold_quotas: Annotated[list[str], Meta(description="The quotas to which credits can be added.")]
     keeps_records: bool
+    records_kept_for: Annotated[dict[str, int], Meta(description="Each quota's `keep_records`, in seconds.")]
     unrecorded_quotas: Annotated[list[str], Meta(description="The metered quotas with no `keep_records`.")]
     shadow: Annotated[bool, Meta(description="Whether the policy has `shadow = true` at its top.")]
 
@@ -45,6 +46,9 @@ def list_plans(gate: Gate) -> PlanList:
         sandbox=policy.sandbox is not None,
         sold_quotas=sold_quotas(policy),
         keeps_records=policy.keeps_records,
+        records_kept_for={
+            name: each.keep_records for name, each in policy.quotas.items() if each.keep_records
+        },
         unrecorded_quotas=[
             name for name, each in policy.quotas.items() if each.unit and not each.keep_records
         ],

@@ -41,7 +41,7 @@ export async function accountPage({ name: nameInAddress = "", environment = "liv
   const apiKeys = apiKeysCard(query, policy);
   const records = policy.keeps_records ? recordsCard(query, policy) : null;
   // The sandbox is not billed.
-  const statement = environment === "live" ? statementCard(name, records?.showDays) : null;
+  const statement = environment === "live" ? statementCard(name, policy, records?.showDays) : null;
   const credits = environment === "live" ? creditsCard(name, policy.sold_quotas, refresh) : null;
   const daysNote = h("p.note");
   const daysCard = card("Use by day", null, quotaCharts, daysNote);

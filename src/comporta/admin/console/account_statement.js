@@ -6,7 +6,7 @@ import { day } from "./format.js";
 import { AMOUNT_TITLES, amountCells, monthCell, quotaCell } from "./statement_cells.js";
 
 // `showRecords(from, to)` is left out if the policy keeps no usage records.
-export function statementCard(name, showRecords) {
+export function statementCard(name, { records_kept_for: keptFor }, showRecords) {
   const list = h("div");
   const titles = ["Quota", "Month", ...AMOUNT_TITLES, ...(showRecords ? ["Actions"] : [])];
 
@@ -17,7 +17,8 @@ export function statementCard(name, showRecords) {
 
   function cellsOf(row) {
     const cells = [quotaCell(row), monthCell(row, row.timezone), ...amountCells(row)];
-    return showRecords ? [...cells, row.unit && row.used > 0 && recordsButton(row)] : cells;
+    const hasRecords = Object.hasOwn(keptFor, row.quota) && row.used > 0;
+    return showRecords ? [...cells, hasRecords && recordsButton(row)] : cells;
   }
 
   function recordsButton({ quota, from, to }) {

@@ -76,7 +76,12 @@ async function send(method, path, query = {}, body = undefined, { patient = fals
 }
 
 // Takes the arguments of `send`, and returns the JSON of the answer.
-export const call = async (...request) => (await send(...request)).json();
+export const call = async (...request) => JSON.parse(await (await send(...request)).text(), keepExact);
+
+// A sum of many accounts can be too large for a Number to hold exactly. It then becomes a BigInt.
+function keepExact(_, value, { source = "" } = {}) {
+  return value > Number.MAX_SAFE_INTEGER && /^\d+$/.test(source) ? BigInt(source) : value;
+}
 
 export const get = (path, query, options) => call("GET", path, query, undefined, options);
 

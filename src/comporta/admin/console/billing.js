@@ -69,7 +69,8 @@ export async function billingPage({ month = "", search = "" }, leaving) {
 
 function describeMonth(month) {
   if (!month) return "These are the months that are running. To invoice, choose a month that is over.";
-  return `For an account with its own billing day, this is the month that ends in ${monthName(month)}.`;
+  return `For an account with its own billing day, this is the month that ends in ${monthName(month)}.`
+    + " A change of billing day can leave an account with no such month, or with two.";
 }
 
 function downloadForm(month, query) {

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { badge, card, fill, h, note, routeWithCases, table } from "./elements.js";
-import { day, moment, number } from "./format.js";
+import { day, duration, moment, number } from "./format.js";
 import { dayField, field, form, select } from "./forms.js";
 import { longTable } from "./long_table.js";
 import { amount } from "./statement_cells.js";
@@ -38,7 +38,7 @@ function howToKeepRecords(quotas) {
 
 // Returns the card as `element`, and a function `showDays(from, to)` that scrolls to those days' sums.
 // The card starts with the account's current month. The page's refresh leaves it alone.
-export function recordsCard(accountQuery, { unrecorded_quotas: unrecorded }) {
+export function recordsCard(accountQuery, { unrecorded_quotas: unrecorded, records_kept_for: keptFor }) {
   const result = h("div.long-table");
   // Each read and each edit of the form starts a new turn. An answer from an earlier turn is dropped.
   let latestTurn = 0;
@@ -123,12 +123,18 @@ export function recordsCard(accountQuery, { unrecorded_quotas: unrecorded }) {
   });
   const gaps = unrecorded.length > 0
     && [note(`There are no records of ${unrecorded.join(", ")}.`), howToKeepRecords(unrecorded)];
-  const element = card("Usage records", null, lookUpForm, result, gaps);
+  const element = card("Usage records", null, lookUpForm, result, expiryNote(keptFor), gaps);
   showCurrentMonth().catch((error) => {
     // Only the card's own first read has started a turn, or the operator has moved on.
     if (latestTurn <= 1) fill(result, note(`${error.message} Press Show to sum them.`));
   });
   return { element, showDays };
+}
+
+// A statement outlives its records, so their sums can be lower than the statement's.
+function expiryNote(keptFor) {
+  const inWords = ([quota, seconds]) => `Records of ${quota} are kept for ${duration(seconds)}. `;
+  return note([Object.entries(keptFor).map(inWords), "Older use is in the statement, but not here."]);
 }
 
 const textOrNone = (value) => (value === null ? note("none") : h("bdi", {}, value));

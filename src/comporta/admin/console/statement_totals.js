@@ -48,7 +48,7 @@ function addPage(sum, page) {
   if (page.final_at && page.final_at > sum.finalAt) sum.finalAt = page.final_at;
   for (const part of page.quotas) {
     const total = sum.quotas.get(part.quota);
-    if (total) for (const name of AMOUNTS) total[name] += part[name];
+    if (total) for (const name of AMOUNTS) total[name] = BigInt(total[name]) + BigInt(part[name]);
     else sum.quotas.set(part.quota, part);
   }
 }
