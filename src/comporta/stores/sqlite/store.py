@@ -82,7 +82,7 @@ class SQLiteStore(Store):
 
     def _start_threads(self) -> None:
         self._sync_thread = ThreadPoolExecutor(1, "comporta-sync")
-        self._groupers = Groupers(lambda: self._deliver)
+        self._groupers = Groupers(lambda: self._deliver, gathers=True)
         # Durable changes form groups of their own, so that ordinary changes never wait for a sync.
         # The durable changes that arrive during one sync share the next commit and the next sync.
         self._durable_groupers = Groupers(lambda: self._deliver_durably)
