@@ -90,8 +90,10 @@ class GateMiddleware:
             peeking = Peeking(receive, gate.policy.timeouts.body)
             request.peek_body = peeking.peek_body
         admission = scope[ADMISSION] = await run_async(gate.engine.admit(request, self._identify), gate.store)
-        if peeking and peeking.kept:
-            receive = peeking.receive
+        if peeking:
+            request.peek_body = None  # It leads back to the request, through the server's `receive`.
+            if peeking.kept:
+                receive = peeking.receive
         # Handlers, and limits beside the code, find the admission and the gate in the scope.
         scope[GATE] = gate
         if request.removal:  # The API key came in a place such as the query.
