@@ -48,11 +48,11 @@ class Grouper:
     """Collects the changes of one event loop, and sends them in groups. Each of `delivers` is one lane.
 
     With two lanes, the server works on one group while this process handles the replies to the other.
-    With `gathers`, a sender waits a few turns of the loop for a fuller group. See `_gather`.
+    A sender waits a few turns of the loop for a group of `gather_up_to` changes. See `_gather`.
     """
 
-    def __init__(self, delivers: list[Deliver], gathers: bool = False) -> None:
-        self._gathers = gathers
+    def __init__(self, delivers: list[Deliver], gather_up_to: int = 0) -> None:
+        self._gather_up_to = gather_up_to
         self.loop = asyncio.get_running_loop()
         self._lanes = [_GroupLane(deliver) for deliver in delivers]
         self._free_lanes = self._lanes[::-1]  # Lanes are taken from the end, so the first is used first.
@@ -93,13 +93,10 @@ class Grouper:
         """Send one group after another on a lane until no change waits, and then free the lane."""
         futures: list[asyncio.Future[Reply]] = []
         try:
-            if len(self._changes) > 1 and len(self._lanes) == 1:
-                # The worker is under load. One more turn fills the group, which saves costly commits.
-                await asyncio.sleep(0)
             while self._changes:
                 # Gathering helps only if there are several callers. `futures` still holds the previous group,
                 # and its callers count too, because they may be about to submit again.
-                if self._gathers and len(futures) + len(self._changes) > 1:
+                if self._gather_up_to and len(futures) + len(self._changes) > 1:
                     await self._gather(lane)
 
                 waiting = len(self._changes)
@@ -143,7 +140,7 @@ class Grouper:
             self._threshold = 1 if len(self._free_lanes) == len(self._lanes) else _WORTH_A_LANE
 
     async def _gather(self, lane: _GroupLane) -> None:
-        """Let the event loop turn until no more changes arrive, but only a few times.
+        """Let the event loop turn until the group is full or no more changes arrive, but only a few times.
 
         This suits a store that has one lane and holds locks during each trip, where few large groups are
         cheaper than many small ones.
@@ -151,6 +148,8 @@ class Grouper:
         lane.ticks_left = _TICKS_ALLOWED
         for turn in range(_MOST_TURNS_TO_GATHER):
             waiting = len(self._changes)
+            if waiting >= self._gather_up_to:
+                return
             await asyncio.sleep(0)
             # The first turns may be quiet only because the last group's callers have yet to submit again.
             if turn >= _TURNS_TO_RETURN and len(self._changes) == waiting:
@@ -185,10 +184,10 @@ class Groupers(threading.local):
 
     _grouper: Grouper | None = None
 
-    def __init__(self, make_deliver: Callable[[], Deliver], lanes: int = 1, gathers: bool = False) -> None:
+    def __init__(self, make_deliver: Callable[[], Deliver], lanes: int = 1, gather_up_to: int = 0) -> None:
         self._make_deliver = make_deliver
         self._lanes = lanes
-        self._gathers = gathers
+        self._gather_up_to = gather_up_to
 
     def submit(self, change: Change) -> asyncio.Future[Reply]:
         grouper = self._grouper
@@ -196,5 +195,5 @@ class Groupers(threading.local):
         # instead would cost a system call in Python 3.11.
         if grouper is None or not grouper.loop.is_running():
             delivers = [self._make_deliver() for _ in range(self._lanes)]
-            grouper = self._grouper = Grouper(delivers, self._gathers)
+            grouper = self._grouper = Grouper(delivers, self._gather_up_to)
         return grouper.submit(change)

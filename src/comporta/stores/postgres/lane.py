@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from comporta.errors import StoreUnavailable
 from comporta.stores.base import TIMEOUT
-from comporta.stores.grouping import Groupers
+from comporta.stores.grouping import MAX_GROUP, Groupers
 from comporta.stores.operations import Change, Reply
 from comporta.stores.postgres.connection import PostgresConnection
 from comporta.stores.postgres.schema import Schema
@@ -47,7 +47,7 @@ class PostgresLane:
         self._turn = threading.Condition(threading.Lock())
         self._busy = False
         self._thread = ThreadPoolExecutor(1, "comporta-postgres")
-        self.submit = Groupers(lambda: self._deliver, gathers=True).submit
+        self.submit = Groupers(lambda: self._deliver, gather_up_to=MAX_GROUP).submit
 
     async def _deliver(self, changes: list[Change]) -> list[Result]:
         # The transaction runs in a thread. On the event loop, an application that blocked the loop would

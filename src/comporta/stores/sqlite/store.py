@@ -34,6 +34,9 @@ T = TypeVar("T")
 
 _SWEEP_FOR = 0.2  # One call of `tend` sweeps for at most this many seconds.
 _OPERATIONS_AT_ONCE = 400  # `apply_each` ends a transaction once it has this many operations.
+# A group of this size shares its commit well enough. If a worker waited for all of its callers, a proxy in
+# front of it would have nothing to do meanwhile, and the two would take turns instead of working side by side.
+_FULL_GROUP = 32
 
 # `tend` keeps SQLite's write-ahead log short. If the log still grows to this size, nobody is calling `tend`,
 # so the writers make a checkpoint themselves. `files.py` explains the log and its checkpoints.
@@ -82,10 +85,10 @@ class SQLiteStore(Store):
 
     def _start_threads(self) -> None:
         self._sync_thread = ThreadPoolExecutor(1, "comporta-sync")
-        self._groupers = Groupers(lambda: self._deliver, gathers=True)
+        self._groupers = Groupers(lambda: self._deliver, gather_up_to=_FULL_GROUP)
         # Durable changes form groups of their own, so that ordinary changes never wait for a sync.
         # The durable changes that arrive during one sync share the next commit and the next sync.
-        self._durable_groupers = Groupers(lambda: self._deliver_durably)
+        self._durable_groupers = Groupers(lambda: self._deliver_durably, gather_up_to=_FULL_GROUP)
 
     def of_any_format(self) -> Store:
         return SQLiteStore(self.path, self.now, any_format=True)
