@@ -1,6 +1,7 @@
 """The Billing page, and the bills on an account's page, in real Chromium."""
 
 import re
+import time
 from dataclasses import replace
 
 import pytest
@@ -72,6 +73,22 @@ def test_a_viewer_closes_a_month_on_a_phone(api, admin, page, console, clock, mo
     expect(rows).to_contain_text("31 Jan final")
     whole = admin.get("/api/statement.csv?month=2030-01").content
     assert download_csv(page) == ("statement-2030-01.csv", whole)
+
+
+def test_an_open_month_turns_final_while_the_operator_waits(api, page, console, clock, request):
+    clock.set("2030-02-01T00:30:00Z")
+    page.clock.set_system_time("2030-02-01T00:30:00Z")
+    request.addfinalizer(lambda: page.clock.set_system_time(time.time()))  # The next test has the same tab.
+    page.goto(f"{console}#token={TOKEN}")
+    page.goto(f"{console}#billing?month=2030-01")
+    summary, rows = region(page, "All accounts"), region(page, "Statements").locator("tbody tr")
+    expect(summary).to_contain_text("Still open for 1 of 1 account.")
+    expect(rows).to_contain_text("31 Jan open")
+
+    clock.set("2030-02-01T01:00:00Z")
+    page.clock.fast_forward("30:00")
+    expect(summary).to_contain_text("The month is final for 1 account.")
+    expect(rows).to_contain_text("31 Jan final")
 
 
 def test_a_total_is_exact_however_large(api, page, console, monkeypatch):

@@ -13,7 +13,7 @@ const BYTES_IN_A_MEGABYTE = 1e6;
 // `leaving` is an AbortSignal, which fires when the operator leaves the page.
 export async function billingPage({ month = "", search = "" }, leaving) {
   const [{ months, timezone }, policy] = await Promise.all([get("statement/months"), get("plans")]);
-  const totals = statementTotals(leaving);
+  const totals = statementTotals(leaving, refresh);
   const list = statementList(timezone, leaving);
   const monthNote = h("p.note");
   const downloadPlace = h("div");

@@ -6,18 +6,25 @@ import { longReader } from "./long_reads.js";
 import { AMOUNTS, AMOUNT_TITLES, amountCells, quotaCell } from "./statement_cells.js";
 
 const TITLES = ["Quota", ...AMOUNT_TITLES];
+// If the browser's clock runs ahead of the server's, an open month is read again only this often.
+const SHORTEST_WAIT_MS = 60_000;
+const LONGEST_WAIT_MS = 2 ** 31 - 1; // `setTimeout` would end a longer wait at once.
 
-export function statementTotals(leaving) {
+// It calls `readAgain` when an open month is due to become final.
+export function statementTotals(leaving, readAgain) {
   const element = h("div.long-table");
   const start = longReader(element, leaving);
   let query;
   // A sum is read again only if it can have changed, and never while it is being read.
   let isWorthRefreshing = false;
+  let timer;
+  leaving.addEventListener("abort", () => clearTimeout(timer));
 
   // The figures appear only when all are in, so that a part is never taken for the whole.
   async function addUp(read) {
     const sum = { quotas: new Map(), accounts: 0, openAccounts: 0, final: true, finalAt: "" };
     isWorthRefreshing = false;
+    clearTimeout(timer);
     let after = "";
     do {
       fill(element, note(`Adding up the statements: ${number(sum.accounts)} accounts so far.`));
@@ -26,6 +33,10 @@ export function statementTotals(leaving) {
       after = page.next;
     } while (after !== null);
     isWorthRefreshing = !sum.final;
+    if (!sum.final) {
+      const wait = Math.max(Date.parse(sum.finalAt) - Date.now(), SHORTEST_WAIT_MS);
+      timer = setTimeout(readAgain, Math.min(wait, LONGEST_WAIT_MS));
+    }
     const rows = [...sum.quotas.values()].map((total) => [quotaCell(total), ...amountCells(total)]);
     fill(element, verdictOn(sum), rows.length > 0 && table(TITLES, rows));
   }
