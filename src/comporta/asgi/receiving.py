@@ -61,7 +61,7 @@ class Peeking:
         ending: list[Message | TimeoutError] = []
         while more and not ending and len(body) <= SMALL_BODY:
             try:
-                message = await within(self._timeout, self.receive() if self.kept else self._receive())
+                message = await within(self._timeout, self.receive())
             except TimeoutError:
                 ending.append(TimeoutError())  # The next reader must not wait for the caller all over again.
                 break

@@ -26,7 +26,8 @@ class LeaseRows:
 
     def __init__(self) -> None:
         self.holders: Holders = {}  # This has the leases of all rows. A transaction changes it in place.
-        self.kept_until = 0  # SQLite notes here when a first row expires that it keeps even while empty.
+        # SQLite keeps a quota's first row even while it is empty. This is that row's expiry, or else 0.
+        self.kept_until = 0
         # `_rows` maps each suffix to what its row holds in the database. It is None while the first row is
         # the only one, which is the usual case and needs no bookkeeping.
         self._rows: dict[str, Holders] | None = None

@@ -1,6 +1,5 @@
 """Reads what a request to a model asks for, before the application gets it."""
 
-import re
 from collections.abc import Mapping
 from typing import BinaryIO
 
@@ -8,12 +7,12 @@ from msgspec import Struct
 
 from comporta.bodies.body_refused import BodyRefused
 from comporta.bodies.byte_range import ByteRange
+from comporta.bodies.fields.scalars import OBJECT_START, SNIFFED_BYTES
 from comporta.bodies.json_edits import JsonEdit, turning_on
 from comporta.bodies.media import is_multipart
 from comporta.vendors.input_size import InputSize
 from comporta.vendors.vendor import Vendor
 
-_JSON_OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*(?:\{|$)")
 _TRUE = ("true", "1", "1.0", "yes", "on", "t", "y")  # Servers built on pydantic take these for true.
 _MAX_CHOICES = 10**6
 
@@ -29,7 +28,7 @@ def is_upload(body: ByteRange, content_type: str) -> bool:
     """Whether the body is a bare file, such as an audio clip, rather than JSON or a multipart form."""
     if content_type == "application/json" or is_multipart(content_type):
         return False
-    return not _JSON_OBJECT_START.match(body.read(0, 64))
+    return not OBJECT_START.match(body.read(0, SNIFFED_BYTES))
 
 
 def read_model_request(

@@ -27,7 +27,8 @@ _ESCAPED_ASCII = re.compile(rb"\\u00[2-7][0-9a-f]")
 OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*(?:\{|$)")
 SNIFFED_BYTES = 64
 _MAX_DEPTH = 500
-_MAX_PARSED_WHOLE = 32 * 1024  # It makes an object of every value, which is slow for more.
+# Python's own parser builds an object for every value, which would be slow for a larger document.
+_MAX_PARSED_WHOLE = 32 * 1024
 
 # This parser keeps both members of a repeated name. msgspec makes only dicts, which would hide the repeat.
 _pairs_parser = json.JSONDecoder(object_pairs_hook=tuple)

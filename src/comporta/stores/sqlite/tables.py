@@ -20,7 +20,8 @@ TABLES = {
 # The cache is emptied when it holds more names than this. A larger one costs more to refill than it saves.
 MAX_REMEMBERED = 16_384
 _MAX_NAMES_PER_SELECT = 512
-_QUOTA_ROW_SPARE = 600  # seconds
+# A quota's first row of leases expires this many seconds later than it must. See `_flush_leases`.
+_QUOTA_ROW_SPARE = 600
 
 
 def create_tables(database: sqlite3.Connection) -> None:
