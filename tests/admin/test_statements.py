@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from starlette.testclient import TestClient
 
-from comporta import StoreUnavailable
+from comporta import Caller, StoreUnavailable
 from comporta.admin import admin_app, pacing
 from comporta.admin.api import statements
 from comporta.cli import common, main
@@ -98,12 +98,15 @@ def test_a_month_is_final_once_it_is_in_every_time_zone(api, admin, clock):
     assert verdict() == (2, 0, True, "2030-02-01T09:00:00Z")
 
 
-def test_a_new_account_in_the_west_cannot_add_use_to_a_final_month(api, admin, clock):
+@pytest.mark.parametrize("created_by", ["an operator", "a job"])
+def test_a_new_account_in_the_west_cannot_add_use_to_a_final_month(api, admin, clock, created_by):
     gate = api.gate
     for name, instant in (("in time", "2030-02-01T00:59:59Z"), ("late", "2030-02-01T01:00:00Z")):
         clock.set(instant)
-        gate.accounts.create(name, timezone="America/Los_Angeles")
-        gate.spend(name, "tokens", 130)
+        caller = Caller(name, timezone="America/Los_Angeles")
+        if created_by == "an operator":
+            gate.accounts.create(name, timezone=caller.timezone)
+        gate.spend(caller, "tokens", 130)
     assert rows(admin, "account", "used", "final", month="2030-01") == [
         ("acme", 0, True),
         ("in time", 130, False),

@@ -314,6 +314,18 @@ def test_a_deleted_name_is_not_inherited(open_shop, store_url, fact):
         gate.accounts.restore("acme")
 
 
+@pytest.mark.parametrize("period", ["day", "month"])
+def test_a_deleted_name_is_taken_while_its_first_work_runs(period):
+    quotas = {"tokens": {"limit": f"900/{period}", "unit": "tokens"}}
+    with MemoryGate({"quotas": quotas, "actions": {"job": {"costs": {"tokens": 500}}}}) as gate:
+        gate.accounts.create("acme", billing_day=5)
+        with gate.action("job", "acme"):
+            gate.accounts.delete("acme")
+            with pytest.raises(AccountExists, match="restore"):
+                gate.accounts.create("acme")
+        assert [row.used for row in gate.statement()] == [500]
+
+
 def test_a_backup_from_before_a_restore_does_not_undo_it(open_shop, clock):
     gate = open_shop().gate
     gate.credits.add("acme", "tokens", 7)

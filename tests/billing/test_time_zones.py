@@ -46,7 +46,10 @@ def test_the_application_states_a_zone_only_when_the_account_is_created(make_api
         name: [(str(row.first_day), row.used) for row in api.gate.statement(name)]
         for name in ("moves", "new")
     }
-    assert months == {"moves": [("2030-02-01", 1)], "new": [("2030-01-01", 1)]}
+    # January is final in the policy's zone, so even the new account starts in February.
+    assert months == {"moves": [("2030-02-01", 1)], "new": [("2030-02-01", 1)]}
+    zones = [api.gate.accounts.get(name).timezone for name in ("moves", "new")]
+    assert zones == ["America/Sao_Paulo", "America/Los_Angeles"]
     assert [row.used for row in api.gate.statement("moves", previous=True)] == [1]
 
 
@@ -92,7 +95,7 @@ def test_the_background_check_of_the_zone_never_undoes_a_reload(open_shop, monke
     def overlapping(names):
         if current_thread() is not background:
             background.start()
-            paused.wait(10)
+            paused.wait(0.5)  # This runs out if the check waits for the reload, as it should.
         elif "timezone" in names[0]:
             paused.set()
             reloaded.wait(10)

@@ -61,7 +61,7 @@ def read_job(policy: Policy, named: JobCaller, creating: bool, now: float) -> St
         if creating:
             stored, record = yield from loading.read_or_create(policy, caller, "job", now)
         else:
-            record = new_account(caller, now)
+            record = new_account(policy, caller, now)
     principal = principal_for(policy, record, stored.last, caller, "job", now).through(api_key)
     other_terms = other_terms_today(principal, record, stored.last, caller, "job", now)
     return Job(caller, stored, principal, other_terms, now, api_key)

@@ -179,7 +179,7 @@ def require_free_name(policy: Policy, name: str, now: float) -> StoreFlow[None]:
     quotas, _ = yield from quota_index.read_units(policy.quota_units)
     for sandbox in (False, True):
         subject = account_subject(name, sandbox)
-        if (yield from quota_index.has_facts(subject, calendar, quotas, calendar.date_at(now))):
+        if (yield from quota_index.has_facts(subject, calendar, quotas, now)):
             raise NameIsTaken(deleted)
 
 
@@ -209,7 +209,7 @@ def read_or_create(
         if len(name) > MAX_ACCOUNT_NAME or not is_recordable(name):
             raise AccountError(f"An account's name is text of up to {MAX_ACCOUNT_NAME} characters.")
         yield from require_free_name(policy, name, now)
-        account = new_account(caller, now)
+        account = new_account(policy, caller, now)
         last = as_stated_by(policy, caller, via)
         # We call this only as a check. It raises if the caller states a bad rate, before we store that rate.
         principal_for(policy, account, last, caller, via, now)

@@ -113,13 +113,27 @@ def principal_of(
 
 def principal_with_no_account(policy: Policy, caller: Caller) -> Principal:
     """The principal that a caller would get at its first request, which creates its account."""
-    return principal_for(policy, new_account(caller, now=0), NOTHING_STATED, caller, "identity", now=0)
+    account = new_account(policy, caller, now=0)
+    return principal_for(policy, account, NOTHING_STATED, caller, "identity", now=0)
 
 
-def new_account(caller: Caller, now: float) -> Account:
+def new_account(policy: Policy, caller: Caller, now: float) -> Account:
     """The account that a request or a job creates. It has no plan until an operator sets one."""
     timezone = values.zone(caller.timezone).key if caller.timezone else None
-    return Account(str(caller.account), plan=None, created_at=now, timezone=timezone, external=True)
+    account = Account(str(caller.account), plan=None, created_at=now, timezone=timezone, external=True)
+    return starting_after_final_months(policy, account, now)
+
+
+def starting_after_final_months(policy: Policy, account: Account, now: float) -> Account:
+    """A new account, whose calendar starts in the policy's month if its own zone is still in a final one.
+
+    That month may have been invoiced already, so any use in it would never be billed.
+    """
+    own_calendar = calendar_of(policy, account)
+    _, following = policy.calendar.month_of(own_calendar.date_at(now))
+    if not policy.calendar.is_final(following, now):
+        return account
+    return structs.replace(account, zone_change=policy.calendar.moving_to(own_calendar, now))
 
 
 def other_terms_today(

@@ -24,8 +24,8 @@ from typing import NamedTuple
 from comporta.billing.bill import Day, Terms
 from comporta.policy.calendar import DAY, Calendar, month_label
 from comporta.policy.limits import Limit
-from comporta.stores.operations import UNBOUNDED, Advance, Operation
-from comporta.stores.stored_names import last_overage_name, quota_counters_of
+from comporta.stores.operations import UNBOUNDED, Advance, Lease, Operation
+from comporta.stores.stored_names import HELD, last_overage_name, quota_counters_of
 
 KEPT_DAYS = 400  # How long a day's facts stay on record, at least.
 USAGE_KEPT = KEPT_DAYS * 86400  # seconds
@@ -190,6 +190,11 @@ def reading(counters: str, days: Sequence[date]) -> list[Operation]:
     """The operations that read the use and the terms of these days. Pass their reply to `days_in`."""
     names = [counters + day.isoformat() for day in days]
     return [Advance(name + ending) for name in names for ending in _ENDINGS_OF_A_DAY]
+
+
+def reading_held(counter: str, now: float) -> Lease:
+    """The operation that reads how much running requests have reserved against a counter."""
+    return Lease(counter + HELD, owner="", amount=0, ceiling=UNBOUNDED, until=now)
 
 
 def days_in(days: Sequence[date], seen: Sequence[int]) -> list[Day]:

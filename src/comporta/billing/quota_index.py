@@ -4,7 +4,6 @@ It lets a statement bill the use of a quota that has since been removed from the
 """
 
 from collections.abc import Iterable
-from datetime import date
 
 from comporta.billing import days
 from comporta.billing.ledger import ledgers_in
@@ -49,13 +48,19 @@ def recording(units: Units) -> list[Operation]:
     return [Put(QUOTA_INDEX + name, None, _HAS_UNIT, unit or "") for name, unit in units.items()]
 
 
-def has_facts(subject: str, calendar: Calendar, quotas: Iterable[str], today: date) -> StoreFlow[bool]:
-    """Whether any of these quotas has use or credits on record."""
-    quotas = list(quotas)
+def has_facts(subject: str, calendar: Calendar, quotas: Iterable[str], now: float) -> StoreFlow[bool]:
+    """Whether any of these quotas has use or credits on record, or running work that will add use."""
+    quotas, today = list(quotas), calendar.date_at(now)
     months = calendar.months(today - days.KEPT_DAYS * DAY, today + DAY)
     # A month's counter sums its days, so one read covers each month that is still kept.
     labels = [month_label(first) for first, _ in months]
-    reads = [Advance(quota_counters_of(subject, quota) + label) for quota in quotas for label in labels]
+    # Running work holds a lease on the day or the month in which it began, which may have just ended.
+    running_labels = [*labels[-2:], str(today - DAY), str(today)]
+    reads: list[Operation] = []
+    for quota in quotas:
+        counters = quota_counters_of(subject, quota)
+        reads += [Advance(counters + label) for label in labels]
+        reads += [days.reading_held(counters + label, now) for label in running_labels]
     record, *used = (yield Change([Get(ledgers_name(subject)), *reads])).seen
     _, ledgers = ledgers_in(record)
     return any(used) or any(ledgers[quota].grants for quota in quotas if quota in ledgers)

@@ -20,8 +20,7 @@ from comporta.billing.ledger import Bill
 from comporta.policy.calendar import DAY
 from comporta.policy.limits import Limit
 from comporta.stores.flows import StoreFlow
-from comporta.stores.operations import UNBOUNDED, Advance, Change, Lease, Operation
-from comporta.stores.stored_names import HELD
+from comporta.stores.operations import UNBOUNDED, Advance, Change, Operation
 
 # Ends the name of the counter that stores a day's use at the moment when the account moved to a lesser plan.
 # `Standing._use_before_lesser_plan` explains why. The counter holds UNBOUNDED minus that use. A store keeps a
@@ -197,8 +196,8 @@ def read_standing(book: Book, now: float, period: str = "month", by_day: bool = 
     reads: list[Operation] = [
         Advance(counters + on.month),
         Advance(counters + on.day + _LESSER_FROM),
-        _reading_held(counters + this_period, now),
-        _reading_held(counters + last_period, now),
+        days.reading_held(counters + this_period, now),
+        days.reading_held(counters + last_period, now),
         *days.reading(counters, all_dates),
     ]
     used_this_month, lesser_from, held, held_from_last_period, *seen = (yield Change(reads, peek=True)).seen
@@ -227,8 +226,3 @@ def read_standing(book: Book, now: float, period: str = "month", by_day: bool = 
         # The counter holds UNBOUNDED minus the use, and reads as 0 if it was never written.
         lesser_from=UNBOUNDED - lesser_from if lesser_from else None,
     )
-
-
-def _reading_held(counter: str, now: float) -> Lease:
-    """The operation that reads how much running requests have reserved against a counter."""
-    return Lease(counter + HELD, owner="", amount=0, ceiling=UNBOUNDED, until=now)

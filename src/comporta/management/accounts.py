@@ -14,7 +14,13 @@ from comporta.accounts.loading import decode_account
 from comporta.accounts.model import Account, AuditEntry, Override
 from comporta.accounts.spellings import folded, natural_order, spellings, tidy_name
 from comporta.accounts.stated import LastStated
-from comporta.accounts.terms import PlanSource, calendar_of, choose_plan, principal_of
+from comporta.accounts.terms import (
+    PlanSource,
+    calendar_of,
+    choose_plan,
+    principal_of,
+    starting_after_final_months,
+)
 from comporta.errors import AccountError, AccountExists, NotFound
 from comporta.management import billing_days, deletion, overrides, resets, todays_terms
 from comporta.management.api_keys import ApiKeys
@@ -121,18 +127,6 @@ def _keeping_closed_days(policy: Policy, old: Account, new: Account, now: float)
     return structs.replace(new, zone_change=zone_change)
 
 
-def _starting_after_final_months(policy: Policy, account: Account, now: float) -> Account:
-    """A new account, whose calendar starts in the policy's month if its own zone is still in a final one.
-
-    That month may have been invoiced already, so any use in it would never be billed.
-    """
-    own_calendar = calendar_of(policy, account)
-    _, following = policy.calendar.month_of(own_calendar.date_at(now))
-    if not policy.calendar.is_final(following, now):
-        return account
-    return structs.replace(account, zone_change=policy.calendar.moving_to(own_calendar, now))
-
-
 class Accounts(Registry):
     """What operators can do to accounts. `gate.accounts` is an instance."""
 
@@ -150,7 +144,7 @@ class Accounts(Registry):
         account = self._with_settings(Account(name, "default", created_at=now), plan=plan, **settings)
         if billing_day is not None:
             account.billing_day = billing_days.checked_day(billing_day)
-        account = _starting_after_final_months(policy, account, now)
+        account = starting_after_final_months(policy, account, now)
         details = _settings_in_use(account, now)  # These go in the audit log.
         # `set_at` records when an operator chose each setting. It gets no "plan" here, because that entry
         # means that an operator changed the plan later.

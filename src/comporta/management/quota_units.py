@@ -50,8 +50,7 @@ def _any_account_has_facts(store: Store, policy: Policy, quota: str) -> bool:
     for accounts in in_batches(billed_accounts(store), _ACCOUNTS_AT_ONCE):
         calendars = {account_subject(each.name): calendar_of(policy, each) for each in accounts}
         reads = [
-            quota_index.has_facts(subject, calendar, [quota], calendar.date_at(now))
-            for subject, calendar in calendars.items()
+            quota_index.has_facts(subject, calendar, [quota], now) for subject, calendar in calendars.items()
         ]
         if any(run(read_together(reads), store)):
             return True
