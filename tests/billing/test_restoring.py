@@ -74,6 +74,41 @@ def test_an_account_that_a_request_made_again_gets_its_settings_back(clock):
     assert gate.accounts.get("acme").quotas == {}
 
 
+@pytest.mark.parametrize("created_again_by", ["a request", "an operator"])
+@pytest.mark.parametrize(("old_day", "new_day"), [(17, 17), (17, 5), (1, 17)])
+def test_a_billing_day_that_was_set_after_the_loss_moves_no_invoiced_month(
+    clock, old_day, new_day, created_again_by
+):
+    def rows(gate):
+        return [row for number in range(1, 9) for row in gate.statement(month=date(2030, number, 1))]
+
+    (lost := open_gate(clock)).accounts.create("acme", billing_day=old_day)
+    for _ in range(3):
+        serve(lost, 30)
+        clock.advance(25 * DAY)
+    restore = backup_of(lost)
+    invoiced = [
+        row for number in (1, 2, 3) for row in lost.statement(month=date(2030, number, 1)) if row.final
+    ]
+    assert sum(row.overage for row in invoiced) >= 40
+
+    clock.advance(40 * DAY)
+    gate = open_gate(clock)
+    if created_again_by == "an operator":
+        gate.accounts.create("acme", billing_day=new_day)
+    serve(gate, 7)
+    gate.accounts.set("acme", billing_day=new_day)
+    restore(gate)
+    assert gate.accounts.get("acme").billing_day == new_day
+    clock.set("2030-08-01T12:00:00Z")
+    gate.accounts.set("acme", billing_day=25)
+    merged_once = rows(gate)
+    assert merged_once[: len(invoiced)] == invoiced
+    assert sum(row.used for row in merged_once) == 97
+    restore(gate)
+    assert rows(gate) == merged_once
+
+
 def with_an_override(gate, clock):
     gate.accounts.set("acme", quotas={"calls": "500/month"})
     serve(gate, 69)

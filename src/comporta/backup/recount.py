@@ -74,6 +74,7 @@ class Recount:
         self._merged_accounts: list[str] = []
         # A merge may give these subjects another billing day, so all of their months are counted again.
         self._subjects_whose_months_may_move: set[str] = set()
+        self._all_kept_days: _SpansByQuota = {}  # `count_again` fills this in.
         self._units_in_backup: quota_index.Units = {}
         self._billed_quotas: set[str] = set()  # The quotas that have live use or credits in the backup.
 
@@ -121,6 +122,8 @@ class Recount:
 
     def count_again(self) -> None:
         """Corrects the months of each account that has days or ledgers in the backup, or was merged."""
+        units, _ = run(quota_index.read_units({}), self._store)
+        self._all_kept_days = dict.fromkeys(units, (self._oldest_kept_day, self._today + DAY))
         spans = self._spans_by_subject()
         accounts_with_spans = [account or "" for account, _ in map(split_name, spans)]
         names = dict.fromkeys([*accounts_with_spans, *self._merged_accounts])  # This drops repeats.
@@ -129,11 +132,9 @@ class Recount:
 
     def _spans_by_subject(self) -> dict[str, _SpansByQuota]:
         """For each subject and quota, the first and the last day whose months must be counted again."""
-        units, _ = run(quota_index.read_units({}), self._store)
-        all_kept_days = dict.fromkeys(units, (self._oldest_kept_day, self._today + DAY))
         spans = {subject: dict(days) for subject, days in self._days_by_subject.items()}
         for subject in self._subjects_whose_months_may_move:
-            spans[subject] = spans.get(subject, {}) | all_kept_days
+            spans[subject] = spans.get(subject, {}) | self._all_kept_days
         return spans
 
     def _recount_account(self, name: str, spans: Mapping[str, _SpansByQuota]) -> StoreFlow[None]:
@@ -152,7 +153,10 @@ class Recount:
             if account:
                 for sandbox in (False, True):
                     subject = account_subject(name, sandbox)
-                    operations += yield from self._correct_months(subject, account, spans.get(subject, {}))
+                    days = spans.get(subject, {})
+                    if mark and account.billing_changes:  # The merge may have moved the store's own months.
+                        days = days | self._all_kept_days
+                    operations += yield from self._correct_months(subject, account, days)
                     if mark:  # The stored bills of closed months may not count what the merge added.
                         operations += self._reopen_closed_months(subject, stored, sandbox)
             if mark:
