@@ -260,6 +260,67 @@ def test_work_that_never_ran_is_not_reported_as_lost_after_a_lost_reply(make_api
     assert api.call("POST /a", key="1").status_code == 200
 
 
+SIZES = pytest.mark.parametrize("size", [0, SMALL_BODY], ids=["small", "large"])
+BATCHES = """
+    [routes."POST /a"]
+    cost = "batch"
+    batch = { field = "items", max_items = 12 }
+    limits.items = { limit = "12/minute", algorithm = "sliding" }
+    limits.each = { limit = "99/minute", per = ["account", "query.doc"] }
+"""
+
+
+@SIZES
+@pytest.mark.parametrize("key", [None, "1"])
+def test_a_batch_that_is_refused_for_its_query_counts_as_one_request(make_api, size, key):
+    api, batch = make_api(BATCHES, "asgi"), {"items": [1] * 9, "padding": "x" * size}
+    assert api.call("POST /a?doc=1&doc=2", key=key, json=batch).status_code == 400
+    assert '"items";r=2;' in api.call("POST /a?doc=1", key=key, json=batch).headers["ratelimit"]
+
+
+@SIZES
+def test_a_batch_fits_a_sliding_limit_after_its_retry_after(make_api, size):
+    api, batch = make_api(BATCHES, "asgi"), {"items": [1] * 9, "padding": "x" * size}
+    assert api.call("POST /a", json=batch).status_code == 200
+    api.clock.advance(10)
+    assert api.call("POST /a", json=batch).headers["retry-after"] == "90"
+    api.clock.advance(90)
+    assert api.call("POST /a", json=batch).status_code == 200
+
+
+@SIZES
+def test_a_low_balance_is_no_rejection(make_api, size):
+    policy = """
+        quotas.spend = { limit = "0/month", unit = "tokens" }
+        quotas.rejected = { limit = "1/day", counts = ["cost_exceeds_allowance"] }
+        routes."POST /v1/chat/completions" = { costs.tokens = "openai", quotas = ["rejected"] }
+    """
+    api = make_api(policy, "asgi")
+    api.gate.credits.add("acme", "spend", 300)
+    assert [api.call(CHAT, json=chat(size, max_tokens=750)).status_code for _ in range(3)] == [422] * 3
+    assert api.used("rejected") == 0
+
+
+def test_an_application_that_reads_the_body_itself_gets_no_timeout_of_ours(make_api):
+    api = make_api('on_unidentified = "pass"', "asgi")
+    api.call("GET /loads-the-account")
+    api.gate.keys.revoke(api.secret)
+    arrivals, received = [TimeoutError(), {"type": "http.request", "body": b"{}"}], []
+
+    async def arriving_late():
+        if isinstance(arrival := arrivals.pop(0), Exception):
+            raise arrival
+        return arrival
+
+    async def application(scope, receive, send):
+        received.extend([(await receive())["body"] for _ in range(2)])
+
+    headers = {"authorization": f"Bearer {api.secret}", "content_length": "2", "idempotency_key": "1"}
+    middleware = asgi.GateMiddleware(application, gate=api.gate)
+    asyncio.run(middleware(scope_of("POST /a", **headers), arriving_late, None))
+    assert b"".join(received) == b"{}"
+
+
 MIXED = """
     quotas.spend = { limit = "3000/day", unit = "cents", keep_records = "9d" }
     [plans.default]

@@ -94,6 +94,8 @@ class GateMiddleware:
             request.peek_body = None  # It leads back to the request, through the server's `receive`.
             if peeking.kept:
                 receive = peeking.receive
+                if not (admission.exchange or admission.answer):  # The application will read by itself.
+                    peeking.forget_timeout()
         # Handlers, and limits beside the code, find the admission and the gate in the scope.
         scope[GATE] = gate
         if request.removal:  # The API key came in a place such as the query.

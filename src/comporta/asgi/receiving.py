@@ -72,6 +72,9 @@ class Peeking:
         self.kept = [{"type": "http.request", "body": body, "more_body": more}, *ending]
         return None if more else body
 
+    def forget_timeout(self) -> None:
+        self.kept = [each for each in self.kept if not isinstance(each, TimeoutError)]
+
     async def receive(self) -> Message:
         if not self.kept:
             return await self._receive()

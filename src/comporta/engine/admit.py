@@ -197,6 +197,9 @@ class Engine:
                     continue
 
             meters, subjects, claim, claiming, refusal = what_to_decide(admission, rules, claim, body, now)
+            if refusal and body:  # It must not spend what its body asks for, so it is decided without that.
+                claim = body = admission.small_body = None
+                continue
             origin_verdict = admission.verdict  # There is one if the origin has been counted already.
             uncounted_origin = "" if origin_verdict or origin.unlimited else origin.subject
             verdict = admission.verdict = yield from decide(

@@ -37,6 +37,7 @@ from comporta.engine.limits.decisions import Background
 from comporta.engine.limits.meter import SHORT_WAIT
 from comporta.engine.limits.reservations import Outcome
 from comporta.engine.limits.route_rules import FIRST_ATTEMPT, ORDINARY
+from comporta.engine.limits.verdicts import OutOfCredits
 from comporta.engine.request import CallerGone, OutcomeLost, Refusal, refusal_of_body
 from comporta.errors import StoreUnavailable
 from comporta.responses import MAX_ERROR_BODY
@@ -452,9 +453,9 @@ class Exchange:
         """Settles a request on which the application did no work.
 
         A quota or a failure guard may count our `refusal` as it would count the application's rejection.
-        Nothing counts a 429.
+        Nothing counts a refusal that only says that too little is left: a 429, or a low balance.
         """
-        if refusal is None or CAUSES[refusal.cause].status == 429:
+        if refusal is None or CAUSES[refusal.cause].status == 429 or isinstance(refusal, OutOfCredits):
             return self._settle_without_answer(Outcome(succeeded=False))
         codes = self._context.policy.dialect.codes_of(refusal.cause)
         return self._settle_without_answer(Outcome(False, CAUSES[refusal.cause].status, codes))
