@@ -332,3 +332,16 @@ def test_the_gate_previews_and_checks(api):
     assert accounts.if_unchanged(preview.state).set("acme", plan="business").plan == "business"
     with pytest.raises(StateChanged, match="Its plan is now business"):
         accounts.if_unchanged(preview.state).set("acme", plan="default")
+
+
+def test_a_first_credit_warns_that_it_makes_todays_overdraft_a_debt(make_api):
+    api = make_api('quotas.tokens = { limit = "1000/month", unit = "tokens" }', "asgi")
+    api.gate.spend("acme", "tokens", 5000)
+
+    def preview():
+        return api.gate.credits.preview(lambda credits: credits.add("acme", "tokens", 500))
+
+    assert (preview().effects[-1], len(preview().warnings)) == ("It will still owe 3,500.", 1)
+    assert "makes it a debt" in preview().warnings[0]
+    api.clock.advance(86400)
+    assert (preview().effects[-1], preview().warnings) == ("Its balance will be 500.", [])

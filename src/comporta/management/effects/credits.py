@@ -27,6 +27,11 @@ def of_adding(
     if (overage_paid := old_balance + new.amount - balance) > 0:
         yield f"A credit holds from the start of its day, so it pays for {overage_paid:,} of today's use."
     yield _balance(balance)
+    if balance < 0 <= old_balance:
+        yield Caution(
+            "Today's overdraft is free so far, because the account has never had this quota's credits. This"
+            " credit makes it a debt. To keep it free, add the credit tomorrow."
+        )
     recent = [each for each in earlier if new.added_at - each.added_at < _REPEATED_WITHIN]
     if look_alikes:
         yield Caution(f"It already has a credit with the id {quoted(look_alikes)}.")
