@@ -124,7 +124,7 @@ def test_what_would_have_no_effect_is_refused(gate):
         gate.keys.expire(revoked.id, None)
     with pytest.raises(AccountError, match="no sandbox"):
         gate.accounts.reset("acme", sandbox=True)
-    with pytest.raises(AccountError, match="'slots' is not known"):
+    with pytest.raises(AccountError, match="'slots' limits concurrency or"):
         gate.accounts.set("acme", limits={"slots": "5/minute"})
     with pytest.raises(AccountError, match="'tpm' is not known"):
         gate.accounts.set("acme", plan="pro", limits={"tpm": "5/minute"})
@@ -157,5 +157,5 @@ def test_an_own_value_for_a_routes_limit_holds_unless_other_accounts_share_its_c
     api.gate.accounts.set("acme", limits={"searches": "3/hour"})
     assert api.statuses(4, "GET /search") == [200] * 3 + [429]
     assert api.statuses(2, "GET /search", secret=api.account("other")) == [200, 429]
-    with pytest.raises(AccountError, match="'all' is not known"):
+    with pytest.raises(AccountError, match=r"'all' .* is shared by several accounts"):
         api.gate.accounts.set("acme", limits={"all": "99/hour"})

@@ -150,8 +150,8 @@ CAUSES: dict[str, Cause] = {
         tip=Advice("Call with the credentials of an account.", "Use as credenciais de uma conta."),
     ),
     "invalid_cost": invalid(
-        "The field {field} must be a whole number of 0 or more.",
-        "O campo {field} deve ser um número inteiro igual ou maior que 0.",
+        "The field {field} must be a whole number of 0 or more, under exactly that name in the JSON body.",
+        "O campo {field} deve ser um número inteiro igual ou maior que 0, com esse nome exato no corpo JSON.",
     ),
     "repeated_parameter": invalid(
         "The query parameter {parameter} is repeated.", "O parâmetro de consulta {parameter} está repetido."

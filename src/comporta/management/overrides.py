@@ -148,10 +148,21 @@ def _wanted_in(settings: Mapping[str, Any], account: Account, policy: Policy) ->
     limits = {"default": settings["limit"]} if "limit" in settings else {}
     limits |= settings.get("limits", {})
     known_limits = plan_limits_of(account, policy) + route_limits_of(policy)
+    for name, rate in limits.items():
+        if rate is not None and name not in known_limits:
+            _explain_if_barred(name, policy)
     return [
         *_checked_rates("limit", limits, known_limits, account),
         *_checked_rates("quota", settings.get("quotas", {}), policy.quotas, account),
     ]
+
+
+def _explain_if_barred(name: str, policy: Policy) -> None:
+    """Raises BadValue if the policy has this limit, but no override may change it."""
+    of_plans = [limit for plan in policy.plans.values() for limit in plan.limits if limit.is_concurrency]
+    if any(limit.name == name for limit in (*of_plans, *_limits_of_routes(policy))):
+        problem = "limits concurrency or is shared by several accounts, so one account cannot override it."
+        raise BadValue(f"limit: {name!r} {problem}", "limit")
 
 
 def _checked_rates(
@@ -186,14 +197,20 @@ def route_limits_of(policy: Policy) -> list[str]:
     An override applies to every limit that has its name. So a name is left out if any limit with that name
     is a concurrency limit, or keeps one count for several accounts, as a limit per IP address does.
     """
-    limits: list[Limit] = []
-    for route in (*policy.routes.routes, *policy.actions.values()):
-        if not route.public:
-            limits += route.limits
-            limits += (limit for case in route.cases or () for limit in case.limits)
+    limits = _limits_of_routes(policy)
     barred = {
         limit.name
         for limit in limits
         if limit.is_concurrency or {"account", "user", "api_key"}.isdisjoint(limit.per or ())
     }
     return list(dict.fromkeys(limit.name for limit in limits if limit.name not in barred))
+
+
+def _limits_of_routes(policy: Policy) -> list[Limit]:
+    """The limits of all routes, cases and actions that an account can meet."""
+    limits: list[Limit] = []
+    for route in (*policy.routes.routes, *policy.actions.values()):
+        if not route.public:
+            limits += route.limits
+            limits += (limit for case in route.cases or () for limit in case.limits)
+    return limits

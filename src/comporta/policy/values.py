@@ -123,8 +123,10 @@ def calendar_rate(value: object) -> Rate:
 def _measure(value: object, units: Mapping[str, int | Decimal], example: str) -> Decimal:
     """Reads a number and a unit, such as "1.5GB". `units` gives the worth of each unit."""
     match = _MEASURE.fullmatch(_tidy(value))
-    if not match or match["unit"] not in units:
+    if not match:
         raise ValueError(f"{value!r} needs a number and a unit, such as {example}.")
+    if match["unit"] not in units:
+        raise ValueError(f"{value!r} has a unit that is not known here. Write it as in {example}.")
     number = match["number"].replace("_", "")
     # More than two decimals are refused, because in many countries "1.200" means 1200. A number that starts
     # with "0." cannot be misread, so it may have more.
