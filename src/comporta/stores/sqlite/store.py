@@ -34,8 +34,9 @@ T = TypeVar("T")
 
 _SWEEP_FOR = 0.2  # One call of `tend` sweeps for at most this many seconds.
 _OPERATIONS_AT_ONCE = 400  # `apply_each` ends a transaction once it has this many operations.
+
 # A group of this size shares its commit well enough. If a worker waited for all of its callers, a proxy in
-# front of it would have nothing to do meanwhile, and the two would take turns instead of working side by side.
+# front of it would be idle meanwhile, and the two would take turns instead of working side by side.
 _FULL_GROUP = 32
 
 # `tend` keeps SQLite's write-ahead log short. If the log still grows to this size, nobody is calling `tend`,
