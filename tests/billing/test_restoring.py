@@ -109,6 +109,38 @@ def test_a_billing_day_that_was_set_after_the_loss_moves_no_invoiced_month(
     assert rows(gate) == merged_once
 
 
+@pytest.mark.parametrize("deleted_in", [["backup"], ["store"], ["backup", "store"]], ids=" and ".join)
+def test_a_deleted_account_keeps_its_invoiced_months_in_a_merge(clock, deleted_in):
+    (lost := open_gate(clock)).accounts.create("acme", billing_day=17)
+    serve(lost, 30)
+    clock.advance(40 * DAY)
+    invoiced = list(lost.statement(month=date(2030, 1, 1)))
+    if "backup" in deleted_in:
+        lost.accounts.delete("acme")
+    restore = backup_of(lost)
+    clock.advance(60)
+    serve(gate := open_gate(clock), 7)
+    if "store" in deleted_in:
+        gate.accounts.delete("acme")
+    for _ in range(2):
+        restore(gate)
+        assert list(gate.statement(month=date(2030, 1, 1))) == invoiced
+        assert [(row.first_day, row.used) for row in gate.statement()] == [(date(2030, 2, 17), 7)]
+
+
+def test_a_namesake_that_inherited_nothing_keeps_its_own_months_in_a_merge(clock):
+    (gate := open_gate(clock)).accounts.create("acme", billing_day=17)
+    clock.advance(DAY)
+    gate.accounts.set("acme", plan="pro")  # This records the day's terms, and no use.
+    gate.accounts.delete("acme")
+    restore = backup_of(gate)
+    clock.advance(DAY)
+    serve(gate := open_gate(clock), 7)
+    before = list(gate.statement())
+    restore(gate)
+    assert list(gate.statement()) == before
+
+
 def with_an_override(gate, clock):
     gate.accounts.set("acme", quotas={"calls": "500/month"})
     serve(gate, 69)

@@ -16,16 +16,13 @@ In this module, `ours` is the store's copy and `theirs` is the backup's.
 """
 
 from collections.abc import Callable
-from datetime import UTC
 from math import inf
 from typing import Any, NamedTuple
 
 from msgspec import json, structs
 
 from comporta.accounts.model import Account, AdminToken, ApiKey
-from comporta.backup.merging_books import utc_day
-from comporta.billing.days import KEPT_DAYS
-from comporta.policy.calendar import DAY, Calendar
+from comporta.backup.earlier_months import billing_changes_of
 from comporta.stores.operations import as_record_value
 from comporta.stores.stored_names import (
     ADMIN_TOKENS,
@@ -121,32 +118,13 @@ def _merge_account(ours: Account, theirs: Account) -> Account:
         set_at=ours.set_at | restored_set_at,
         **{member: getattr(theirs, member) for member in restored_members},
     )
-    result = _keeping_earlier_months(result, ours, theirs)
+    loser, winner = sorted((ours, theirs), key=lambda each: _precedence(each, "billing_day"))
+    result.billing_changes = billing_changes_of(winner, older=loser)
     # A suspension in the backup comes back, unless the store has lifted it since.
     ours_was_set_later = (ours.suspension_set_at or 0) > (theirs.suspension_set_at or 0)
     if theirs.suspended and not ours.suspended and not ours_was_set_later:
         return structs.replace(result, suspended=True, suspension_set_at=theirs.suspension_set_at)
     return result
-
-
-def _keeping_earlier_months(merged: Account, ours: Account, theirs: Account) -> Account:
-    """Keeps the months that the older account had before the newer one, whose billing day won, existed.
-
-    Those months may have been invoiced. With other dates their rows would get new ids, and be billed again.
-    So the newer account's billing day counts as a change that was made to the older account.
-    """
-    loser, winner = sorted((ours, theirs), key=lambda each: _precedence(each, "billing_day"))
-    if winner.created_at <= loser.created_at:
-        return merged
-    older, newer = (Calendar(UTC, each.billing_day, each.billing_changes) for each in (loser, winner))
-    lost_in, _ = older.month_of(utc_day(winner.created_at))
-    earlier_days = lost_in - KEPT_DAYS * DAY, lost_in - DAY
-    # They agree if the older account had the default months, or if this backup has been merged before.
-    if list(older.months(*earlier_days)) == list(newer.months(*earlier_days)):
-        return merged
-    set_on = utc_day(winner.set_at.get("billing_day", winner.created_at))
-    changed = older.with_billing_day(winner.billing_day, set_on, used=True)
-    return structs.replace(merged, billing_changes=changed.changes)
 
 
 def _precedence(account: Account, setting: str) -> tuple[float, bool, float, str]:

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, date, timedelta
 
-from msgspec import json
+from msgspec import json, structs
 
 from comporta.accounts import loading
 from comporta.accounts.model import Account
 from comporta.accounts.revisions import unchanged
+from comporta.backup.earlier_months import billing_changes_of
 from comporta.backup.file import BackupEntry, BackupError, CounterEntry, RecordEntry
 from comporta.backup.merging_books import utc_day
 from comporta.billing import quota_index
@@ -22,9 +23,10 @@ from comporta.billing.merging import merged, recounting
 from comporta.policy.calendar import DAY, Calendar
 from comporta.stores import Store
 from comporta.stores.flows import StoreFlow, read_together, run, run_in_batches
-from comporta.stores.operations import ABSENT, Change, Get, Operation, Put
+from comporta.stores.operations import ABSENT, Change, Get, Operation, Put, as_record_value, new_tag
 from comporta.stores.stored_names import (
     DELETED_ACCOUNTS,
+    account_record_name,
     account_subject,
     is_account_record,
     is_ledgers_record,
@@ -71,12 +73,13 @@ class Recount:
         self._today = utc_day(store.now())
         self._oldest_kept_day = self._today - KEPT_DAYS * DAY
         self._days_by_subject: defaultdict[str, DaySpans] = defaultdict(DaySpans)
-        self._merged_accounts: list[str] = []
+        self._merged_accounts: dict[str, Account] = {}  # The backup's copy of each, by name.
         # A merge may give these subjects another billing day, so all of their months are counted again.
         self._subjects_whose_months_may_move: set[str] = set()
         self._all_kept_days: _SpansByQuota = {}  # `count_again` fills this in.
         self._units_in_backup: quota_index.Units = {}
         self._billed_quotas: set[str] = set()  # The quotas that have live use or credits in the backup.
+        self._billed_subjects: set[str] = set()  # The subjects that have live use in the backup.
 
     def notice(self, entry: BackupEntry) -> None:
         """Learns from one entry of the backup: a day's counter, ledgers, an account, or a quota's unit."""
@@ -95,6 +98,7 @@ class Recount:
             self._days_by_subject[counter.subject].add(counter.quota, counter.day)
             if entry.value and counter.is_use and counter.subject.endswith(":live:"):
                 self._billed_quotas.add(counter.quota)
+                self._billed_subjects.add(counter.subject)
 
     def _notice_ledgers(self, entry: RecordEntry) -> None:
         # The subject is listed even if it has no days, so that `count_again` visits its account.
@@ -103,7 +107,9 @@ class Recount:
         self._billed_quotas.update(quota for quota, ledger in ledgers.items() if ledger.grants)
 
     def _notice_account(self, account: Account) -> None:
-        self._merged_accounts.append(account.name)
+        # A name may have both a live account and an earlier, deleted one. The live one has its months.
+        if not (account.deleted_at and account.name in self._merged_accounts):
+            self._merged_accounts[account.name] = account
         if account.deleted_at or account.billing_day != 1 or account.billing_changes:
             for sandbox in (False, True):
                 self._subjects_whose_months_may_move.add(account_subject(account.name, sandbox))
@@ -151,6 +157,9 @@ class Recount:
             operations: list[Operation] = []
             account = yield from loading.account_or_deleted(name, stored)
             if account:
+                if mark and (continued := self._with_months_of_backup(account)) != account:
+                    account = continued
+                    operations.append(_saving_account(account, stored.tag))
                 for sandbox in (False, True):
                     subject = account_subject(name, sandbox)
                     days = spans.get(subject, {})
@@ -165,6 +174,14 @@ class Recount:
             operations.append(unchanged(name, stored.revision, then_revised=bool(mark)))
             if (yield Change(operations)).applied:
                 return
+
+    def _with_months_of_backup(self, account: Account) -> Account:
+        """If either side has deleted the account, its two records were not merged, though its days were."""
+        in_backup = self._merged_accounts.get(account.name)
+        # With no use, the backup's account may be a namesake that had nothing to pass on.
+        if not (in_backup and account_subject(account.name) in self._billed_subjects):
+            return account
+        return structs.replace(account, billing_changes=billing_changes_of(account, older=in_backup))
 
     def _reopen_closed_months(
         self, subject: str, stored: loading.StoredAccount, sandbox: bool
@@ -192,3 +209,10 @@ class Recount:
                     flows.append(recounting(counters, calendar, month_start, self._today))
         writes_by_month = yield from read_together(flows)
         return [write for writes in writes_by_month for write in writes]
+
+
+def _saving_account(account: Account, tag_of_live_record: str) -> Put:
+    value = as_record_value(account)
+    if account.deleted_at:
+        return Put(DELETED_ACCOUNTS + account.name, None, new_tag(), value)
+    return Put(account_record_name(account.name), tag_of_live_record, new_tag(), value)
