@@ -5,7 +5,7 @@ has 10 on the 1st, and the store has 5 on the 2nd. The month's counter would bec
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import UTC, date, timedelta
 
 from msgspec import json, structs
@@ -74,9 +74,7 @@ class Recount:
         self._oldest_kept_day = self._today - KEPT_DAYS * DAY
         self._days_by_subject: defaultdict[str, DaySpans] = defaultdict(DaySpans)
         self._merged_accounts: dict[str, Account] = {}  # The backup's copy of each, by name.
-        # A merge may give these subjects another billing day, so all of their months are counted again.
-        self._subjects_whose_months_may_move: set[str] = set()
-        self._all_kept_days: _SpansByQuota = {}  # `count_again` fills this in.
+        self._may_bring_other_months: set[str] = set()  # The merge may give these accounts a new billing day.
         self._units_in_backup: quota_index.Units = {}
         self._billed_quotas: set[str] = set()  # The quotas that have live use or credits in the backup.
         self._billed_subjects: set[str] = set()  # The subjects that have live use in the backup.
@@ -111,8 +109,7 @@ class Recount:
         if not (account.deleted_at and account.name in self._merged_accounts):
             self._merged_accounts[account.name] = account
         if account.deleted_at or account.billing_day != 1 or account.billing_changes:
-            for sandbox in (False, True):
-                self._subjects_whose_months_may_move.add(account_subject(account.name, sandbox))
+            self._may_bring_other_months.add(account.name)
 
     def require_same_units(self) -> None:
         """Refuses the import if a quota counts, say, tokens in the backup and requests in the store."""
@@ -129,21 +126,13 @@ class Recount:
     def count_again(self) -> None:
         """Corrects the months of each account that has days or ledgers in the backup, or was merged."""
         units, _ = run(quota_index.read_units({}), self._store)
-        self._all_kept_days = dict.fromkeys(units, (self._oldest_kept_day, self._today + DAY))
-        spans = self._spans_by_subject()
-        accounts_with_spans = [account or "" for account, _ in map(split_name, spans)]
+        all_kept_days = dict.fromkeys(units, (self._oldest_kept_day, self._today + DAY))
+        accounts_with_spans = [account or "" for account, _ in map(split_name, self._days_by_subject)]
         names = dict.fromkeys([*accounts_with_spans, *self._merged_accounts])  # This drops repeats.
-        flows = (self._recount_account(name, spans) for name in names if loading.is_recordable(name))
+        flows = (self._recount_account(name, all_kept_days) for name in names if loading.is_recordable(name))
         run_in_batches(flows, self._store.apply_each, _ACCOUNTS_AT_ONCE)
 
-    def _spans_by_subject(self) -> dict[str, _SpansByQuota]:
-        """For each subject and quota, the first and the last day whose months must be counted again."""
-        spans = {subject: dict(days) for subject, days in self._days_by_subject.items()}
-        for subject in self._subjects_whose_months_may_move:
-            spans[subject] = spans.get(subject, {}) | self._all_kept_days
-        return spans
-
-    def _recount_account(self, name: str, spans: Mapping[str, _SpansByQuota]) -> StoreFlow[None]:
+    def _recount_account(self, name: str, all_kept_days: _SpansByQuota) -> StoreFlow[None]:
         """Counts one account's months again and removes its mark. Starts over if the account changes.
 
         A merge leaves a *mark* on each account whose bills it may have changed.
@@ -160,12 +149,14 @@ class Recount:
                 if mark and (continued := self._with_months_of_backup(account)) != account:
                     account = continued
                     operations.append(_saving_account(account, stored.tag))
+                # If the merge has moved the account's months, even those with no day in the backup change.
+                months_may_move = mark and (account.billing_changes or name in self._may_bring_other_months)
                 for sandbox in (False, True):
                     subject = account_subject(name, sandbox)
-                    days = spans.get(subject, {})
-                    if mark and account.billing_changes:  # The merge may have moved the store's own months.
-                        days = days | self._all_kept_days
-                    operations += yield from self._correct_months(subject, account, days)
+                    spans: _SpansByQuota = self._days_by_subject.get(subject, {})
+                    if months_may_move:
+                        spans = spans | all_kept_days
+                    operations += yield from self._correct_months(subject, account, spans)
                     if mark:  # The stored bills of closed months may not count what the merge added.
                         operations += self._reopen_closed_months(subject, stored, sandbox)
             if mark:
@@ -176,7 +167,11 @@ class Recount:
                 return
 
     def _with_months_of_backup(self, account: Account) -> Account:
-        """If either side has deleted the account, its two records were not merged, though its days were."""
+        """The account, with the months that it had in the backup.
+
+        Merging two live records already does this. But a deleted account has a record under another name,
+        so that merge never sees it.
+        """
         in_backup = self._merged_accounts.get(account.name)
         # With no use, the backup's account may be a namesake that had nothing to pass on.
         if not (in_backup and account_subject(account.name) in self._billed_subjects):
