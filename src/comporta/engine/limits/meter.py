@@ -77,6 +77,11 @@ class Meter(Struct, frozen=True, eq=False, gc=False):
             counter=limit.counter,
         )
 
+    @property
+    def held_already(self) -> int:
+        """The part of the cost that the request took earlier. A refused request gives that back."""
+        return self.cost - self.step
+
     def operations(self, subject: str, now: float) -> Sequence[Operation]:
         """The operations that take `step` from the subject, and fail if it does not fit."""
         raise NotImplementedError

@@ -121,8 +121,7 @@ def refusal_by(reading: Reading) -> Refusal:
     }
     if limit.capped and limit.is_quota:
         figures["quota"] = limit.capped
-    held_already = meter.cost - meter.step  # A refused request gives its hold back, so that counts as left.
-    left = reading.remaining + held_already
+    left = reading.remaining + meter.held_already
     # Some is left, but too little for this request. The message then gives both numbers.
     if cause in PARTLY_SPENT and 0 < left < meter.cost:
         figures |= {"cost": meter.cost, "left": left}

@@ -64,8 +64,7 @@ class SlidingWindow(Meter, frozen=True):
         if taken:
             current += self.step
         elif self.cost and current + self.step > room:
-            held_already = self.cost - self.step  # A refused request gives that back before its retry.
-            wait = self._wait_for(self.cost, last, current - held_already, now)
+            wait = self._wait_for(self.cost, last, current - self.held_already, now)
         remaining = room - current if room > current else 0
         # A caller with room is told when all of the limit is back. One with none is told when 1 is.
         reset_after = wait or self._wait_for(self.limit.count if remaining else 1, last, current, now)
