@@ -73,6 +73,7 @@ class Peeking:
         return None if more else body
 
     def forget_timeout(self) -> None:
+        """Only Comporta's own readers expect a TimeoutError. An application waits for the rest instead."""
         self.kept = [each for each in self.kept if not isinstance(each, TimeoutError)]
 
     async def receive(self) -> Message:

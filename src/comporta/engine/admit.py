@@ -197,7 +197,9 @@ class Engine:
                     continue
 
             meters, subjects, claim, claiming, refusal = what_to_decide(admission, rules, claim, body, now)
-            if refusal and body:  # It must not spend what its body asks for, so it is decided without that.
+            if refusal and body:
+                # A bad request must not spend what its body asks for, such as a whole batch. So we start
+                # again as if the body were still unread.
                 claim = body = admission.small_body = None
                 continue
             origin_verdict = admission.verdict  # There is one if the origin has been counted already.
